@@ -1,0 +1,3 @@
+"""Step many reinforcement-learning environments in parallel."""
+
+__version__ = "0.1.0"
