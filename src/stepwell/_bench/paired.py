@@ -1,0 +1,73 @@
+"""Paired, interleaved comparisons, for machines whose speed drifts from second to second."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
+
+CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A median, and an interval that holds the true one with probability `confidence`."""
+
+    median: float
+    low: float
+    high: float
+    confidence: float
+
+    def __format__(self, spec: str) -> str:
+        return f"{self.median:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
+
+
+def median(samples: Sequence[float]) -> Estimate:
+    """Estimate the median of independent samples, whatever their distribution.
+
+    The interval is the sign test's: the innermost pair of samples that reaches 95% confidence.
+    Fewer than six samples cannot reach it, and give their whole range at a lower confidence.
+    """
+    ordered = sorted(samples)
+    trimmed = 0
+    while _coverage(len(ordered), trimmed + 1) >= CONFIDENCE:
+        trimmed += 1
+    return Estimate(
+        median=statistics.median(ordered),
+        low=ordered[trimmed],
+        high=ordered[-1 - trimmed],
+        confidence=_coverage(len(ordered), trimmed),
+    )
+
+
+def _coverage(count: int, trimmed: int) -> float:
+    """The chance that the median lies among the samples left after trimming both ends."""
+    outcomes_per_tail = sum(math.comb(count, below) for below in range(trimmed + 1))
+    return 1 - 2 * outcomes_per_tail / (1 << count)
+
+
+def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Estimate:
+    """The median of round-by-round ratios, from which drift that both sides felt cancels."""
+    return median([a / b for a, b in zip(numerators, denominators, strict=True)])
+
+
+def turn_order(entrants: Sequence[T], round_index: int) -> list[T]:
+    """Forwards in even rounds and backwards in odd ones, so a steady drift favours nobody."""
+    return list(reversed(entrants) if round_index % 2 else entrants)
+
+
+def compare(a: Callable[[], float], b: Callable[[], float], *, rounds: int = 15) -> Estimate:
+    """Estimate `a() / b()`, where each call takes one short measurement.
+
+    Each side is first called once to warm up. An interval that excludes 1 shows a difference.
+    """
+    a()
+    b()
+    from_a: list[float] = []
+    from_b: list[float] = []
+    for round_index in range(rounds):
+        for trial, samples in turn_order([(a, from_a), (b, from_b)], round_index):
+            samples.append(trial())
+    return paired_ratio(from_a, from_b)
