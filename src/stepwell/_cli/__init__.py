@@ -1,0 +1,45 @@
+"""The `stepwell` command. Each sub-command has a module of its own."""
+
+from typing import Any, NoReturn
+
+import typer
+from typer.core import TyperGroup
+
+from stepwell._cli.bench import bench
+from stepwell._cli.errors import CommandError
+
+
+class _OneLineErrors(TyperGroup):
+    """Reports what the user can put right in one plain line, with no traceback or usage box."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except typer.BadParameter as error:
+            _fail(error.format_message(), status=2)
+        except CommandError as error:
+            _fail(str(error), status=1)
+
+
+def _fail(message: str, *, status: int) -> NoReturn:
+    typer.echo(f"stepwell: {' '.join(message.split())}", err=True)
+    raise typer.Exit(status)
+
+
+app = typer.Typer(
+    cls=_OneLineErrors,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+app.command()(bench)
+
+
+# Without a callback, Typer would turn a lone sub-command into the program itself.
+@app.callback()
+def _stepwell() -> None:
+    """Step many reinforcement-learning environments in parallel."""
+
+
+def main() -> None:
+    app(prog_name="stepwell")

@@ -1,0 +1,83 @@
+"""The results of `stepwell bench`, as a table for people or as JSON for programs."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, TextIO
+
+import gymnasium
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+import stepwell
+from stepwell._bench import Report, Result, usable_cores
+
+
+@dataclass(frozen=True)
+class BenchRun:
+    """What the user asked for, and what was measured."""
+
+    env: str
+    env_kwargs: dict[str, Any]
+    num_envs: int
+    think_ms: float
+    rounds_asked: int
+    report: Report
+
+
+def to_json(run: BenchRun) -> str:
+    document = asdict(run)
+    document |= document.pop("report")
+    document["cores"] = usable_cores()
+    document["versions"] = {"stepwell": stepwell.__version__, "gymnasium": gymnasium.__version__}
+    return json.dumps(document, indent=2)
+
+
+def print_table(run: BenchRun, file: TextIO) -> None:
+    # Names and error messages are the user's text, in which brackets and colons mean nothing.
+    console = Console(file=file, markup=False, emoji=False, highlight=False)
+    report = run.report
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column("Contender", overflow="fold")
+    for heading in ("Steps/s", "Share", "Spread"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("Notes", overflow="fold")
+    for result in (report.limit, *report.results):
+        style = "bold" if result is report.results[0] else "" if result.rates else "dim"
+        table.add_row(*_cells(result, report), style=style)
+
+    console.print(f"{run.env} x{run.num_envs}, usable cores: {usable_cores()}", style="bold")
+    console.print(table)
+    for footnote in _footnotes(run):
+        console.print(footnote)
+
+
+def _cells(result: Result, report: Report) -> tuple[str, ...]:
+    name = f"{result.name} *" if result.different_code else result.name
+    if result.rate is None or result.share is None:
+        return name, "", "", "", f"{result.status}: {result.note}"
+    rate = f"{result.rate.median:,.{0 if result.rate.median >= 100 else 1}f}"
+    share = result.share
+    if result is report.limit:
+        return name, rate, f"{share.median:.2f}", "", f"bare loops: {report.limit_processes}"
+    return name, rate, f"{share.median:.2f}", f"{share.low:.2f}-{share.high:.2f}", result.note
+
+
+def _footnotes(run: BenchRun) -> Iterator[str]:
+    report = run.report
+    own = report.results[0]
+    if own.share is not None and report.rounds > 1:
+        yield (
+            f"Share: of the limit, the median of {report.rounds} interleaved rounds. "
+            f"Spread: its {own.share.confidence:.0%} confidence interval."
+        )
+    if any(result.different_code for result in report.results):
+        yield "* Different code: a rewrite of the environment, whose observations may differ."
+    if run.think_ms:
+        yield f"Every contender, the limit too, spent {run.think_ms:g} ms thinking per batch."
+    if report.rounds < run.rounds_asked:
+        yield f"Only {report.rounds} of {run.rounds_asked} rounds fitted; raise --time-limit."
+    for warning in own.warnings:
+        yield f"Warning from Stepwell's run: {Text.from_ansi(warning).plain}"
