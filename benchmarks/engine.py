@@ -1,0 +1,113 @@
+"""Stepwell's share of the limit on seven workloads, beside its targets and its peers.
+
+Prints Markdown. For a quick look while tuning, pass --no-peers.
+"""
+
+import argparse
+import sys
+from dataclasses import dataclass
+
+from stepwell._bench import (
+    Report,
+    Result,
+    Schedule,
+    measure,
+    peers,
+    stepwell_contender,
+    usable_cores,
+)
+from stepwell._cli.environments import resolve
+
+
+@dataclass(frozen=True)
+class Row:
+    env_id: str
+    num_envs: int
+    at_least: float
+    goal: float
+
+    def __str__(self) -> str:
+        return f"{self.env_id} x{self.num_envs}"
+
+
+ROWS = {
+    "cartpole64": Row("CartPole-v1", 64, at_least=0.70, goal=0.90),
+    "cartpole8": Row("CartPole-v1", 8, at_least=0.48, goal=0.75),
+    "cheetah": Row("HalfCheetah-v5", 32, at_least=0.72, goal=0.90),
+    "pong": Row("ALE/Pong-v5", 16, at_least=0.80, goal=0.95),
+    "hopper": Row("mo-hopper-v5", 32, at_least=0.76, goal=0.95),
+    "treasure": Row("deep-sea-treasure-v0", 64, at_least=0.50, goal=0.75),
+    "minigrid": Row("MiniGrid-DoorKey-8x8-v0", 32, at_least=0.76, goal=0.95),
+}
+
+
+def measure_row(row: Row, schedule: Schedule, *, with_peers: bool) -> Report:
+    workload = resolve(row.env_id).workload(row.num_envs)
+    contenders = [stepwell_contender(), *(peers(workload) if with_peers else [])]
+    return measure(workload, contenders, schedule)
+
+
+def print_cells(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_header(*headings: str) -> None:
+    print_cells(*headings)
+    print_cells(*["---"] * len(headings))
+
+
+def print_against_targets(row: Row, report: Report) -> None:
+    share = report.results[0].share
+    met = "goal" if share.median >= row.goal else "yes" if share.median >= row.at_least else "NO"
+    limit = f"{report.limit.rate.median:,.0f}"
+    print_cells(row, limit, f"{share:.2f}", f"{row.at_least:.2f}", f"{row.goal:.2f}", met)
+
+
+def peer_heading(result: Result) -> str:
+    # The MO-Gymnasium classes stand in for Gymnasium's, so they share its columns.
+    name = result.name.removeprefix("MO-").replace("Gymnasium", "Gymnasium or MO")
+    return f"{name} (different code)" if result.different_code else name
+
+
+def print_peers(reports: dict[Row, Report]) -> None:
+    shares = {
+        row: {
+            peer_heading(result): f"{result.share:.2f}" if result.share else result.status
+            for result in report.results
+        }
+        for row, report in reports.items()
+    }
+    headings = dict.fromkeys(heading for cells in shares.values() for heading in cells)
+    print_header("Workload", *headings)
+    for row, cells in shares.items():
+        print_cells(row, *(cells.get(heading, "") for heading in headings))
+    for row, report in reports.items():
+        for result in report.results:
+            if result.status != "ok":
+                print(f"{row}, {result.name}: {result.note}", file=sys.stderr)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--turn-seconds", type=float, default=Schedule.turn_seconds)
+    parser.add_argument("--no-peers", action="store_true", help="only Stepwell and the limit")
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    schedule = Schedule(rounds=args.rounds, turn_seconds=args.turn_seconds)
+
+    print(f"Shares of the limit on {usable_cores()} cores: medians of {args.rounds} rounds.\n")
+    print_header("Workload", "Limit, steps/s", "Stepwell", "At least", "Goal", "Met")
+    reports = {}
+    for row in (ROWS[name] for name in args.rows):
+        reports[row] = measure_row(row, schedule, with_peers=not args.no_peers)
+        print_against_targets(row, reports[row])
+    if not args.no_peers:
+        print()
+        print_peers(reports)
+
+
+if __name__ == "__main__":
+    main()

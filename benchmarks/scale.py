@@ -1,0 +1,160 @@
+"""How Stepwell starts, scales, idles and shares a machine, all with CartPole-v1."""
+
+import argparse
+import dataclasses
+import itertools
+import time
+
+import psutil
+
+import stepwell
+from stepwell._bench import (
+    Contender,
+    Schedule,
+    Workload,
+    measure,
+    median,
+    paired_ratio,
+    stepwell_contender,
+    usable_cores,
+)
+from stepwell._cli.environments import resolve
+
+IDLE_SECONDS = 5
+MEMORY_SAMPLES = 10
+
+
+def cartpoles(count: int) -> Workload:
+    return resolve("CartPole-v1").workload(count)
+
+
+def process_tree() -> list[psutil.Process]:
+    caller = psutil.Process()
+    return [caller, *caller.children(recursive=True)]
+
+
+def total_pss_mb() -> float:
+    return sum(process.memory_full_info().pss for process in process_tree()) / 1e6
+
+
+def total_cpu_seconds() -> float:
+    times = [process.cpu_times() for process in process_tree()]
+    return sum(each.user + each.system for each in times)
+
+
+def step_many(envs: stepwell.AsyncVectorEnv, workload: Workload, calls: int) -> None:
+    for actions in itertools.islice(itertools.cycle(workload.action_batches), calls):
+        envs.step(actions)
+
+
+def startup(args: argparse.Namespace) -> str:
+    env_fns = cartpoles(64).env_fns
+    seconds = []
+    for _ in range(args.rounds):
+        start = time.perf_counter()
+        with stepwell.AsyncVectorEnv(env_fns) as envs:
+            envs.reset()
+            seconds.append(time.perf_counter() - start)
+    return (
+        f"64 environments are built and reset in {median(seconds):.2f} s, "
+        f"at worst {max(seconds):.2f} s. Target: under 2 s."
+    )
+
+
+def memory(args: argparse.Namespace) -> str:
+    workload = cartpoles(4096)
+    with stepwell.AsyncVectorEnv(workload.env_fns, autoreset_mode="SameStep") as envs:
+        envs.reset()
+        step_many(envs, workload, 100)
+        return (
+            f"4,096 environments take {total_pss_mb():.0f} MB of PSS in {len(process_tree())} "
+            "processes, the caller included. Target: under 300 MB."
+        )
+
+
+def growth(args: argparse.Namespace) -> str:
+    # Few environments and many calls, since a leak is likelier per call than per transition.
+    workload = cartpoles(4)
+    calls = args.calls // MEMORY_SAMPLES
+    with stepwell.AsyncVectorEnv(workload.env_fns, autoreset_mode="SameStep") as envs:
+        envs.reset()
+        step_many(envs, workload, 1000)
+        samples = [total_pss_mb()]
+        for _ in range(MEMORY_SAMPLES):
+            step_many(envs, workload, calls)
+            samples.append(total_pss_mb())
+    return (
+        f"PSS changes by {samples[-1] - samples[0]:+.1f} MB over {calls * MEMORY_SAMPLES:,} calls "
+        f"of step on 4 environments: {', '.join(f'{mb:.1f}' for mb in samples)}. Target: flat."
+    )
+
+
+def idle(args: argparse.Namespace) -> str:
+    workload = cartpoles(64)
+    with stepwell.AsyncVectorEnv(workload.env_fns) as envs:
+        envs.reset()
+        step_many(envs, workload, 1000)
+        before = total_cpu_seconds()
+        time.sleep(IDLE_SECONDS)
+        used = total_cpu_seconds() - before
+    return f"A pool uses {used:.2f} s of CPU in the {IDLE_SECONDS} s after a step. Target: none."
+
+
+def many_envs(args: argparse.Namespace) -> str:
+    # A call on 4,096 environments is long, so turns are too.
+    schedule = Schedule(rounds=args.rounds, turn_seconds=0.5)
+    few, many = (
+        measure(cartpoles(count), [stepwell_contender()], schedule).results[0].share
+        for count in (256, 4096)
+    )
+    return (
+        f"4,096 environments reach {many:.2f} of their limit, and 256 reach {few:.2f} of theirs. "
+        "Target: no smaller a share."
+    )
+
+
+def against_default(other: Contender, rounds: int) -> str:
+    report = measure(cartpoles(64), [stepwell_contender(), other], Schedule(rounds=rounds))
+    default, result = report.results
+    return (
+        f"{result.share:.2f} of the limit, {paired_ratio(result.rates, default.rates):.2f} "
+        "times the rate of one default pool. Target: no collapse."
+    )
+
+
+def two_pools(args: argparse.Namespace) -> str:
+    one = stepwell_contender("Two pools")
+    both = dataclasses.replace(one, builders=[*one.builders] * 2)
+    return f"Two pools of 64 together reach {against_default(both, args.rounds)}"
+
+
+def many_workers(args: argparse.Namespace) -> str:
+    workers = min(64, 4 * usable_cores())
+    crowded = stepwell_contender("Many workers", workers=workers)
+    return f"{workers} workers for 64 environments reach {against_default(crowded, args.rounds)}"
+
+
+# Those that count this process's memory come first, before the others have made it grow.
+CLAIMS = {
+    claim.__name__.replace("_", "-"): claim
+    for claim in (startup, memory, growth, idle, many_envs, two_pools, many_workers)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--claims", nargs="+", choices=CLAIMS, default=list(CLAIMS))
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--calls", type=int, default=1_000_000, help="calls of step for growth")
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+
+    print(f"CartPole-v1 on {usable_cores()} cores.\n")
+    for name, claim in CLAIMS.items():
+        if name in args.claims:
+            print(f"- {name}: {claim(args)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
