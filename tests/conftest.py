@@ -1,0 +1,56 @@
+import sys
+from multiprocessing import forkserver, resource_tracker
+
+import pytest
+from gymnasium.vector import AutoresetMode
+from hypothesis import HealthCheck, settings
+
+from tests.support import leaks
+from tests.support.transports import TRANSPORTS, label, quick
+
+# The fixtures that examples share hold only constants, and the leak check rightly spans them all.
+settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+# For a longer search, with new examples each time: pytest --hypothesis-profile=thorough
+settings.register_profile(
+    "thorough", settings.get_profile("repeatable"), derandomize=False, max_examples=500
+)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(params=TRANSPORTS, ids=label)
+def transport(request):
+    """Pool options for each transport, started as users start it."""
+    return request.param
+
+
+@pytest.fixture(params=TRANSPORTS, ids=label)
+def quick_transport(request):
+    """Pool options for each transport, for tests to which the way of starting is immaterial."""
+    return quick(request.param)
+
+
+@pytest.fixture(params=AutoresetMode, ids=lambda mode: mode.value)
+def mode(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def _multiprocessing_helpers():
+    """These live as long as the interpreter, so start them before any test can be blamed."""
+    resource_tracker.ensure_running()
+    forkserver.ensure_running()
+
+
+@pytest.fixture(autouse=sys.platform == "linux")
+def _nothing_left_behind(_multiprocessing_helpers):
+    before = leaks.resources()
+    yield
+    leaked = leaks.leaked_since(before)
+    assert not leaked, f"the test left behind: {sorted(leaked)}"

@@ -1,0 +1,1 @@
+"""Environments, comparisons and checks that the tests share."""

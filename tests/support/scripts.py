@@ -1,0 +1,23 @@
+"""Runs code in an interpreter of its own, as a user's program."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def run_python(*arguments, cwd, variables=None):
+    """Returns the lines that `python *arguments` prints. The program can import `tests`."""
+    inherited = {name: value for name, value in os.environ.items() if "_THREADS" not in name}
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env={**inherited, "PYTHONPATH": str(ROOT), **(variables or {})},
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
