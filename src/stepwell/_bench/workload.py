@@ -40,7 +40,10 @@ class Workload:
         env_kwargs: Mapping[str, Any] | None = None,
     ) -> Self:
         """Build and step one environment, to learn its spaces and the kind of its rewards."""
-        with closing(make_env()) as env:
+        env = make_env()
+        if not isinstance(env, gymnasium.Env):
+            raise TypeError(f"the factory returned a {type(env).__name__}, not a gymnasium.Env")
+        with closing(env):
             observation_space = env.observation_space
             action_space = batch_space(env.action_space, num_envs)
             action_space.seed(0)
