@@ -1,0 +1,107 @@
+"""What the figures rest on: the counting, the pairing and the handling of broken peers."""
+
+from functools import partial
+
+import psutil
+import pytest
+from cli_envs import Corridor, crash, hang
+
+from stepwell._bench import (
+    Contender,
+    Schedule,
+    Workload,
+    compare,
+    measure,
+    median,
+    paired_ratio,
+    peers,
+    run,
+)
+from stepwell._bench.contenders import limit_contender
+from stepwell._bench.stepper import Stepper
+
+
+def count_transitions(build, workload, calls=10):
+    """The transitions that a stepper reports, and those that its environments really made."""
+    stepper = build(workload)
+    before = Corridor.steps_taken
+    reported = sum(stepper.run(seconds=0)[0] for _ in range(calls))
+    stepper.close()
+    return reported, Corridor.steps_taken - before
+
+
+def test_the_bare_loops_step_every_environment_once_per_call():
+    workload = Workload.probe(Corridor, 5)
+    counts = [count_transitions(build, workload) for build in limit_contender(5).builders]
+    assert [sum(column) for column in zip(*counts, strict=True)] == [50, 50]
+
+
+def test_same_step_autoreset_has_no_filler_rows():
+    workload = Workload.probe(Corridor, 5)
+    (sync,) = peers(workload)[0].builders
+    assert count_transitions(sync, workload) == (50, 50)
+
+
+def test_filler_rows_are_not_counted():
+    pytest.importorskip("mo_gymnasium")
+    workload = Workload.probe(partial(Corridor, objectives=2), 5)
+    (next_step_sync,) = peers(workload)[0].builders
+    assert count_transitions(next_step_sync, workload) == (40, 40)
+
+
+def stepping_with(step, workload):
+    return Stepper(step, lambda: None, workload.action_batches, workload.num_envs)
+
+
+def test_peers_that_crash_or_hang_are_reported_and_no_process_is_left(monkeypatch):
+    monkeypatch.setattr(run, "HANG_SECONDS", 1.0)
+    broken = [Contender(step.__name__, [partial(stepping_with, step)]) for step in (crash, hang)]
+    children = set()
+
+    def note_children(activity, fraction):
+        children.update(set(psutil.Process().children()) - earlier)
+
+    earlier = set(psutil.Process().children())
+    schedule = Schedule(rounds=2, turn_seconds=0.01)
+    report = measure(Workload.probe(Corridor, 1), broken, schedule, note_children)
+
+    assert [(result.status, result.note) for result in report.results] == [
+        ("failed", "its process died with exit code -9"),
+        ("failed", "hung while stepping"),
+    ]
+    assert len(report.limit.rates) == 2
+    assert len(children) >= 3
+    left = [child.cmdline()[-1] for child in children if child.is_running()]
+    assert all("resource_tracker" in command for command in left)
+
+
+def test_a_spent_time_limit_leaves_one_round():
+    report = measure(Workload.probe(Corridor, 1), [], Schedule(turn_seconds=0.01, time_limit=0))
+    assert report.rounds == len(report.limit.rates) == 1
+
+
+@pytest.mark.parametrize(
+    ("count", "low", "high", "confidence"),
+    [(1, 1, 1, 0), (5, 1, 5, 0.9375), (9, 2, 8, 0.9609), (20, 6, 15, 0.9586)],
+)
+def test_the_interval_is_the_sign_tests(count, low, high, confidence):
+    estimate = median(range(count, 0, -1))
+    assert (estimate.median, estimate.low, estimate.high) == ((count + 1) / 2, low, high)
+    assert estimate.confidence == pytest.approx(confidence, abs=1e-4)
+
+
+def test_pairing_cancels_drift():
+    estimate = paired_ratio([1, 50, 4], [2, 100, 8])
+    assert estimate.low == estimate.high == 0.5
+
+
+def test_compare_warms_up_and_alternates():
+    calls = []
+
+    def trial(name, value):
+        calls.append(name)
+        return value
+
+    estimate = compare(partial(trial, "a", 3.0), partial(trial, "b", 2.0), rounds=3)
+    assert "".join(calls) == "ab" + "ab" + "ba" + "ab"
+    assert estimate.median == 1.5
