@@ -49,8 +49,10 @@ def _multiprocessing_helpers():
 
 
 @pytest.fixture(autouse=sys.platform == "linux")
-def _nothing_left_behind(_multiprocessing_helpers):
-    before = leaks.resources()
+def _nothing_left_behind(request, _multiprocessing_helpers):
+    before, failures = leaks.resources(), request.session.testsfailed
     yield
+    if request.session.testsfailed > failures:
+        return  # The failure's traceback keeps the test's objects alive.
     leaked = leaks.leaked_since(before)
     assert not leaked, f"the test left behind: {sorted(leaked)}"
