@@ -1,0 +1,1 @@
+"""What holds only for environments in worker processes."""

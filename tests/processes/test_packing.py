@@ -1,0 +1,138 @@
+"""Sharing a process either does environments no harm, or is not silent about it."""
+
+import pickle
+import random
+import threading
+import time
+import warnings
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from stepwell import PackingWarning, Pool
+from tests.support import process_state
+from tests.support.envs import Counter, T, counters, log_to, noop
+
+GLOBAL_DRAWS = {"random": lambda env: random.random(), "numpy": lambda env: np.random.random()}
+HAZARDS = {**GLOBAL_DRAWS, "waiting": lambda env: time.sleep(0.002)}
+
+
+@pytest.fixture(params=GLOBAL_DRAWS)
+def draw(request):
+    return GLOBAL_DRAWS[request.param]
+
+
+@pytest.mark.parametrize("context", [None, "fork"])
+def test_factories_that_capture_one_environment_give_separate_ones(context):
+    env = Counter(length=9)
+    with Pool([lambda: env] * 4, workers=2, context=context) as pool:
+        pool.reset()
+        assert pool.step(noop()).obs[:, T].tolist() == [1] * 4
+    assert env.episode == -1
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, gym.Wrapper], ids=["bare", "wrapped"])
+def test_one_instance_behind_two_indices_is_an_error(wrap, quick_transport):
+    with pytest.raises(ValueError, match=r"same|instance"):
+        Pool([lambda: wrap(process_state.only_instance())] * 4, **quick_transport)
+
+
+def test_without_workers_a_captured_environment_is_one_instance():
+    env = Counter()
+    with pytest.raises(ValueError, match=r"same|instance"):
+        Pool([lambda: env] * 2, workers=0)
+
+
+def warnings_from_a_run(env_fns, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", PackingWarning)
+        with Pool(env_fns, **options) as pool:
+            pool.reset(seed=0)
+            for _ in range(150):
+                pool.step(noop())
+    return [warning.message for warning in caught]
+
+
+@pytest.mark.parametrize("hazard", HAZARDS)
+def test_a_hazard_causes_one_warning_that_names_the_remedy(hazard):
+    env_fns = counters(length=50, on_step=HAZARDS[hazard])
+    (warning,) = warnings_from_a_run(env_fns, workers=2, context="fork")
+    assert isinstance(warning, PackingWarning)
+    assert "workers=len(env_fns)" in str(warning)
+
+
+def test_a_global_generator_used_only_in_resets_is_noticed(draw):
+    (warning,) = warnings_from_a_run(counters(on_reset=draw), workers=2, context="fork")
+    assert isinstance(warning, PackingWarning)
+
+
+@pytest.mark.parametrize("hazard", HAZARDS)
+def test_a_worker_each_needs_no_warning(hazard):
+    env_fns = counters(length=50, on_step=HAZARDS[hazard])
+    assert warnings_from_a_run(env_fns, workers=4, context="fork") == []
+
+
+def test_the_calling_process_needs_no_warning(draw):
+    assert warnings_from_a_run(counters(on_step=draw), workers=0) == []
+
+
+def test_busy_environments_with_their_own_generators_need_no_warning():
+    env_fns = counters(on_step=lambda env: env.np_random.random(100_000))
+    assert warnings_from_a_run(env_fns, workers=2, context="fork") == []
+
+
+def draws(draw, seed, **config):
+    """Three steps' draws from a global generator, a row for each of two workers."""
+    with Pool(counters(2, pay=draw, **config), workers=2, context="fork") as pool:
+        pool.reset(seed=seed)
+        return np.transpose([pool.step(noop(2)).rewards for _ in range(3)])
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_global_generators_differ_between_workers(draw, seed):
+    assert np.unique(draws(draw, seed)).size == 6
+
+
+def test_global_generators_repeat_in_a_seeded_run(draw):
+    assert draws(draw, seed=0).tolist() == draws(draw, seed=0).tolist()
+
+
+@pytest.mark.parametrize("seeds", [(None, None), (0, 100)], ids=["unseeded", "other seed"])
+def test_global_generators_differ_between_other_runs(draw, seeds):
+    assert np.unique([draws(draw, seed) for seed in seeds]).size == 12
+
+
+@pytest.mark.parametrize(
+    ("name", "on_init", "generator"),
+    [
+        ("random", lambda env: random.seed(40 + env.index), random.Random),
+        ("numpy", lambda env: np.random.seed(40 + env.index), np.random.RandomState),
+    ],
+    ids=GLOBAL_DRAWS,
+)
+def test_a_factory_keeps_its_own_seeding(name, on_init, generator):
+    expected = [[own.random() for _ in range(3)] for own in map(generator, (40, 41))]
+    assert draws(GLOBAL_DRAWS[name], seed=0, on_init=on_init).tolist() == expected
+
+
+def test_the_global_generators_of_the_caller_are_never_touched(transport):
+    def states():
+        return pickle.dumps((random.getstate(), np.random.get_state()))
+
+    before = states()
+    with Pool(counters(), **transport) as pool:
+        pool.reset(seed=0)
+        pool.step(noop())
+    assert states() == before
+
+
+def test_an_instance_stays_on_one_thread(transport, tmp_path):
+    path = tmp_path / "threads"
+    log = log_to(path, lambda env: (env.index, threading.get_native_id()))
+    with Pool(counters(on_init=log, on_reset=log, on_step=log, on_close=log), **transport) as pool:
+        pool.reset()
+        pool.step(noop())
+        pool.call("run", (log,))
+    visits = path.read_text().splitlines()
+    assert (len(visits), len(set(visits))) == (4 * 5, 4)
