@@ -1,0 +1,1 @@
+"""Each adapter against the interface that it replaces."""
