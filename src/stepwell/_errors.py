@@ -1,0 +1,35 @@
+"""The errors and warnings that are Stepwell's own."""
+
+
+class WorkerDiedError(RuntimeError):
+    """A process that held environments ended without being asked to.
+
+    Attributes:
+        env_id: The environment that was running, or `None` if none was.
+        exitcode: The process's exit status; the negated signal number if a signal ended it.
+    """
+
+    __module__ = "stepwell"
+
+    env_id: int | None = None
+    exitcode: int | None = None
+
+
+class EnvTimeoutError(RuntimeError):
+    """One call of one environment outlasted `step_timeout` or `reset_timeout`.
+
+    It is no `TimeoutError` on purpose: that one means "not ready yet", and callers retry on it.
+
+    Attributes:
+        env_id: The environment that was stuck.
+    """
+
+    __module__ = "stepwell"
+
+    env_id: int | None = None
+
+
+class PackingWarning(UserWarning):
+    """Environments that share a worker would be better off with a process each."""
+
+    __module__ = "stepwell"

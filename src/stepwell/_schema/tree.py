@@ -1,0 +1,61 @@
+"""Takes `Dict` and `Tuple` spaces apart into leaves, and puts values back together."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gymnasium import Space, spaces
+
+_FIXED_SIZE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+@dataclass(frozen=True, slots=True)
+class Leaf:
+    """A space with no subspaces of its own in a batch, and the keys that lead to it."""
+
+    path: tuple[Any, ...]
+    space: Space[Any]
+    shape: tuple[int, ...] | None
+    """`None` where values vary in size."""
+
+    def pick(self, value: Any) -> Any:
+        for key in self.path:
+            value = value[key]
+        return value
+
+    def label(self, root: str) -> str:
+        return root + "".join(f"[{key!r}]" for key in self.path)
+
+
+class Tree:
+    """The leaves of a space, in a fixed order."""
+
+    def __init__(self, space: Space[Any]) -> None:
+        self.space = space
+        self.leaves = tuple(_leaves(space, ()))
+        self.is_flat = not isinstance(space, spaces.Dict | spaces.Tuple)
+
+    def join(self, values: Sequence[Any]) -> Any:
+        """Nests one value per leaf in the shape of the space."""
+        return values[0] if self.is_flat else _nest(self.space, iter(values))
+
+
+def _leaves(space: Space[Any], path: tuple[Any, ...]) -> Iterator[Leaf]:
+    if isinstance(space, spaces.Dict):
+        for key, subspace in space.spaces.items():
+            yield from _leaves(subspace, (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for index, subspace in enumerate(space.spaces):
+            yield from _leaves(subspace, (*path, index))
+    else:
+        yield Leaf(path, space, space.shape if isinstance(space, _FIXED_SIZE) else None)
+
+
+def _nest(space: Space[Any], values: Iterator[Any]) -> Any:
+    # `Dict` and `Tuple` are abstract collections, for which `isinstance` is slow.
+    bases = type(space).__mro__
+    if spaces.Dict in bases:
+        return {key: _nest(subspace, values) for key, subspace in space.spaces.items()}  # type: ignore[attr-defined]
+    if spaces.Tuple in bases:
+        return tuple([_nest(subspace, values) for subspace in space.spaces])  # type: ignore[attr-defined]
+    return next(values)

@@ -1,0 +1,103 @@
+"""Looks after `random` and `numpy.random` in a process that belongs to Stepwell."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_State = tuple[tuple[int, ...], int]
+"""A Mersenne Twister's key and position."""
+
+# A factory that leaves the generator further along than this is taken to have seeded it.
+_SEARCH_CHUNKS, _CHUNK = 16, 1 << 16
+
+
+class _Generator(NamedTuple):
+    name: str
+    seed: Callable[[Any], None]
+    state: Callable[[], _State]
+
+
+def _python_state() -> _State:
+    words = random.getstate()[1]
+    return words[:-1], words[-1]
+
+
+def _numpy_state() -> _State:
+    state: Any = np.random.get_state(legacy=False)["state"]
+    return (tuple(state["key"].tolist()), state["pos"]) if "key" in state else ((), 0)
+
+
+_GENERATORS = (
+    _Generator("random", random.seed, _python_state),
+    _Generator("numpy.random", np.random.seed, _numpy_state),
+)
+
+
+class GlobalGenerators:
+    """Makes them differ between workers and repeat in a seeded run, unless a factory seeds them."""
+
+    def __init__(self) -> None:
+        self._ours = list(_GENERATORS)
+        self._used: str | None = None
+        for generator in _GENERATORS:
+            generator.seed(None)  # A fork starts with its parent's state.
+        self._remember()
+
+    @contextmanager
+    def constructing(self) -> Iterator[None]:
+        self.used()
+        before = self._states
+        try:
+            yield
+        finally:
+            self._remember()
+            self._ours = [
+                generator
+                for generator in self._ours
+                if _only_drew(before[generator.name], self._states[generator.name])
+            ]
+
+    def follow(self, seed: int, env_id: int) -> None:
+        """Seeds them for a reset with `seed`, on streams that no environment is given."""
+        self.used()
+        words = np.random.SeedSequence([seed, env_id, 0x57E9]).generate_state(len(_GENERATORS))
+        for generator, word in zip(_GENERATORS, words.tolist(), strict=True):
+            if generator in self._ours:
+                generator.seed(word)
+        self._remember()
+
+    def used(self) -> str | None:
+        """The name of one that an environment has used since its construction."""
+        known = self._states
+        self._remember()
+        for name, state in self._states.items():
+            if state != known[name]:
+                self._used = name
+        return self._used
+
+    def _remember(self) -> None:
+        self._states = {generator.name: generator.state() for generator in _GENERATORS}
+
+
+def _only_drew(before: _State, after: _State) -> bool:
+    """Drawing leaves a generator further along its stream; seeding puts it on another."""
+    if before[0] == after[0]:
+        return True
+    if not after[0]:
+        return False
+    target = _twister(after).random_raw(4).tobytes()
+    stream, seen = _twister(before), b""
+    for _ in range(_SEARCH_CHUNKS):
+        seen = seen[-len(target) :] + stream.random_raw(_CHUNK).tobytes()
+        if target in seen:
+            return True
+    return False
+
+
+def _twister(state: _State) -> Any:
+    twister: Any = np.random.MT19937(0)
+    twister.state = {"bit_generator": "MT19937", "state": {"key": state[0], "pos": state[1]}}
+    return twister

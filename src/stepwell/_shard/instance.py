@@ -1,0 +1,100 @@
+"""One environment object, and the interface behind which it may live in another process."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, Protocol
+
+from stepwell._shard.global_generators import GlobalGenerators
+from stepwell._shard.messages import Description, Parcel
+from stepwell._shard.settings import Setting
+
+
+class Instance(Protocol):
+    @property
+    def step(self) -> Callable[[Any], Any]: ...
+
+    def describe(self) -> Description: ...
+
+    def reset(self, seed: int | None, options: Parcel | None) -> tuple[Any, Any]: ...
+
+    def call(self, name: str, arguments: Parcel) -> Any: ...
+
+    def get_attr(self, name: str) -> Any: ...
+
+    def apply(self, setting: Setting) -> Any: ...
+
+    def close(self) -> None: ...
+
+
+class Builder:
+    """Runs factories in this process, and refuses to let two indices share an environment."""
+
+    def __init__(self, generators: GlobalGenerators | None) -> None:
+        """`generators` is `None` in the caller's process, whose generators are not ours."""
+        self._generators = generators
+        self._owners: weakref.WeakValueDictionary[int, LocalInstance] = (
+            weakref.WeakValueDictionary()
+        )
+
+    def __call__(self, env_id: int, factory: Parcel) -> "LocalInstance":
+        with self._generators.constructing() if self._generators else nullcontext():
+            env = factory.open()()
+        if not (hasattr(env, "step") and hasattr(env, "unwrapped")):
+            raise TypeError(f"the factory returned {env!r}, which is no environment")
+        owner = self._owners.get(id(env.unwrapped))
+        if owner is not None and owner.env_id != env_id:
+            raise ValueError(
+                f"environments {owner.env_id} and {env_id} are the same instance; "
+                "each factory must build a new one"
+            )
+        instance = self._owners[id(env.unwrapped)] = LocalInstance(env_id, env, self._generators)
+        return instance
+
+
+class LocalInstance:
+    def __init__(self, env_id: int, env: Any, generators: GlobalGenerators | None) -> None:
+        self.env_id = env_id
+        self.step: Callable[[Any], Any] = env.step
+        self._env = env
+        self._generators = generators
+
+    def describe(self) -> Description:
+        env = self._env
+        has_rewards = env.has_wrapper_attr("reward_space")
+        return Description(
+            env.observation_space,
+            env.action_space,
+            env.get_wrapper_attr("reward_space") if has_rewards else None,
+            dict(env.metadata),
+            env.render_mode,
+            env.unwrapped.spec,
+        )
+
+    def reset(self, seed: int | None, options: Parcel | None) -> tuple[Any, Any]:
+        if seed is None and options is None:
+            observation, info = self._env.reset()
+        else:
+            if seed is not None and self._generators:
+                self._generators.follow(seed, self.env_id)
+            observation, info = self._env.reset(seed=seed, options=options and options.open())
+        return observation, info
+
+    def call(self, name: str, arguments: Parcel) -> Any:
+        attribute = self.get_attr(name)
+        if not callable(attribute):
+            return attribute
+        args, kwargs = arguments.open()
+        return attribute(*args, **kwargs)
+
+    def get_attr(self, name: str) -> Any:
+        return self._env.get_wrapper_attr(name)
+
+    def apply(self, setting: Setting) -> Any:
+        if setting.method == "call":
+            return self.call(setting.name, setting.payload)
+        self._env.set_wrapper_attr(setting.name, setting.payload.open())
+        return None
+
+    def close(self) -> None:
+        self._env.close()

@@ -1,0 +1,94 @@
+"""What a pool and a shard say to each other, whichever transport carries it."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from gymnasium import Space
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode
+
+from stepwell._schema.packed_infos import PackedInfos
+from stepwell._supervisor.deadlines import Deadlines, Stage
+from stepwell._supervisor.restarts import RestartPolicy
+
+
+class Parcel(Protocol):
+    """A user's value on its way to environments. Once pickled, each opening gives a new copy."""
+
+    def open(self) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Loose:
+    """A parcel that never leaves its process, or is inherited by a fork."""
+
+    value: Any
+
+    def open(self) -> Any:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The options that shards act on."""
+
+    autoreset_mode: AutoresetMode
+    restart_policy: RestartPolicy
+    deadlines: Deadlines
+    recycle_after: int | None
+
+
+@dataclass(frozen=True)
+class ShardSpec:
+    block: range
+    factories: list[Parcel]
+    rules: Rules
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a built environment says about itself."""
+
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    reward_space: Space[Any] | None
+    metadata: dict[str, Any]
+    render_mode: str | None
+    spec: EnvSpec | None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Something went wrong while a request was served."""
+
+    env_id: int | None
+    stage: Stage | None
+    error: BaseException
+    streak: int = 0
+    """The environment's failures in a row; 0 if this one left its episode running."""
+    survived: bool = False
+
+    @property
+    def cause(self) -> str:
+        summary = str(self.error).partition("\n")[0]
+        return f"{type(self.error).__name__}: {summary}"
+
+
+@dataclass(frozen=True)
+class PackingHarm:
+    """Why this shard's environments should not share a process."""
+
+    reason: str
+
+
+Event: TypeAlias = Failure | PackingHarm
+
+Request: TypeAlias = tuple[Any, ...]
+"""The name of a method, then its arguments."""
+
+Reply: TypeAlias = tuple[Any, list[Event]] | None
+"""The method's result and what else happened. `None` when there is nothing to say."""
+
+Extras: TypeAlias = tuple[PackedInfos, list[list[Any]] | None, list[int]]
+"""What a step or reset can't put in the table: infos, variable-size observations, and the
+positions of rows that are no real transition."""

@@ -1,0 +1,182 @@
+"""Serves a pool's requests for one block of environments."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from stepwell._schema.actions import ActionCodec, PackedActions
+from stepwell._schema.table import Schema, Table
+from stepwell._shard.instance import Instance
+from stepwell._shard.messages import (
+    Description,
+    Event,
+    Extras,
+    Failure,
+    Parcel,
+    Reply,
+    Request,
+    ShardSpec,
+)
+from stepwell._shard.packing_watch import PackingWatch
+from stepwell._shard.progress import Progress
+from stepwell._shard.settings import Setting
+from stepwell._shard.slot import History, Slot
+from stepwell._shard.stepper import Stepper
+from stepwell._supervisor.deadlines import Stage
+
+
+class Interrupted(BaseException):
+    """Raised in a worker to get it out of a call that holds up closing."""
+
+
+@dataclass(frozen=True)
+class Host:
+    """What a transport provides to the shard it runs."""
+
+    progress: Progress
+    build: Callable[[int, Parcel], Instance]
+    open_buffer: Callable[[Any], memoryview]
+    packing_watch: PackingWatch | None = None
+
+
+class Shard:
+    """In requests, `subset` lists rows of the block, and `None` means all of them."""
+
+    _stepper: Stepper
+    _table: Table
+
+    def __init__(self, spec: ShardSpec, host: Host) -> None:
+        self._spec = spec
+        self._host = host
+        self._events: list[Event] = []
+        self._slots = [
+            Slot(
+                env_id,
+                partial(host.build, env_id, factory),
+                partial(host.progress.begin, row),
+                spec.rules,
+            )
+            for row, (env_id, factory) in enumerate(zip(spec.block, spec.factories, strict=True))
+        ]
+        self._steps_until_sample = 1 if host.packing_watch else -1
+
+    def handle(self, request: Request) -> Reply:
+        if request[0] != "step":
+            result = getattr(self, request[0])(*request[1:])
+        else:
+            self._steps_until_sample -= 1
+            step = self._stepper.step if self._steps_until_sample else self._sampled_step
+            result = step(request[1], request[2])
+        if self._events:
+            events = self._events.copy()
+            self._events.clear()
+            return result, events
+        return None if result is None else (result, [])
+
+    def build(self) -> list[Description]:
+        """Stops at the first failure, as the rest would usually repeat it."""
+        descriptions: list[Description] = []
+        for row, slot in enumerate(self._slots):
+            description = self._guarded(row, lambda slot=slot: slot.live().describe())  # type: ignore[misc]
+            if self._events:
+                break
+            # Repeats of one object are pickled once, which counts with thousands of environments.
+            alike = descriptions and _same_spaces(descriptions[0], description)
+            descriptions.append(descriptions[0] if alike else description)
+        return descriptions
+
+    def attach(self, schema: Schema, buffer_handle: Any) -> None:
+        self._table = Table(schema, self._host.open_buffer(buffer_handle), self._spec.block)
+        for row, slot in enumerate(self._slots):
+            slot.episode = self._table.episodes[row, ...]
+        self._stepper = Stepper(
+            self._slots,
+            self._table,
+            ActionCodec(schema.action_space),
+            self._spec.rules,
+            self._host.progress,
+            self._events,
+        )
+
+    def take_over(
+        self, histories: list[History], variable: list[list[Any]], lost: list[int], cause: str
+    ) -> None:
+        """Continues for a dead worker. `lost` are the rows whose episodes must still be ended."""
+        for slot, history in zip(self._slots, histories, strict=True):
+            slot.history = history
+        self._table.observations.write_variable(slice(None), variable)
+        for row in lost:
+            self._stepper.lose(row, cause)
+
+    def reset(
+        self,
+        subset: list[int] | None,
+        root_seeds: list[int],
+        seeds: list[int | None],
+        options: list[Parcel | None],
+    ) -> Extras | None:
+        for row, root_seed in zip(self._rows(subset), root_seeds, strict=True):
+            self._slots[row].history.root_seed = root_seed
+        return self._stepper.reset(subset, seeds, options)
+
+    def call(self, subset: list[int] | None, name: str, arguments: Parcel) -> list[Any]:
+        stage = Stage.RENDER if name == "render" else Stage.CALL
+        return self._ask(subset, stage, lambda instance: instance.call(name, arguments))
+
+    def get_attr(self, subset: list[int] | None, name: str) -> list[Any]:
+        return self._ask(subset, Stage.CALL, lambda instance: instance.get_attr(name))
+
+    def apply(self, subset: list[int] | None, settings: list[Setting]) -> list[Any]:
+        return [
+            self._guarded(row, partial(self._slots[row].apply, setting))
+            for row, setting in zip(self._rows(subset), settings, strict=True)
+        ]
+
+    def close(self) -> None:
+        for row, slot in enumerate(self._slots):
+            try:
+                self._guarded(row, slot.close)
+            except Interrupted:
+                continue  # Its block-mates must be closed all the same.
+
+    def _rows(self, subset: list[int] | None) -> Sequence[int]:
+        return subset or range(len(self._slots))
+
+    def _ask(
+        self, subset: list[int] | None, stage: Stage, question: Callable[[Instance], Any]
+    ) -> list[Any]:
+        def ask(row: int) -> Any:
+            instance = self._slots[row].live()
+            self._host.progress.begin(row, stage)
+            return question(instance)
+
+        return [self._guarded(row, partial(ask, row)) for row in self._rows(subset)]
+
+    def _guarded(self, row: int, action: Callable[[], Any]) -> Any:
+        try:
+            return action()
+        except Exception as error:
+            activity = self._host.progress.activity()
+            stage = activity.stage if activity else None
+            self._events.append(Failure(self._slots[row].env_id, stage, error))
+            return None
+
+    def _sampled_step(self, subset: list[int] | None, actions: PackedActions) -> Extras | None:
+        watch = self._host.packing_watch
+        assert watch is not None
+        with watch.sampling(len(self._rows(subset))):
+            extras = self._stepper.step(subset, actions)
+        if harm := watch.harm():
+            self._events.append(harm)
+        else:
+            self._steps_until_sample = watch.gap
+        return extras
+
+
+def _same_spaces(one: Description, other: Description) -> bool:
+    return bool(
+        one.observation_space == other.observation_space
+        and one.action_space == other.action_space
+        and one.reward_space == other.reward_space
+    )

@@ -1,0 +1,115 @@
+"""One index of the pool, served by a succession of instances."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwell._shard.instance import Instance
+from stepwell._shard.messages import Loose, Parcel, Rules
+from stepwell._shard.settings import Setting, Settings
+from stepwell._supervisor.deadlines import Stage
+
+_log = logging.getLogger("stepwell")
+
+
+def episode_seed(root: int, env_id: int, episode: int) -> int:
+    return int(np.random.SeedSequence(root, spawn_key=(env_id, episode)).generate_state(1)[0])
+
+
+@dataclass
+class History:
+    """What must outlive an environment's instances, and so is kept by the caller as well."""
+
+    root_seed: int | None = None
+    """`None` until the first reset."""
+    settings: Settings = field(default_factory=Settings)
+
+
+class Slot:
+    """Builds an instance whenever one is needed and there is none."""
+
+    def __init__(
+        self,
+        env_id: int,
+        build: Callable[[], Instance],
+        begin: Callable[[Stage], None],
+        rules: Rules,
+    ) -> None:
+        self.env_id = env_id
+        self.history = History()
+        self.episode: NDArray[np.int64] = np.zeros((), np.int64)
+        self._build = build
+        self._begin = begin
+        self._recycle_after = rules.recycle_after
+        self._instance: Instance | None = None
+        self._resets_of_instance = 0
+
+    def live(self) -> Instance:
+        """The current instance. One that replaces another has been reset, so it can be used."""
+        if self._instance is not None:
+            return self._instance
+        instance = self._construct()
+        if self.history.root_seed is not None:
+            self._begin(Stage.RESET)
+            instance.reset(self._fresh_seed(), None)
+        return instance
+
+    def reset(self, seed: int | None, options: Parcel | None) -> tuple[Instance, Any, Any]:
+        self.episode[()] = self.episode.item() + 1 if seed is None else 0
+        instance = self._instance
+        if instance is None:
+            instance = self._construct()
+            seed = self._fresh_seed() if seed is None else seed
+        elif self._resets_of_instance == self._recycle_after:
+            instance = self._recycle(instance)
+        self._resets_of_instance += 1
+        self._begin(Stage.RESET)
+        return instance, *instance.reset(seed, options)
+
+    def apply(self, setting: Setting) -> Any:
+        instance = self.live()
+        self._begin(Stage.CALL)
+        result = instance.apply(setting)
+        self.history.settings.add(setting)
+        return result
+
+    def discard(self) -> None:
+        """Lets go of an instance that may be too broken to close."""
+        try:
+            self.close()
+        except Exception:
+            _log.debug("environment %d could not be closed", self.env_id, exc_info=True)
+
+    def close(self) -> None:
+        instance, self._instance = self._instance, None
+        if instance is not None:
+            self._begin(Stage.CLOSE)
+            instance.close()
+
+    def _construct(self) -> Instance:
+        self._begin(Stage.CONSTRUCTION)
+        self._instance = instance = self._build()
+        self._resets_of_instance = 0
+        try:
+            for setting in self.history.settings:
+                instance.apply(setting)
+        except Exception:
+            self.discard()
+            raise
+        return instance
+
+    def _recycle(self, worn: Instance) -> Instance:
+        # With the generator handed on, most environments continue as if nothing had happened.
+        generator = Setting("set_attr", "np_random", Loose(worn.get_attr("np_random")))
+        self.close()
+        instance = self._construct()
+        instance.apply(generator)
+        return instance
+
+    def _fresh_seed(self) -> int:
+        assert self.history.root_seed is not None
+        return episode_seed(self.history.root_seed, self.env_id, self.episode.item())
