@@ -1,3 +1,24 @@
-"""Step many reinforcement-learning environments in parallel."""
+"""Step many reinforcement-learning environments in parallel, with the same numbers as a loop."""
+
+from stepwell._adapters.gymnasium import AsyncVectorEnv, MOAsyncVectorEnv
+from stepwell._adapters.make_vec import make_vec
+from stepwell._errors import EnvTimeoutError, PackingWarning, WorkerDiedError
+from stepwell._pool.batch import Batch
+from stepwell._pool.ledger import Statistics
+from stepwell._pool.options import PoolOptions
+from stepwell._pool.pool import Pool
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "AsyncVectorEnv",
+    "Batch",
+    "EnvTimeoutError",
+    "MOAsyncVectorEnv",
+    "PackingWarning",
+    "Pool",
+    "PoolOptions",
+    "Statistics",
+    "WorkerDiedError",
+    "make_vec",
+]

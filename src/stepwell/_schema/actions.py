@@ -18,7 +18,7 @@ from stepwell._schema.tree import Leaf, Tree
 _PackedLeaf: TypeAlias = tuple[str, bytes] | list[Any]
 PackedActions: TypeAlias = _PackedLeaf | tuple[int, list[_PackedLeaf]]
 
-_RAW_DTYPES = {np.dtype(code): code for code in "?bBhHiIlLqQefd"}
+_RAW_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))
 
 
 class ActionCodec:
@@ -40,8 +40,8 @@ class ActionCodec:
         ]
         return nested, all(type(packed[0]) is tuple for packed in by_leaf)
 
-    def unpack(self, packed: Any) -> Iterable[Any]:
-        """One action per environment."""
+    def unpack(self, packed: Any) -> Any:
+        """An iterable of one action per environment."""
         if self._only_leaf is not None:
             return _unpack_leaf(self._only_leaf, packed)
         count, by_leaf = packed
@@ -63,9 +63,10 @@ def _pack_leaf(leaf: Leaf, actions: Any, count: int, shares: list[Rows]) -> list
     if leaf.shape is not None:
         if type(actions) is not np.ndarray and hasattr(actions, "__array__"):
             actions = np.asarray(actions)
-        if type(actions) is np.ndarray and (code := _RAW_DTYPES.get(actions.dtype)):
+        if type(actions) is np.ndarray and actions.dtype in _RAW_DTYPES:
             if actions.shape != (count, *leaf.shape):
                 raise _wrong_shape(leaf, actions.shape, count)
+            code = actions.dtype.char
             return [(code, actions[share].tobytes()) for share in shares]
     values = _checked_values(leaf, actions, count)
     return [[snapshot(values[row]) for row in rows_of(share, count)] for share in shares]

@@ -46,6 +46,19 @@ def build(parts: Sequence[InfoPart], count: int) -> dict[Any, Any]:
     return columns
 
 
+def spread(columns: dict[Any, Any], rows: NDArray[Any], count: int) -> dict[Any, Any]:
+    """Moves the columns of a few environments to `rows` of a batch of `count`."""
+    wider: dict[Any, Any] = {}
+    for key, column in columns.items():
+        if isinstance(column, dict):
+            wider[key] = spread(column, rows, count)
+        else:
+            blank = np.empty if column.dtype == object and column.ndim == 1 else np.zeros
+            wider[key] = blank((count, *column.shape[1:]), column.dtype)
+            wider[key][rows] = column
+    return wider
+
+
 def _column(key: Any, pieces: list[_Piece], rows: list[int] | None, count: int) -> Any:
     """`rows` is `None` if the pieces cover the batch in order."""
     kind = pieces[0][1]

@@ -75,11 +75,15 @@ def _pack_values(values: Sequence[Any]) -> tuple[Kind, Any]:
 
 def unpack(packed: PackedInfos, count: int) -> list[dict[Any, Any]]:
     infos: list[dict[Any, Any]] = [{} for _ in range(count)]
+    unpack_into(infos, packed)
+    return infos
+
+
+def unpack_into(infos: list[dict[Any, Any]], packed: PackedInfos) -> None:
     for key, positions, kind, data in packed:
         owners = infos if positions is None else [infos[position] for position in positions]
         for info, value in zip(owners, unpack_values(kind, data, len(owners)), strict=True):
             info[key] = value
-    return infos
 
 
 def unpack_values(kind: Kind, data: Any, count: int) -> list[Any]:

@@ -76,6 +76,14 @@ class Table:
         self.rewards = (ScalarRewardColumn if scalar else ArrayColumn)(rewards, "reward")
         self.zero_reward = np.zeros(rewards.shape[1:], rewards.dtype)[()]
 
+    def read(self, where: Rows, copy_observations: bool) -> tuple[Any, Any, Any, Any]:
+        return (
+            self.observations.read(where, copy_observations),
+            self.rewards.array[where].copy(),
+            self.terminated[where].copy(),
+            self.truncated[where].copy(),
+        )
+
     def back_up(self, where: Rows) -> None:
         """Saves observations and flags, in case the writer dies halfway through new ones."""
         for live, backup in self._backups:

@@ -2,11 +2,11 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, Protocol
 
 from stepwell._shard.global_generators import GlobalGenerators
-from stepwell._shard.messages import Description, Parcel
+from stepwell._shard.messages import Description, Loose, Parcel
 from stepwell._shard.settings import Setting
 
 
@@ -30,26 +30,40 @@ class Instance(Protocol):
 class Builder:
     """Runs factories in this process, and refuses to let two indices share an environment."""
 
-    def __init__(self, generators: GlobalGenerators | None) -> None:
-        """`generators` is `None` in the caller's process, whose generators are not ours."""
+    def __init__(
+        self, generators: GlobalGenerators | None, clone: Callable[[Any], Any] | None = None
+    ) -> None:
+        """Both are `None` in the caller's process, whose generators and objects are not ours."""
         self._generators = generators
+        self._clone = clone
         self._owners: weakref.WeakValueDictionary[int, LocalInstance] = (
             weakref.WeakValueDictionary()
         )
 
     def __call__(self, env_id: int, factory: Parcel) -> "LocalInstance":
-        with self._generators.constructing() if self._generators else nullcontext():
-            env = factory.open()()
-        if not (hasattr(env, "step") and hasattr(env, "unwrapped")):
-            raise TypeError(f"the factory returned {env!r}, which is no environment")
-        owner = self._owners.get(id(env.unwrapped))
-        if owner is not None and owner.env_id != env_id:
+        env = self._run(factory.open())
+        if self._rival(env, env_id) and self._clone and isinstance(factory, Loose):
+            # A fork's factories were never pickled, so `[lambda: env] * n` still holds one `env`.
+            with suppress(Exception):
+                env = self._run(self._clone(factory.open()))
+        if owner := self._rival(env, env_id):
             raise ValueError(
                 f"environments {owner.env_id} and {env_id} are the same instance; "
                 "each factory must build a new one"
             )
         instance = self._owners[id(env.unwrapped)] = LocalInstance(env_id, env, self._generators)
         return instance
+
+    def _run(self, factory: Callable[[], Any]) -> Any:
+        with self._generators.constructing() if self._generators else nullcontext():
+            env = factory()
+        if not (hasattr(env, "step") and hasattr(env, "unwrapped")):
+            raise TypeError(f"the factory returned {env!r}, which is no environment")
+        return env
+
+    def _rival(self, env: Any, env_id: int) -> "LocalInstance | None":
+        owner = self._owners.get(id(env.unwrapped))
+        return owner if owner is not None and owner.env_id != env_id else None
 
 
 class LocalInstance:

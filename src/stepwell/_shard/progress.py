@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from stepwell._supervisor.deadlines import Stage
 
-ACTIVITY, REQUEST, BACKED_UP = range(3)
+ACTIVITY, REQUEST, BACKED_UP, CLOSING = range(4)
 IDLE = -1
 NBYTES = 64
 

@@ -81,7 +81,7 @@ class Stepper:
         return self._write(rows, where, list(observations), rewards, list(infos))
 
     def lose(self, row: int, cause: str) -> None:
-        """Takes over an environment whose instance is gone, with its last row still in the table."""
+        """Takes over an environment whose instance is gone. Its last row is still in the table."""
         self._unreported[row] = cause
         if self._same_step or not (self._table.terminated[row] or self._table.truncated[row]):
             self._steps[row] = partial(self._cut_short, row)

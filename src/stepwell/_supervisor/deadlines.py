@@ -4,6 +4,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import IntEnum
 
+_ALLOWANCE_BETWEEN_CALLS = 30.0
+
 
 class Stage(IntEnum):
     """What an environment is being asked to do."""
@@ -34,9 +36,21 @@ class Deadlines:
         limit: float | None = getattr(self, self.option_for(stage))
         return limit
 
-    def passed(self, stage: Stage, seconds: float) -> bool:
+    def passed(self, stage: Stage | None, seconds: float) -> bool:
+        """No stage means that the worker has work, and is starting up or between two calls."""
+        if stage is None:
+            return bool(self._limits) and seconds > max(self._limits) + _ALLOWANCE_BETWEEN_CALLS
         limit = self.limit(stage)
         return limit is not None and seconds > limit
+
+    @property
+    def inspection_interval(self) -> float:
+        """How often to look at a worker, and so how late a hang or death can be noticed."""
+        return max(min([0.1, *[limit / 10 for limit in self._limits]]), 0.002)
+
+    @property
+    def _limits(self) -> list[float]:
+        return [limit for limit in (self.step_timeout, self.reset_timeout) if limit is not None]
 
 
 class Stopwatch:

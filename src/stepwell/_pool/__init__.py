@@ -1,0 +1,1 @@
+"""The public engine: which environments are in flight, and assembling their results."""

@@ -1,0 +1,48 @@
+"""Turns a pool's arguments into a layout, a transport and the rules for its shards."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from gymnasium.vector import AutoresetMode
+
+from stepwell._pool.crew import Crew
+from stepwell._pool.options import PoolOptions
+from stepwell._pool.selection import Layout
+from stepwell._shard.messages import Rules
+from stepwell._supervisor.deadlines import Deadlines
+from stepwell._supervisor.restarts import RestartPolicy
+from stepwell._transport.inline import InlineTransport
+from stepwell._transport.process.transport import ProcessTransport
+
+
+def checked_factories(env_fns: Iterable[Callable[[], Any]]) -> list[Callable[[], Any]]:
+    if not isinstance(env_fns, Iterable):
+        raise TypeError("env_fns must be a list of functions, such as [make_env] * 8")
+    factories = list(env_fns)
+    if not factories:
+        raise ValueError("env_fns is empty; a pool needs at least one environment")
+    for index, factory in enumerate(factories):
+        if not callable(factory):
+            raise TypeError(
+                f"env_fns[{index}] must be a function that builds an environment, not {factory!r}"
+            )
+    return factories
+
+
+def new_crew(num_envs: int, options: PoolOptions) -> Crew:
+    rules = Rules(
+        AutoresetMode(options["autoreset_mode"]),
+        RestartPolicy(options["on_failure"], options["max_restarts"]),
+        Deadlines(options["step_timeout"], options["reset_timeout"]),
+        options["recycle_after"],
+    )
+    workers = options["workers"]
+    if workers == 0:
+        return Crew(InlineTransport(), Layout(num_envs, 1), rules)
+
+    import loky  # Slow to import, and of no use to the workers.
+
+    cores = loky.cpu_count()
+    workers = min(cores if workers == "auto" else workers, num_envs)
+    transport = ProcessTransport(options["context"], spins=workers <= cores)
+    return Crew(transport, Layout(num_envs, workers), rules)

@@ -1,0 +1,149 @@
+"""What the caller knows of each environment, kept up to date from the workers' replies."""
+
+import logging
+import os
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from gymnasium.error import ResetNeeded
+
+from stepwell._errors import EnvTimeoutError, PackingWarning, WorkerDiedError
+from stepwell._pool.line import Ticket
+from stepwell._pool.selection import name_environments
+from stepwell._schema.table import Table
+from stepwell._shard.messages import Event, Failure, Reply
+from stepwell._shard.slot import History
+
+log = logging.getLogger("stepwell")
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """A snapshot of what has happened to a pool since it was built.
+
+    Attributes:
+        exceptions: Exceptions from environments that ended an episode or a construction.
+        worker_deaths: Processes that ended without being asked to.
+        timeouts: Calls that passed their deadline.
+        restarts: For each environment, how often it was rebuilt after a failure.
+    """
+
+    __module__ = "stepwell"
+
+    exceptions: int
+    worker_deaths: int
+    timeouts: int
+    restarts: tuple[int, ...]
+
+
+class Ledger:
+    table: Table
+
+    def __init__(self, num_envs: int, decode: Callable[[Any], Reply], max_restarts: int) -> None:
+        self.histories = [History() for _ in range(num_envs)]
+        self.need_reset: dict[int, str] = dict.fromkeys(range(num_envs), "")
+        """The environments that can't be stepped, with the cause if it is a failure."""
+        self._decode = decode
+        self._max_restarts = max_restarts
+        self._first_errors: dict[int | None, BaseException] = {}
+        self._counts: Counter[type] = Counter()
+        self._restarts = [0] * num_envs
+        self._warned = False
+
+    def statistics(self) -> Statistics:
+        deaths, timeouts = self._counts[WorkerDiedError], self._counts[EnvTimeoutError]
+        exceptions = self._counts.total() - deaths - timeouts
+        return Statistics(exceptions, deaths, timeouts, tuple(self._restarts))
+
+    def check_steppable(self, env_ids: list[int]) -> None:
+        if blocked := [env_id for env_id in env_ids if env_id in self.need_reset]:
+            cause = self.need_reset[blocked[0]]
+            reason = f", after a failure ({cause})" if cause else ""
+            raise ResetNeeded(f"{name_environments(blocked)} must be reset before a step{reason}")
+
+    def spoil(self, env_ids: Iterable[int], error: BaseException) -> None:
+        """Their results are lost, so their episodes can't go on."""
+        self.need_reset.update(dict.fromkeys(env_ids, Failure(None, None, error).cause))
+
+    def digest(self, ticket: Ticket, reply: Any) -> None:
+        try:
+            result, events = self._decode(reply)  # type: ignore[misc]
+        except Exception as error:
+            error.add_note("The caller could not unpickle a worker's result.")
+            result, events = None, [Failure(None, None, error)]
+        ticket.result = result
+        if events:
+            self._react(ticket, events)
+        method, env_ids = ticket.request[0], ticket.share.env_ids
+        if method == "step" or method == "reset":
+            if result and result[1]:
+                self.table.observations.write_variable(env_ids, result[1])
+            if ticket.error:
+                self.spoil(env_ids, ticket.error)
+            elif method == "reset":
+                for env_id in env_ids:
+                    self.need_reset.pop(env_id, None)
+        elif method == "apply":
+            refused = {event.env_id for event in events if isinstance(event, Failure)}
+            for env_id, setting in zip(env_ids, ticket.request[2], strict=True):
+                if env_id not in refused:
+                    self.histories[env_id].settings.add(setting)
+
+    def record(self, failure: Failure, lost: Iterable[int]) -> BaseException | None:
+        """Counts and logs a failure. Returns the error to raise, unless it was survived."""
+        error, env_id = failure.error, failure.env_id
+        if env_id is not None and not isinstance(error, WorkerDiedError | EnvTimeoutError):
+            _attribute(error, failure)
+        if not failure.streak:
+            return error
+        self._counts[type(error)] += 1
+        if failure.streak == 1 or env_id not in self._first_errors:
+            self._first_errors[env_id] = error
+        if failure.survived:
+            for each in lost:
+                self._restarts[each] += 1
+            log.warning(
+                "Restarting %s (failure %d of %d allowed in a row): %s",
+                *(name_environments(lost), failure.streak, self._max_restarts, failure.cause),
+            )
+            return None
+        original = self._first_errors.pop(env_id)
+        if failure.streak > 1:
+            original.add_note(
+                f"Gave up after {failure.streak} failures in a row "
+                f"(max_restarts={self._max_restarts}). The last was {failure.cause}"
+            )
+        return original
+
+    def _react(self, ticket: Ticket, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, Failure):
+                lost = ticket.share.env_ids if event.env_id is None else [event.env_id]
+                error = self.record(event, lost)
+                ticket.error = ticket.error or error
+            elif not self._warned:
+                self._warned = True
+                message = f"Environments {event.reason}. To give each a process, pass "
+                warn_user(PackingWarning(f"{message}workers=len(env_fns)."))
+
+
+def warn_user(warning: Warning) -> None:
+    """Warns at the nearest line outside this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(warning, stacklevel=level)
+
+
+def _attribute(error: BaseException, failure: Failure) -> None:
+    during = "" if failure.stage is None else f" during {failure.stage}"
+    with suppress(AttributeError):  # A frozen exception.
+        error.env_id = failure.env_id  # type: ignore[attr-defined]
+        error.add_note(f"Raised by environment {failure.env_id}{during}.")

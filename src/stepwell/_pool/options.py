@@ -1,0 +1,113 @@
+"""The options of a pool, and so of every adapter: each with its type, default and check."""
+
+import difflib
+import math
+import multiprocessing
+from collections.abc import Callable, Mapping
+from numbers import Integral, Real
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast, get_args, get_type_hints
+
+from gymnasium import Space
+from gymnasium.vector import AutoresetMode
+
+from stepwell._supervisor.restarts import OnFailure
+
+_Parser = Callable[[Any], Any]
+"""Returns the value in its usual form, or raises `ValueError` with what it must be."""
+
+
+class _Option(NamedTuple):
+    default: Any
+    parse: _Parser
+
+
+def _one_of(*choices: Any) -> _Parser:
+    def parse(value: Any) -> Any:
+        if value not in choices:
+            raise ValueError(f"one of {', '.join(map(repr, choices))}")
+        return choices[choices.index(value)]
+
+    return parse
+
+
+def _whole(least: int, *others: Any) -> _Parser:
+    def parse(value: Any) -> Any:
+        if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least:
+            return int(value)
+        if value not in others:
+            raise ValueError(" or ".join([f"a whole number from {least} up", *map(repr, others)]))
+        return value
+
+    return parse
+
+
+def _seconds(value: Any) -> float | None:
+    if value is None or value == math.inf:
+        return None
+    if not (isinstance(value, Real) and float(value) > 0):
+        raise ValueError("a positive number of seconds or None")
+    return float(value)
+
+
+def _autoreset_mode(value: Any) -> AutoresetMode:
+    names = _one_of(*[mode.value for mode in AutoresetMode])
+    return value if isinstance(value, AutoresetMode) else AutoresetMode(names(value))
+
+
+def _observation_mode(value: Any) -> Any:
+    if isinstance(value, tuple) and [isinstance(space, Space) for space in value] == [True, True]:
+        return value
+    if value not in ("same", "different"):
+        raise ValueError("'same', 'different' or the spaces (batched, single)")
+    return value
+
+
+_flag = _one_of(False, True)
+_start_method = _one_of(None, *multiprocessing.get_all_start_methods())
+
+
+class PoolOptions(TypedDict, total=False):
+    """Keyword options of `Pool`. docs/options.md says what each one does."""
+
+    workers: Annotated[int | Literal["auto"], _Option("auto", _whole(0, "auto"))]
+    context: Annotated[str | None, _Option(None, _start_method)]
+    autoreset_mode: Annotated[AutoresetMode | str, _Option("NextStep", _autoreset_mode)]
+    observation_mode: Annotated[
+        str | tuple[Space[Any], Space[Any]], _Option("same", _observation_mode)
+    ]
+    vector_rewards: Annotated[bool, _Option(False, _flag)]
+    copy: Annotated[bool, _Option(True, _flag)]
+    on_failure: Annotated[OnFailure, _Option("raise", _one_of(*get_args(OnFailure)))]
+    max_restarts: Annotated[int, _Option(3, _whole(0))]
+    step_timeout: Annotated[float | None, _Option(None, _seconds)]
+    reset_timeout: Annotated[float | None, _Option(None, _seconds)]
+    recycle_after: Annotated[int | None, _Option(None, _whole(1, None))]
+
+
+_OPTIONS: dict[str, _Option] = {
+    name: hint.__metadata__[0]
+    for name, hint in get_type_hints(PoolOptions, include_extras=True).items()
+}
+
+
+def resolve(given: Mapping[str, Any]) -> PoolOptions:
+    """Every option, checked and in its usual form."""
+    for name in given.keys() - _OPTIONS.keys():
+        close = difflib.get_close_matches(name, _OPTIONS, 1)
+        advice = f"did you mean {close[0]!r}?" if close else f"there are {', '.join(_OPTIONS)}"
+        raise TypeError(f"unknown option {name!r}; {advice}")
+    options = {}
+    for name, option in _OPTIONS.items():
+        value = given.get(name, option.default)
+        try:
+            options[name] = option.parse(value)
+        except ValueError as expected:
+            raise ValueError(f"{name} must be {expected}, not {value!r}") from None
+    _check_together(options)
+    return cast(PoolOptions, options)
+
+
+def _check_together(options: dict[str, Any]) -> None:
+    for name in ("step_timeout", "reset_timeout"):
+        if options[name] is not None and options["workers"] == 0:
+            raise ValueError(f"{name} needs a process to end, so it can't be used with workers=0")

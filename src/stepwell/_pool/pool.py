@@ -1,0 +1,293 @@
+"""The public engine."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from multiprocessing.util import Finalize
+from types import TracebackType
+from typing import Any, Self, Unpack
+
+from gymnasium.error import ClosedEnvironmentError
+
+from stepwell._pool import assembly
+from stepwell._pool.batch import Batch
+from stepwell._pool.flights import Flights
+from stepwell._pool.ledger import Statistics
+from stepwell._pool.line import Ticket
+from stepwell._pool.options import PoolOptions, resolve
+from stepwell._pool.requests import Requests, ResetOptions, Seed
+from stepwell._pool.selection import EnvIds, Selection, read_only
+from stepwell._pool.shutdown import log_all, shut_down, shut_down_quietly
+from stepwell._pool.spaces import agree_on_spaces
+from stepwell._schema.actions import ActionCodec
+from stepwell._schema.table import Schema
+
+EnvFactory = Callable[[], Any]
+
+
+class PendingCall:
+    """A call that is running in the workers. Dropping it abandons its results."""
+
+    def __init__(self, pool: "Pool", tickets: list[Ticket], count: int) -> None:
+        self._pool = pool
+        self._tickets = tickets
+        self._count = count
+
+    def result(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """A value for each environment. After a `TimeoutError` it can be asked for again."""
+        self._pool._check_open()
+        self._pool._crew.wait(self._tickets, timeout)
+        results: list[Any] = [None] * self._count
+        for ticket in self._tickets:
+            for position, result in zip(ticket.share.positions, ticket.result, strict=True):
+                results[position] = result
+        return tuple(results)
+
+
+class Pool:
+    """Steps environments in parallel: all at once, any subset, or whichever are ready first.
+
+    Wherever `env_ids` is given, values and results have an entry for each id, in that order.
+    `None` means all. A pool is for one thread at a time.
+
+    Args:
+        env_fns: Functions that each build one environment.
+        **options: See `PoolOptions`.
+
+    Attributes:
+        worker_of: The index of the worker that holds each environment.
+        observation_space: That of a batch of all environments, as is `action_space`.
+        reward_space: That of one environment, or `None` without `vector_rewards`.
+        metadata: That of environment 0, as are `render_mode` and `spec`.
+    """
+
+    __module__ = "stepwell"
+
+    def __init__(self, env_fns: Iterable[EnvFactory], **options: Unpack[PoolOptions]) -> None:
+        options = resolve(options)
+        factories = assembly.checked_factories(env_fns)
+        self._crew = crew = assembly.new_crew(len(factories), options)
+        # Unlike `weakref.finalize`, this is skipped in forks, and at exit it runs before
+        # `multiprocessing` terminates its daemons.
+        self._finalizer = Finalize(self, shut_down_quietly, (crew,), exitpriority=10)
+        self.closed = False
+        try:
+            descriptions = crew.build(factories)
+            spaces = agree_on_spaces(descriptions, options)
+            self._table = crew.attach(
+                Schema(
+                    len(factories),
+                    spaces.single_observation,
+                    spaces.single_action,
+                    spaces.reward,
+                    crew.rules.restart_policy.restarts,
+                )
+            )
+        except BaseException:
+            self._close(patience=0)
+            raise
+
+        self._layout = crew.layout
+        self._requests = Requests(crew, ActionCodec(spaces.single_action))
+        self._flights = Flights(crew)
+        self._copy = options["copy"]
+
+        self.num_envs = len(factories)
+        self.env_ids = crew.layout.everyone.array
+        self.worker_of = read_only(crew.layout.worker_of)
+        self.autoreset_mode = crew.rules.autoreset_mode
+        self.single_observation_space = spaces.single_observation
+        self.single_action_space = spaces.single_action
+        self.observation_space = spaces.observation
+        self.action_space = spaces.action
+        self.reward_space = spaces.reward
+        self.metadata = descriptions[0].metadata
+        self.render_mode = descriptions[0].render_mode
+        self.spec = descriptions[0].spec
+
+    def reset(
+        self, env_ids: EnvIds = None, *, seed: Seed = None, options: ResetOptions = None
+    ) -> Batch:
+        """Starts new episodes.
+
+        Args:
+            env_ids: The environments to reset.
+            seed: An int, which gives environment `i` the seed `seed + i`, or one for each.
+            options: A dict for all of them, or one for each.
+        """
+        selection = self._select(env_ids)
+        return self._run(selection, self._requests.reset(selection, seed, options))
+
+    def step(self, actions: Any, env_ids: EnvIds = None) -> Batch:
+        """Steps these environments and waits for them, whatever else is in flight."""
+        selection = self._select(env_ids)
+        return self._run(selection, self._requests.step(selection, actions))
+
+    def send(self, actions: Any, env_ids: EnvIds = None) -> None:
+        """Starts a step, whose results come from `recv`. The actions are copied at once."""
+        selection = self._select(env_ids)
+        self._send(selection, self._requests.step(selection, actions))
+
+    def send_reset(
+        self, env_ids: EnvIds = None, *, seed: Seed = None, options: ResetOptions = None
+    ) -> None:
+        """Starts a `reset`, whose results come from `recv`."""
+        selection = self._select(env_ids)
+        self._send(selection, self._requests.reset(selection, seed, options))
+
+    def recv(
+        self, min_envs: int | None = None, max_envs: int | None = None, timeout: float | None = None
+    ) -> Batch:
+        """Takes the results that are ready, those sent earliest first.
+
+        Args:
+            min_envs: How many to wait for. By default all in flight, or `max_envs` if fewer.
+            max_envs: How many to take at most. The rest stay in flight.
+            timeout: Seconds to wait before raising `TimeoutError`, which loses nothing.
+        """
+        self._check_open()
+        return self._batch(*self._flights.land(min_envs, max_envs, timeout))
+
+    @property
+    def in_flight(self) -> tuple[int, ...]:
+        """The environments that were sent work and not yet received, earliest first."""
+        return tuple(self._flights.of_env)
+
+    def discard(self, env_ids: EnvIds = None) -> None:
+        """Forgets work in flight. It still runs, before any that is sent later."""
+        self._flights.remove(self._layout.select(env_ids).env_ids)
+
+    def observe(self, env_ids: EnvIds = None) -> Any:
+        """The latest observations, without stepping."""
+        selection = self._select(env_ids)
+        self._crew.settle(selection)
+        return self._table.observations.read(selection.where, self._copy)
+
+    def call(
+        self,
+        name: str,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        env_ids: EnvIds = None,
+    ) -> tuple[Any, ...]:
+        """Calls a method of the live instances. An attribute that is no method is returned."""
+        return self.send_call(name, args, kwargs, env_ids=env_ids).result()
+
+    def send_call(
+        self,
+        name: str,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        env_ids: EnvIds = None,
+    ) -> PendingCall:
+        """Starts a `call` without waiting for it."""
+        return self._ask(env_ids, self._requests.call, name, args, kwargs)
+
+    def broadcast(
+        self,
+        name: str,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        env_ids: EnvIds = None,
+    ) -> tuple[Any, ...]:
+        """Like `call`, for a method that changes a setting: later instances get it too.
+
+        Only the latest call is kept among those that differ in their last argument alone.
+        """
+        return self._ask(env_ids, self._requests.broadcast, name, args, kwargs).result()
+
+    def get_attr(self, name: str, *, env_ids: EnvIds = None) -> tuple[Any, ...]:
+        """Reads an attribute, through any wrappers. Never calls it."""
+        return self._ask(env_ids, self._requests.get_attr, name).result()
+
+    def set_attr(self, name: str, values: Any, *, env_ids: EnvIds = None) -> None:
+        """Sets an attribute, on later instances too. A list or tuple holds a value for each."""
+        self._ask(env_ids, self._requests.set_attr, name, values).result()
+
+    def render(self, env_ids: EnvIds = None) -> tuple[Any, ...]:
+        return self.call("render", env_ids=env_ids)
+
+    def statistics(self) -> Statistics:
+        return self._crew.ledger.statistics()
+
+    def close(self, timeout: float | None = None) -> None:
+        """Closes every environment and ends the workers. May be repeated.
+
+        Args:
+            timeout: Seconds to let work in flight go on. A call that holds closing up for 3 s
+                is interrupted in any case.
+        """
+        errors = self._close(timeout)
+        if errors and not self._crew.rules.restart_policy.restarts:
+            raise errors[0]
+        log_all(errors)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            self.close()
+        else:
+            log_all(self._close(None))  # They must not hide the error that is on its way.
+
+    def __repr__(self) -> str:
+        return f"Pool(num_envs={self.num_envs}, workers={len(self._layout.blocks)})"
+
+    def _close(self, patience: float | None) -> list[BaseException]:
+        if self.closed or not self._finalizer.still_active():
+            return []
+        self.closed = True
+        vars(self).pop("_table", None)
+        self._finalizer.cancel()
+        return shut_down(self._crew, patience)
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ClosedEnvironmentError("the pool is closed")
+
+    def _select(self, env_ids: EnvIds) -> Selection:
+        if self.closed:
+            self._check_open()
+        selection = self._layout.everyone if env_ids is None else self._layout.select(env_ids)
+        if self._flights.of_env:
+            self._flights.check_free(selection.env_ids)
+        return selection
+
+    def _run(self, selection: Selection, tickets: list[Ticket]) -> Batch:
+        crew = self._crew
+        crew.submit(tickets)
+        try:
+            crew.wait(tickets)
+        except Exception as error:
+            crew.ledger.spoil(selection.env_ids, error)
+            raise
+        return self._batch(selection, tickets)
+
+    def _send(self, selection: Selection, tickets: list[Ticket]) -> None:
+        self._crew.submit(tickets)
+        self._flights.add(selection, tickets)
+
+    def _ask(self, env_ids: EnvIds, write: Callable[..., list[Ticket]], *what: Any) -> PendingCall:
+        selection = self._select(env_ids)
+        tickets = write(selection, *what)
+        self._crew.submit(tickets)
+        return PendingCall(self, tickets, len(selection.env_ids))
+
+    def _batch(self, selection: Selection, tickets: list[Ticket]) -> Batch:
+        info_parts, invalid = [], []
+        for ticket in tickets:
+            if extras := ticket.result:
+                positions = ticket.share.positions
+                if extras[0]:
+                    info_parts.append((positions, extras[0]))
+                if extras[2]:
+                    invalid += [positions[row] for row in extras[2]]
+        rows = self._table.read(selection.where, self._copy)
+        return Batch(selection.array, *rows, info_parts, invalid)

@@ -1,0 +1,144 @@
+"""Checks a caller's arguments and turns them into tickets. A mistake so reaches no worker."""
+
+import operator
+import pickle
+import secrets
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from stepwell._pool.crew import Crew
+from stepwell._pool.line import Ticket
+from stepwell._pool.selection import Selection
+from stepwell._schema.actions import ActionCodec
+from stepwell._shard.messages import Parcel
+from stepwell._shard.settings import Setting
+
+Seed: TypeAlias = int | Sequence[int | None] | None
+ResetOptions: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
+
+
+class Requests:
+    def __init__(self, crew: Crew, codec: ActionCodec) -> None:
+        self._ledger = crew.ledger
+        self._wrap = crew.transport.wrap
+        self._encode = crew.transport.encode
+        self._encode_builtin = crew.transport.encode_builtin
+        self._pack = codec.pack
+
+    def step(self, selection: Selection, actions: Any) -> list[Ticket]:
+        if self._ledger.need_reset:
+            self._ledger.check_steppable(selection.env_ids)
+        packed, builtin = self._pack(actions, len(selection.env_ids), selection.parts)
+        encode = self._encode_builtin if builtin else self._encode
+        tickets = []
+        for share, own in zip(selection.shares, packed):  # noqa: B905
+            request = ("step", share.subset, own)
+            tickets.append(Ticket(share, request, encode(request)))
+        return tickets
+
+    def reset(self, selection: Selection, seed: Seed, options: ResetOptions) -> list[Ticket]:
+        seeds = _seeds(selection.env_ids, seed)
+        parcels = self._options(selection, options)
+        histories = [self._ledger.histories[env_id] for env_id in selection.env_ids]
+        roots = [
+            next(
+                root for root in (own, history.root_seed, secrets.randbits(63)) if root is not None
+            )
+            for own, history in zip(seeds, histories, strict=True)
+        ]
+        tickets = self._tickets(selection, "reset", self._encode_builtin, roots, seeds, parcels)
+        for history, root in zip(histories, roots, strict=True):
+            history.root_seed = root
+        return tickets
+
+    def call(
+        self, selection: Selection, name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None
+    ) -> list[Ticket]:
+        return self._alike(selection, "call", name, self._arguments(name, args, kwargs))
+
+    def get_attr(self, selection: Selection, name: str) -> list[Ticket]:
+        return self._alike(selection, "get_attr", name)
+
+    def broadcast(
+        self, selection: Selection, name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None
+    ) -> list[Ticket]:
+        payload = self._arguments(name, args, kwargs)
+        setting = Setting("call", name, payload, _topic(args, kwargs or {}))
+        return self._apply(selection, [setting] * len(selection.env_ids))
+
+    def set_attr(self, selection: Selection, name: str, values: Any) -> list[Ticket]:
+        count = len(selection.env_ids)
+        values = values if isinstance(values, list | tuple) else [values] * count
+        parcels = self._parcels(_one_each(values, count, "values"))
+        return self._apply(selection, [Setting("set_attr", name, parcel) for parcel in parcels])
+
+    def _apply(self, selection: Selection, settings: list[Setting]) -> list[Ticket]:
+        return self._tickets(selection, "apply", self._encode_builtin, settings)
+
+    def _arguments(self, name: str, args: Any, kwargs: Mapping[str, Any] | None) -> Parcel:
+        if name in ("step", "reset", "close"):
+            raise ValueError(f"calling {name!r} by name would bypass the pool; use its {name}()")
+        return self._wrap((tuple(args), dict(kwargs or {})))
+
+    def _options(self, selection: Selection, options: ResetOptions) -> list[Parcel | None]:
+        count = len(selection.env_ids)
+        each = options if isinstance(options, list | tuple) else [options] * count
+        for own in _one_each(each, count, "options"):
+            if not (own is None or isinstance(own, Mapping)):
+                raise TypeError(f"options must be a dict, or one for each environment: {own!r}")
+        parcels = self._parcels(each)
+        return [None if own is None else parcel for own, parcel in zip(each, parcels, strict=True)]
+
+    def _parcels(self, values: Sequence[Any]) -> list[Parcel]:
+        distinct = {id(value): value for value in values}
+        parcels = {key: self._wrap(value) for key, value in distinct.items()}
+        return [parcels[id(value)] for value in values]
+
+    def _alike(self, selection: Selection, method: str, *arguments: Any) -> list[Ticket]:
+        requests = [(method, share.subset, *arguments) for share in selection.shares]
+        payloads = map(self._encode_builtin, requests)
+        return list(map(Ticket, selection.shares, requests, payloads))
+
+    def _tickets(
+        self, selection: Selection, method: str, encode: Callable[[Any], Any], *columns: list[Any]
+    ) -> list[Ticket]:
+        """Each of `columns` has a value for each environment."""
+        by_share = zip(selection.shares, *map(selection.split, columns), strict=True)
+        requests = [(method, share.subset, *own) for share, *own in by_share]
+        return list(map(Ticket, selection.shares, requests, map(encode, requests)))
+
+
+def _one_each(values: Sequence[Any], count: int, name: str) -> Sequence[Any]:
+    if len(values) != count:
+        raise ValueError(f"{name} has {len(values)} entries for {count} environments")
+    return values
+
+
+def _seeds(env_ids: list[int], seed: Any) -> list[int | None]:
+    if seed is None:
+        return [None] * len(env_ids)
+    if hasattr(seed, "tolist"):
+        seed = seed.tolist()
+    if isinstance(seed, Sequence):
+        seeds = _one_each(seed, len(env_ids), "the seed list")
+        return [None if own is None else _checked_seed(own) for own in seeds]
+    first = _checked_seed(seed)
+    return [first + env_id for env_id in env_ids]
+
+
+def _checked_seed(seed: Any) -> int:
+    if not hasattr(seed, "__index__") or seed < 0:
+        raise ValueError(f"a seed must be a whole number from 0 up, not {seed!r}")
+    return operator.index(seed)
+
+
+def _topic(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+    """In `set_level(3)` and `set_param("gravity", 9.8)`, the last argument is taken to be the
+    value, and any before it to say what is being set."""
+    leading = [*args, *[value for value in kwargs.values() if isinstance(value, str)]]
+    if not kwargs or isinstance(list(kwargs.values())[-1], str):
+        leading = leading[:-1]
+    try:
+        return pickle.dumps(leading), tuple(sorted(kwargs))
+    except Exception:
+        return repr(leading), tuple(sorted(kwargs))

@@ -1,0 +1,1 @@
+"""Runs shards somewhere, and reports their replies or their deaths."""

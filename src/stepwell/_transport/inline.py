@@ -1,0 +1,92 @@
+"""Runs one shard in the calling process, where a debugger can follow it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stepwell._schema.snapshot import snapshot
+from stepwell._schema.table import Schema
+from stepwell._shard.instance import Builder
+from stepwell._shard.messages import Loose, Parcel, Reply, Request, ShardSpec
+from stepwell._shard.progress import Progress
+from stepwell._shard.shard import Host, Shard
+
+
+@dataclass(frozen=True)
+class _Copied:
+    """Keeps a value from its sender and its receivers alike, as pickling would."""
+
+    value: Any
+
+    def open(self) -> Any:
+        return snapshot(self.value)
+
+
+class InlineWorker:
+    window = 1
+
+    def __init__(self, spec: ShardSpec) -> None:
+        self.progress = Progress()
+        self.progress.clear()
+        self._shard: Shard | None = Shard(spec, Host(self.progress, Builder(None), memoryview))
+        self._posted = 0
+        self._reply: Any = ()
+
+    def post(self, number: int, payload: Request) -> None:
+        if number < self._posted or self._shard is None:
+            return
+        self._posted, self._reply = number + 1, ()
+        if reply := self._shard.handle(payload):
+            # Infos may hold objects that their environments go on to change.
+            stepped = payload[0] in ("step", "reset")
+            self._reply = (snapshot(reply[0]), reply[1]) if stepped else reply
+
+    def reply(self, number: int, spin: bool) -> Any:
+        return self._reply if number < self._posted else None
+
+    def death(self) -> None:
+        return None
+
+    def stack(self) -> str:
+        return ""
+
+    def interrupt(self) -> None:
+        """No call is ever running while the pool is."""
+
+    def halt(self) -> None:
+        """It can neither die nor be timed."""
+
+    def dismiss(self, grace: float) -> None:
+        self._shard = None
+
+
+class InlineTransport:
+    def wrap(self, value: Any) -> Parcel:
+        return _Copied(snapshot(value))
+
+    def wrap_factory(self, factory: Any) -> Parcel:
+        return Loose(factory)
+
+    def start(self, index: int, spec: ShardSpec) -> InlineWorker:
+        return InlineWorker(spec)
+
+    def allocate(self, schema: Schema) -> tuple[memoryview, Any]:
+        buffer = bytearray(schema.nbytes)
+        return memoryview(buffer), buffer
+
+    def encode(self, request: Request) -> Any:
+        return request
+
+    encode_builtin = encode
+
+    def decode(self, reply: Reply) -> Reply:
+        return reply
+
+    def flush(self) -> None:
+        """Posting has already run the request."""
+
+    def wait(self, awaited: Sequence[tuple[Any, int]], seconds: float) -> None:
+        """Every reply is there as soon as its request is posted."""
+
+    def close(self) -> None:
+        """The table is ordinary memory."""

@@ -1,0 +1,114 @@
+"""Pickles users' values between a caller and its workers. `pickle.loads` reads all of it.
+
+A class that workers can't import, as in a script or notebook, travels by value. It must come back
+as the caller's own class, or `except` and `isinstance` would fail; and cloudpickle's way of
+arranging that overwrites the class's methods. So it comes back as its `id` in the caller.
+"""
+
+import io
+import pickle
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+from stepwell._transport.error_pickling import reduce_error
+
+_ids_in_caller: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+_classes_by_id: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Pickled:
+    data: bytes
+
+    def open(self) -> Any:
+        return pickle.loads(self.data)
+
+
+def for_worker(value: Any) -> bytes:
+    file = io.BytesIO()
+    pickler = _Outbound(file)
+    pickler.dump(value)
+    pickler.dump([(kind, _ids_in_caller.get(kind, id(kind))) for kind in pickler.by_value])
+    return pickle.dumps(_Deferred(_load_noting_classes, file.getvalue()), pickle.HIGHEST_PROTOCOL)
+
+
+def for_caller(value: Any) -> bytes:
+    file = io.BytesIO()
+    _Inbound(file).dump(value)
+    return file.getvalue()
+
+
+def clone(value: Any) -> Any:
+    return pickle.loads(for_worker(value))
+
+
+class _Deferred:
+    """Unpickles as `function(*arguments)`."""
+
+    def __init__(self, function: Any, *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._call
+
+
+class _Outbound(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.by_value: list[type] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and _is_by_value(value, reduced):
+            self.by_value.append(value)
+        return reduced
+
+
+class _Inbound(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, BaseException):
+            return reduce_error(value, for_caller)
+        reduced = super().reducer_override(value)
+        if not (isinstance(value, type) and _is_by_value(value, reduced)):
+            return reduced
+        if value in _ids_in_caller:
+            return _callers_class, (_ids_in_caller[value], value.__name__, None)
+        # A fork's classes have their caller's ids, unless they were made since.
+        try:
+            definition = cloudpickle.dumps(value)
+        except Exception:
+            definition = None
+        return _callers_class, (id(value), value.__name__, definition)
+
+
+def _is_by_value(kind: type, reduced: Any) -> bool:
+    return reduced is not NotImplemented and kind.__module__ != "builtins"
+
+
+def _load_noting_classes(data: bytes) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    value = unpickler.load()
+    _ids_in_caller.update(unpickler.load())
+    return value
+
+
+def _callers_class(identity: int, name: str, definition: bytes | None) -> Any:
+    if identity not in _classes_by_id:
+        unseen, seen = [object], set()
+        while unseen:
+            kind = unseen.pop()
+            if id(kind) == identity:
+                _classes_by_id[identity] = kind
+                break
+            if id(kind) not in seen:
+                seen.add(id(kind))
+                unseen += type.__subclasses__(kind)
+    found = _classes_by_id.get(identity)
+    if found is not None and found.__name__ == name:
+        return found
+    if definition is None:
+        raise pickle.UnpicklingError(f"the class {name} does not exist in this process")
+    return _classes_by_id.setdefault(identity, pickle.loads(definition))

@@ -1,0 +1,1 @@
+"""Runs shards in processes on this machine, over shared memory."""

@@ -1,0 +1,74 @@
+"""Runs each shard in a child process."""
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from stepwell._schema.table import Schema
+from stepwell._shard.global_generators import GlobalGenerators
+from stepwell._shard.instance import Builder
+from stepwell._shard.messages import Loose, Parcel, ShardSpec
+from stepwell._shard.packing_watch import PackingWatch
+from stepwell._shard.progress import Progress
+from stepwell._shard.shard import Host, Shard
+from stepwell._transport import pickling, registry
+from stepwell._transport.process.child import Child, new_medium
+from stepwell._transport.process.link import ServerEnd, sleep_until_reply
+from stepwell._transport.process.serve import Handler
+
+
+@dataclass(frozen=True)
+class _ShardService:
+    spec: ShardSpec
+    registered: dict[str, pickling.Pickled]
+
+    def open(self, link: ServerEnd, progress: Progress) -> Handler:
+        registry.install(self.registered)
+        generators = GlobalGenerators()
+        watch = PackingWatch(generators) if len(self.spec.block) > 1 else None
+        build = Builder(generators, pickling.clone)
+        return Shard(self.spec, Host(progress, build, link.open_table, watch)).handle
+
+
+class ProcessTransport:
+    def __init__(self, context: str | None, spins: bool) -> None:
+        """`spins` says whether there are cores enough to wait actively."""
+        self._context = context
+        self._spins = spins
+        self._registered = {} if context == "fork" else registry.export()
+        self._medium = new_medium()
+        self.encode = pickling.for_worker
+        self.encode_builtin = partial(pickle.dumps, protocol=pickle.HIGHEST_PROTOCOL)
+        self.decode = pickle.loads
+
+    def wrap(self, value: Any) -> Parcel:
+        return pickling.Pickled(pickling.for_worker(value))
+
+    def wrap_factory(self, factory: Any) -> Parcel:
+        if self._context == "fork":
+            return Loose(factory)
+        try:
+            return self.wrap(factory)
+        except Exception as error:
+            raise pickle.PicklingError(
+                f"the factory {factory!r} can't be sent to a worker: {error}. Create such objects "
+                'inside the factory, or pass context="fork" so that workers inherit them.'
+            ) from error
+
+    def start(self, index: int, spec: ShardSpec) -> Child:
+        service = _ShardService(spec, self._registered)
+        return Child(service, self._medium, self._context, self._spins)
+
+    def allocate(self, schema: Schema) -> tuple[memoryview, Any]:
+        return self._medium.allocate(schema.nbytes)
+
+    def flush(self) -> None:
+        """Posting has already woken the worker."""
+
+    def wait(self, awaited: Sequence[tuple[Child, int]], seconds: float) -> None:
+        sleep_until_reply([(child.link, number) for child, number in awaited], seconds)
+
+    def close(self) -> None:
+        self._medium.close()
