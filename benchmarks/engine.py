@@ -7,6 +7,8 @@ import argparse
 import sys
 from dataclasses import dataclass
 
+from bare_lock_step import BARE_LOCK_STEP
+
 from stepwell._bench import (
     Report,
     Result,
@@ -43,7 +45,7 @@ ROWS = {
 
 def measure_row(row: Row, schedule: Schedule, *, with_peers: bool) -> Report:
     workload = resolve(row.env_id).workload(row.num_envs)
-    contenders = [stepwell_contender(), *(peers(workload) if with_peers else [])]
+    contenders = [stepwell_contender(), BARE_LOCK_STEP, *(peers(workload) if with_peers else [])]
     return measure(workload, contenders, schedule)
 
 
@@ -60,7 +62,8 @@ def print_against_targets(row: Row, report: Report) -> None:
     share = report.results[0].share
     met = "goal" if share.median >= row.goal else "yes" if share.median >= row.at_least else "NO"
     limit = f"{report.limit.rate.median:,.0f}"
-    print_cells(row, limit, f"{share:.2f}", f"{row.at_least:.2f}", f"{row.goal:.2f}", met)
+    shares = [f"{result.share:.2f}" for result in report.results[:2]]
+    print_cells(row, limit, *shares, f"{row.at_least:.2f}", f"{row.goal:.2f}", met)
 
 
 def peer_heading(result: Result) -> str:
@@ -73,7 +76,7 @@ def print_peers(reports: dict[Row, Report]) -> None:
     shares = {
         row: {
             peer_heading(result): f"{result.share:.2f}" if result.share else result.status
-            for result in report.results
+            for result in report.results[2:]
         }
         for row, report in reports.items()
     }
@@ -99,7 +102,9 @@ def main() -> None:
     schedule = Schedule(rounds=args.rounds, turn_seconds=args.turn_seconds)
 
     print(f"Shares of the limit on {usable_cores()} cores: medians of {args.rounds} rounds.\n")
-    print_header("Workload", "Limit, steps/s", "Stepwell", "At least", "Goal", "Met")
+    print_header(
+        "Workload", "Limit, steps/s", "Stepwell", "Bare lock step", "At least", "Goal", "Met"
+    )
     reports = {}
     for row in (ROWS[name] for name in args.rows):
         reports[row] = measure_row(row, schedule, with_peers=not args.no_peers)

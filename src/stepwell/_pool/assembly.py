@@ -44,5 +44,5 @@ def new_crew(num_envs: int, options: PoolOptions) -> Crew:
 
     cores = loky.cpu_count()
     workers = min(cores if workers == "auto" else workers, num_envs)
-    transport = ProcessTransport(options["context"], spins=workers <= cores)
+    transport = ProcessTransport(options["context"], workers, cores)
     return Crew(transport, Layout(num_envs, workers), rules)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwell._schema import info_columns, packed_infos
-from stepwell._schema.info_columns import InfoPart
+from stepwell._schema import finals, info_columns, packed_infos
+from stepwell._shard.messages import Extras
 
 
 class Batch:
@@ -24,6 +24,7 @@ class Batch:
     __module__ = "stepwell"
 
     _valid: NDArray[np.bool_] | None = None
+    _last_infos: dict[int, Any] | None = None
     _infos: dict[Any, Any] | None = None
     _info_list: list[dict[Any, Any]] | None = None
 
@@ -34,16 +35,16 @@ class Batch:
         rewards: Any,
         terminated: Any,
         truncated: Any,
-        info_parts: Sequence[InfoPart],
-        invalid: list[int],
+        endings: list[finals.Ending],
+        extras: Sequence[tuple[Sequence[int], Extras]],
     ) -> None:
         self.env_ids = env_ids
         self.obs = obs
         self.rewards = rewards
         self.terminated = terminated
         self.truncated = truncated
-        self._info_parts = info_parts
-        self._invalid = invalid
+        self._endings = endings
+        self._extras = extras
 
     def __len__(self) -> int:
         return len(self.env_ids)
@@ -56,15 +57,22 @@ class Batch:
         """False where a row is no real transition: a reset, a next-step filler or a failure."""
         if self._valid is None:
             self._valid = np.ones(len(self), np.bool_)
-            self._valid[self._invalid] = False
+            for positions, extras in self._extras:
+                self._valid[[positions[row] for row in extras[2]]] = False
         return self._valid
 
     @property
     def infos(self) -> dict[Any, Any]:
         """As in Gymnasium: an array under each key, and under `_key` the rows that have it."""
         if self._infos is None:
-            parts = self._info_parts
-            self._infos = info_columns.build(parts, len(self.env_ids)) if parts else {}
+            infos, count, last_infos = {}, len(self.env_ids), {}
+            if self._extras:
+                last_infos = self._thaw_finals()
+                parts = [(positions, extras[0]) for positions, extras in self._extras if extras[0]]
+                infos = info_columns.build(parts, count)
+            if self._endings:
+                finals.add_columns(infos, self._endings, last_infos, count)
+            self._infos = infos
         return self._infos
 
     @property
@@ -72,7 +80,22 @@ class Batch:
         """A dict for each row."""
         if self._info_list is None:
             infos: list[dict[Any, Any]] = [{} for _ in range(len(self.env_ids))]
-            for positions, packed in self._info_parts:
-                packed_infos.unpack_into([infos[position] for position in positions], packed)
+            for positions, extras in self._extras:
+                if extras[0]:
+                    packed_infos.unpack_into([infos[row] for row in positions], extras[0])
+            last_infos = self._thaw_finals()
+            for row, observation in self._endings:
+                infos[row].update(final_obs=observation, final_info=last_infos.get(row, {}))
             self._info_list = infos
         return self._info_list
+
+    def _thaw_finals(self) -> dict[int, Any]:
+        """Adds the endings that came in replies to the table's, and returns their infos."""
+        if self._last_infos is None:
+            self._last_infos = {}
+            for positions, extras in self._extras:
+                for row, (frozen, info) in extras[3].items():
+                    self._endings.append((positions[row], finals.thaw(frozen)))
+                    if info:
+                        self._last_infos[positions[row]] = info
+        return self._last_infos

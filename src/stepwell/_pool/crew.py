@@ -179,7 +179,7 @@ class Crew:
         if self._attachment:
             where = slice(block.start, block.stop)
             lost = [row for row, env_id in enumerate(block) if env_id not in ledger.need_reset]
-            variable = ledger.table.observations.read_variable(where)
+            variable = ledger.table.observations.read_variable(block)
             line.submit(self.ticket(index, self._attachment))
             line.submit(
                 self.ticket(index, ("take_over", ledger.histories[where], variable, lost, cause))

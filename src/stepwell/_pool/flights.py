@@ -131,9 +131,11 @@ def _piece(ticket: Ticket, position_of_row: dict[int, int]) -> Ticket:
     share = replace(ticket.share, positions=list(position_of_row.values()))
     piece = Ticket(share, ticket.request, None)
     extras: Extras | None = ticket.result
-    if extras and len(position_of_row) < len(share.env_ids):
+    if extras and len(position_of_row) < len(ticket.share.env_ids):
+        rows = list(position_of_row)
         infos = packed_infos.unpack(extras[0], len(share.env_ids))
-        invalid = [index for index, row in enumerate(position_of_row) if row in extras[2]]
-        extras = packed_infos.pack([infos[row] for row in position_of_row]), None, invalid
+        invalid = [index for index, row in enumerate(rows) if row in extras[2]]
+        ended = {index: extras[3][row] for index, row in enumerate(rows) if row in extras[3]}
+        extras = packed_infos.pack([infos[row] for row in rows]), None, invalid, ended
     piece.result = extras
     return piece

@@ -6,12 +6,14 @@ from types import TracebackType
 from typing import Any, Self, Unpack
 
 from gymnasium.error import ClosedEnvironmentError
+from gymnasium.vector import AutoresetMode
 
 from stepwell._pool import assembly
 from stepwell._pool.batch import Batch
 from stepwell._pool.flights import Flights
 from stepwell._pool.ledger import Statistics
 from stepwell._pool.line import Ticket
+from stepwell._pool.lock_step import LockStep
 from stepwell._pool.options import PoolOptions, resolve
 from stepwell._pool.requests import Requests, ResetOptions, Seed
 from stepwell._pool.selection import EnvIds, Selection, read_only
@@ -78,7 +80,8 @@ class Pool:
                     spaces.single_observation,
                     spaces.single_action,
                     spaces.reward,
-                    crew.rules.restart_policy.restarts,
+                    with_backup=crew.rules.restart_policy.restarts,
+                    with_finals=crew.rules.autoreset_mode is AutoresetMode.SAME_STEP,
                 )
             )
         except BaseException:
@@ -86,9 +89,12 @@ class Pool:
             raise
 
         self._layout = crew.layout
-        self._requests = Requests(crew, ActionCodec(spaces.single_action))
+        codec = ActionCodec(spaces.single_action)
+        self._requests = Requests(crew, codec)
         self._flights = Flights(crew)
         self._copy = options["copy"]
+        self._lock_step = LockStep(crew, codec)
+        self._need_reset = crew.ledger.need_reset
 
         self.num_envs = len(factories)
         self.env_ids = crew.layout.everyone.array
@@ -118,6 +124,9 @@ class Pool:
 
     def step(self, actions: Any, env_ids: EnvIds = None) -> Batch:
         """Steps these environments and waits for them, whatever else is in flight."""
+        ordinary = env_ids is None and not (self._need_reset or self._flights.of_env or self.closed)
+        if ordinary and (tickets := self._lock_step.start(actions)):
+            return self._finish(self._layout.everyone, tickets)
         selection = self._select(env_ids)
         return self._run(selection, self._requests.step(selection, actions))
 
@@ -244,7 +253,8 @@ class Pool:
         if self.closed or not self._finalizer.still_active():
             return []
         self.closed = True
-        vars(self).pop("_table", None)
+        for holder_of_shared_memory in ("_table", "_lock_step"):
+            vars(self).pop(holder_of_shared_memory, None)
         self._finalizer.cancel()
         return shut_down(self._crew, patience)
 
@@ -261,12 +271,14 @@ class Pool:
         return selection
 
     def _run(self, selection: Selection, tickets: list[Ticket]) -> Batch:
-        crew = self._crew
-        crew.submit(tickets)
+        self._crew.submit(tickets)
+        return self._finish(selection, tickets)
+
+    def _finish(self, selection: Selection, tickets: list[Ticket]) -> Batch:
         try:
-            crew.wait(tickets)
+            self._crew.wait(tickets)
         except Exception as error:
-            crew.ledger.spoil(selection.env_ids, error)
+            self._crew.ledger.spoil(selection.env_ids, error)
             raise
         return self._batch(selection, tickets)
 
@@ -281,13 +293,13 @@ class Pool:
         return PendingCall(self, tickets, len(selection.env_ids))
 
     def _batch(self, selection: Selection, tickets: list[Ticket]) -> Batch:
-        info_parts, invalid = [], []
+        extras = []
         for ticket in tickets:
-            if extras := ticket.result:
-                positions = ticket.share.positions
-                if extras[0]:
-                    info_parts.append((positions, extras[0]))
-                if extras[2]:
-                    invalid += [positions[row] for row in extras[2]]
-        rows = self._table.read(selection.where, self._copy)
-        return Batch(selection.array, *rows, info_parts, invalid)
+            if ticket.result:
+                extras.append((ticket.share.positions, ticket.result))
+        if not selection.readers:
+            selection.readers += self._table.readers(selection.where, self._copy)
+        obs, rewards, terminated, truncated, endings = selection.readers
+        return Batch(
+            selection.array, obs(), rewards(), terminated(), truncated(), endings(), extras
+        )

@@ -1,8 +1,8 @@
 """Which worker holds which environment, and how a list of ids divides between them."""
 
 import operator
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -28,7 +28,7 @@ class Share:
     """Their rows in the batch."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Selection:
     env_ids: list[int]
     array: NDArray[np.int64]
@@ -37,6 +37,8 @@ class Selection:
     shares: list[Share]
     parts: list[Rows]
     """The positions of each share, as a slice where they form one."""
+    readers: list[Callable[[], Any]] = field(default_factory=list)
+    """Of its rows in the table, kept from their first use."""
 
     def split(self, values: Sequence[Any]) -> list[list[Any]]:
         return [[values[position] for position in share.positions] for share in self.shares]
@@ -62,6 +64,10 @@ class Layout:
                 self._cache.clear()
             self._cache[key] = self._divide(list(key))
         return self._cache[key]
+
+    def release_table(self) -> None:
+        self.everyone.readers.clear()
+        self._cache.clear()
 
     def _check(self, env_ids: tuple[int, ...]) -> None:
         count = len(self.worker_of)

@@ -29,6 +29,7 @@ def shut_down(crew: Crew, patience: float | None = None) -> list[BaseException]:
             line.worker.dismiss(max(deadline - monotonic(), 0) if closed else 0)
         crew.lines.clear()
         crew.transport.close()
+        crew.layout.release_table()
         vars(crew.ledger).pop("table", None)
     return [ticket.error for ticket in tickets.values() if ticket.error]
 

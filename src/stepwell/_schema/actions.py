@@ -5,10 +5,12 @@ own values, so an environment gets what it would get from a plain loop, in memor
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import Space
+from gymnasium.spaces import Discrete
 from gymnasium.vector.utils import batch_space, iterate
 
 from stepwell._schema.columns import Rows, rows_of
@@ -18,6 +20,7 @@ from stepwell._schema.tree import Leaf, Tree
 _PackedLeaf: TypeAlias = tuple[str, bytes] | list[Any]
 PackedActions: TypeAlias = _PackedLeaf | tuple[int, list[_PackedLeaf]]
 
+_INT64: Any = np.dtype(np.int64).char
 _RAW_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))
 
 
@@ -25,6 +28,9 @@ class ActionCodec:
     def __init__(self, space: Space[Any]) -> None:
         self._tree = Tree(space)
         self._only_leaf = self._tree.leaves[0] if self._tree.is_flat else None
+        self._is_discrete = isinstance(space, Discrete)
+        # NumPy scalars are immutable, and cheaper to look up than to make.
+        self._int64 = lru_cache(4096)(np.int64)
 
     def pack(self, actions: Any, count: int, shares: list[Rows]) -> tuple[Sequence[Any], bool]:
         """Returns the `PackedActions` of each share, and whether they hold only builtin types."""
@@ -40,9 +46,18 @@ class ActionCodec:
         ]
         return nested, all(type(packed[0]) is tuple for packed in by_leaf)
 
+    def raw_code(self, actions: np.ndarray[Any, Any], count: int) -> str | None:
+        """The dtype code, if `actions` is one array of the right shape that can travel as bytes."""
+        shape = self._only_leaf.shape if self._only_leaf else None
+        if shape is None or actions.shape != (count, *shape) or actions.dtype not in _RAW_DTYPES:
+            return None
+        return actions.dtype.char
+
     def unpack(self, packed: Any) -> Any:
         """An iterable of one action per environment."""
         if self._only_leaf is not None:
+            if self._is_discrete and type(packed) is tuple and packed[0] == _INT64:
+                return map(self._int64, memoryview(packed[1]).cast(_INT64))
             return _unpack_leaf(self._only_leaf, packed)
         count, by_leaf = packed
         columns = list(map(_unpack_leaf, self._tree.leaves, by_leaf))

@@ -1,6 +1,7 @@
 """Columns hold one leaf's value for every environment, and check what is written to them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,20 +13,33 @@ from stepwell._schema.snapshot import snapshot
 
 Rows: TypeAlias = slice | list[int]
 
-# Stacking first costs a second copy but saves a NumPy call per row.
-_STACK_UP_TO_BYTES = 4096
-
 
 class MisfitError(Exception):
-    """The value at `position` of a write does not fit its space."""
-
-    def __init__(self, position: int, problem: str) -> None:
-        super().__init__(problem)
-        self.position = position
+    """A value does not fit its space."""
 
 
 def rows_of(where: Rows, count: int) -> Sequence[int]:
     return range(count)[where] if isinstance(where, slice) else where
+
+
+def copier(array: NDArray[Any], where: Rows) -> Callable[[], NDArray[Any]]:
+    """A function that copies these rows, with the indexing done beforehand."""
+    if isinstance(where, slice):
+        return array[where].copy
+    return partial(array.take, np.array(where), 0)
+
+
+class Cell:
+    """Lets any `write(row, value)` stand in for a row's memoryview."""
+
+    __slots__ = ("_row", "_write")
+
+    def __init__(self, write: Callable[[int, Any], None], row: int) -> None:
+        self._write = write
+        self._row = row
+
+    def __setitem__(self, everything: slice, value: Any) -> None:
+        self._write(self._row, value)
 
 
 class ArrayColumn:
@@ -36,23 +50,25 @@ class ArrayColumn:
         self._label = label
         self._shape = array.shape[1:]
         self._dtype = array.dtype
-        self._stacks = array[0].nbytes <= _STACK_UP_TO_BYTES
 
-    def write(self, where: Rows, values: list[Any]) -> None:
-        if self._stacks:
-            try:
-                block = np.array(values)
-            except (ValueError, TypeError):
-                pass  # Row by row, the culprit gets named.
-            else:
-                if block.dtype == self._dtype and block.shape[1:] == self._shape:
-                    self.array[where] = block
-                    return
-        for position, row in enumerate(rows_of(where, len(self.array))):
-            try:
-                self.array[row] = self._checked(values[position])
-            except (ValueError, TypeError) as error:
-                raise MisfitError(position, f"{self._label} {error}") from None
+    def cells(self) -> list[Any]:
+        """For each row, something that takes its value as `cell[:] = value`, or raises.
+
+        A flat memoryview checks dtype and shape, and copies, in one cheap call. If it raises,
+        `write` may still find a way.
+        """
+        if len(self._shape) == 1 and self._dtype.char in "?bBhHiIlLqQfd" and self._shape[0]:
+            return [row.data for row in self.array]
+        return [Cell(self.write, row) for row in range(len(self.array))]
+
+    def write(self, row: int, value: Any) -> None:
+        if type(value) is np.ndarray and value.shape == self._shape and value.dtype is self._dtype:
+            self.array[row] = value
+            return
+        try:
+            self.array[row] = self._checked(value)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise MisfitError(f"{self._label} {error}") from None
 
     def _checked(self, value: Any) -> NDArray[Any]:
         array = np.asarray(value)
@@ -80,12 +96,6 @@ class ArrayColumn:
 class ScalarRewardColumn(ArrayColumn):
     """One float64 per environment. A one-element array counts as a scalar."""
 
-    def write(self, where: Rows, values: list[Any]) -> None:
-        try:
-            self.array[where] = values
-        except (ValueError, TypeError):
-            super().write(where, values)
-
     def _checked(self, value: Any) -> NDArray[Any]:
         array = np.asarray(value, dtype=np.float64)
         if array.size != 1:
@@ -104,10 +114,8 @@ class ObjectColumn:
         self._space = space
         self._batches_itself = concatenate.dispatch(type(space)) is not concatenate.dispatch(Space)
 
-    def write(self, where: Rows, values: list[Any]) -> None:
-        """Takes ownership of `values`."""
-        for row, value in zip(rows_of(where, len(self.values)), values, strict=True):
-            self.values[row] = value
+    def write(self, row: int, value: Any) -> None:
+        self.values[row] = snapshot(value)
 
     def read(self, where: Rows, copy: bool) -> Any:
         values = tuple([snapshot(self.values[row]) for row in rows_of(where, len(self.values))])

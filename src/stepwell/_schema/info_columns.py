@@ -24,6 +24,35 @@ _NUMPY_BOOLS: Kind = (NUMPY_SCALARS, "?", ())
 
 
 def build(parts: Sequence[InfoPart], count: int) -> dict[Any, Any]:
+    columns = _build_regular(parts, count) if parts else {}
+    return _build_any(parts, count) if columns is None else columns
+
+
+def _build_regular(parts: Sequence[InfoPart], count: int) -> dict[Any, Any] | None:
+    """The usual case: every row, in order, has the same keys with the same kinds of number."""
+    first, covered = parts[0][1], 0
+    for rows, packed in parts:
+        if rows != range(covered, covered + len(rows)) or len(packed) != len(first):
+            return None
+        covered += len(rows)
+    if covered != count:
+        return None
+    columns, mask = {}, np.frombuffer(b"\1" * count, np.bool_)
+    for index, (key, _, kind, _) in enumerate(first):
+        if kind[0] in (DICTS, OBJECTS) or kind == _NUMPY_BOOLS:
+            return None
+        chunks = []
+        for _, packed in parts:
+            entry = packed[index]
+            if entry[:3] != (key, None, kind):
+                return None
+            chunks.append(entry[3])
+        columns[key] = packed_infos.raw_array(kind, chunks)
+        columns[f"_{key}"] = mask.copy()
+    return columns
+
+
+def _build_any(parts: Sequence[InfoPart], count: int) -> dict[Any, Any]:
     by_key: dict[Any, list[_Piece]] = {}
     for rows, packed in parts:
         for key, positions, kind, data in packed:
@@ -37,7 +66,7 @@ def build(parts: Sequence[InfoPart], count: int) -> dict[Any, Any]:
         for piece in pieces:
             rows += piece[0]
         complete = rows == everyone
-        columns[key] = _column(key, pieces, None if complete else rows, count)
+        columns[key] = _column(pieces, None if complete else rows, count)
         mask = bytearray(b"\1" * count if complete else count)
         if not complete:
             for row in rows:
@@ -59,10 +88,10 @@ def spread(columns: dict[Any, Any], rows: NDArray[Any], count: int) -> dict[Any,
     return wider
 
 
-def _column(key: Any, pieces: list[_Piece], rows: list[int] | None, count: int) -> Any:
+def _column(pieces: list[_Piece], rows: list[int] | None, count: int) -> Any:
     """`rows` is `None` if the pieces cover the batch in order."""
     kind = pieces[0][1]
-    if key != "final_obs" and all([piece[1] == kind for piece in pieces]):
+    if all([piece[1] == kind for piece in pieces]):
         if kind[0] == DICTS:
             return build([(where, data) for where, _, data in pieces if data], count)
         if kind[0] != OBJECTS and kind != _NUMPY_BOOLS:
@@ -76,8 +105,6 @@ def _column(key: Any, pieces: list[_Piece], rows: list[int] | None, count: int) 
     by_row: dict[int, Any] = {}
     for where, kind, data in pieces:
         by_row.update(zip(where, packed_infos.unpack_values(kind, data, len(where)), strict=True))
-    if key == "final_obs":
-        return _objects(by_row, count)
     return _column_of_mixed(dict(sorted(by_row.items())), count)
 
 

@@ -1,13 +1,13 @@
 """The latest observation of every environment, a column to each leaf of the space."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
 
-from stepwell._schema.columns import ArrayColumn, MisfitError, ObjectColumn, Rows
-from stepwell._schema.snapshot import snapshot
-from stepwell._schema.tree import Leaf, Tree
+from stepwell._schema.columns import ArrayColumn, Cell, MisfitError, ObjectColumn, Rows, copier
+from stepwell._schema.tree import Tree
 
 
 class Observations:
@@ -23,27 +23,41 @@ class Observations:
         ]
         self._variable = [column for column in self._columns if isinstance(column, ObjectColumn)]
         self._only_array = self._columns[0] if tree.is_flat and not self._variable else None
+        self._writers = [
+            (leaf, column.write) for leaf, column in zip(tree.leaves, self._columns, strict=True)
+        ]
+        self._count = count
+        self.vary_in_size = bool(self._variable)
 
-    def write(self, where: Rows, observations: list[Any]) -> list[list[Any]] | None:
-        """Returns the variable-size leaves, which other processes must be sent."""
-        if self._only_array is not None:
-            self._only_array.write(where, observations)
-            return None
-        variable = []
-        for leaf, column in zip(self._tree.leaves, self._columns, strict=True):
-            values = _pick_all(leaf, observations)
-            if leaf.shape is None:
-                values = list(map(snapshot, values))
-                variable.append(values)
-            column.write(where, values)
-        return variable or None
+    def cells(self) -> list[Any]:
+        """See `ArrayColumn.cells`."""
+        if isinstance(self._only_array, ArrayColumn):
+            return self._only_array.cells()
+        return [Cell(self.write, row) for row in range(self._count)]
 
-    def write_variable(self, where: Rows, variable: list[list[Any]]) -> None:
+    def write(self, row: int, observation: Any) -> None:
+        for leaf, write in self._writers:
+            value = observation
+            try:
+                for key in leaf.path:
+                    value = value[key]
+            except (LookupError, TypeError):
+                raise MisfitError(f"{leaf.label('observation')} is missing") from None
+            write(row, value)
+
+    def read_variable(self, rows: Iterable[int]) -> list[list[Any]]:
+        """The variable-size leaves, which other processes must be sent."""
+        return [[column.values[row] for row in rows] for column in self._variable]
+
+    def write_variable(self, rows: Iterable[int], variable: list[list[Any]]) -> None:
         for column, values in zip(self._variable, variable, strict=True):
-            column.write(where, values)
+            for row, value in zip(rows, values, strict=True):
+                column.values[row] = value
 
-    def read_variable(self, where: slice) -> list[list[Any]]:
-        return [column.values[where] for column in self._variable]
+    def reader(self, where: Rows, copy: bool) -> Callable[[], Any]:
+        if isinstance(self._only_array, ArrayColumn) and copy:
+            return copier(self._only_array.array, where)
+        return partial(self.read, where, copy)
 
     def read(self, where: Rows, copy: bool) -> Any:
         if self._only_array is not None:
@@ -52,15 +66,3 @@ class Observations:
 
     def read_one(self, row: int) -> Any:
         return self._tree.join([column.read_one(row) for column in self._columns])
-
-
-def _pick_all(leaf: Leaf, observations: list[Any]) -> list[Any]:
-    values: list[Any] = []
-    try:
-        for value in observations:
-            for key in leaf.path:
-                value = value[key]
-            values.append(value)
-    except (LookupError, TypeError):
-        raise MisfitError(len(values), f"{leaf.label('observation')} is missing") from None
-    return values

@@ -5,6 +5,7 @@ receiver's work grows with keys, not environments. Packing loses nothing, so bot
 columns and a dict per row can be made straight from it.
 """
 
+import struct
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -20,16 +21,17 @@ Kind: TypeAlias = tuple[str, str, tuple[int, ...]]
 PackedInfos: TypeAlias = list[tuple[Any, list[int] | None, Kind, Any]]
 """Per key: the key, the positions of the infos that have it (`None`: all), the kind, the data."""
 
-_CODES = {np.dtype(code): code for code in "?bBhHiIqQlLefdFD"}
+_RAW_CODES = "?bBhHiIqQlLefdFD"
+_CODES = {np.dtype(code): code for code in _RAW_CODES}
 _SCALAR_KINDS: dict[type, Kind] = {
-    **{np.dtype(code).type: (NUMPY_SCALARS, code, ()) for code in _CODES.values()},
+    **{np.dtype(code).type: (NUMPY_SCALARS, code, ()) for code in _RAW_CODES},
     **{kind: (PYTHON_SCALARS, np.dtype(kind).char, ()) for kind in (bool, int, float)},
 }
 _DICTS: Kind = (DICTS, "", ())
 _OBJECTS: Kind = (OBJECTS, "", ())
 
 
-def pack(infos: Sequence[dict[Any, Any]]) -> PackedInfos:
+def pack(infos: Sequence[dict[Any, Any] | None]) -> PackedInfos:
     filled = list(filter(None, infos))
     if not filled:
         return []
@@ -59,8 +61,10 @@ def _pack_values(values: Sequence[Any]) -> tuple[Kind, Any]:
         only = types.pop()
         if kind := _SCALAR_KINDS.get(only):
             try:
+                if kind[1] in "?dlq":
+                    return kind, struct.pack(f"{len(values)}{kind[1]}", *values)
                 return kind, np.array(values, kind[1]).tobytes()
-            except OverflowError:
+            except struct.error:
                 pass  # A Python int beyond 64 bits.
         elif only is dict:
             return _DICTS, pack(values)

@@ -1,6 +1,7 @@
 """The arrays that a pool shares with its shards, laid out in one buffer."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,8 @@ import numpy as np
 from gymnasium import Space
 from numpy.typing import NDArray
 
-from stepwell._schema.columns import ArrayColumn, Rows, ScalarRewardColumn
+from stepwell._schema.columns import ArrayColumn, Rows, ScalarRewardColumn, copier
+from stepwell._schema.finals import FinalColumn
 from stepwell._schema.observations import Observations
 from stepwell._schema.tree import Tree
 
@@ -27,6 +29,15 @@ class Schema:
     reward_space: Space[Any] | None
     """`None` for scalar rewards."""
     with_backup: bool
+    with_finals: bool
+
+    @property
+    def final_type(self) -> _RowType | None:
+        """That of final observations, if the table keeps them."""
+        leaf = Tree(self.observation_space).leaves[0]
+        if not self.with_finals or leaf.path or leaf.shape is None or len(leaf.shape) != 1:
+            return None
+        return leaf.shape, np.dtype(leaf.space.dtype)
 
     @property
     def nbytes(self) -> int:
@@ -43,7 +54,8 @@ class Schema:
             for leaf in Tree(self.observation_space).leaves
             if leaf.shape is not None
         ]
-        return [counter, counter, reward, *state * (2 if self.with_backup else 1)]
+        final = [flag, self.final_type or ((0,), flag[1])]
+        return [counter, counter, reward, *final, *state * (2 if self.with_backup else 1)]
 
     def padded_size(self, row_type: _RowType) -> int:
         shape, dtype = row_type
@@ -67,27 +79,34 @@ class Table:
             arrays.append(whole[block.start : block.stop])
             offset += schema.padded_size((shape, dtype))
 
-        self.episodes, self.failure_streaks, rewards, *state = arrays
+        self.episodes, self.failure_streaks, rewards, self.has_final, final, *state = arrays
+        self.finals = FinalColumn(final, self.has_final) if schema.final_type else None
         live = state[: len(state) // 2] if schema.with_backup else state
         self._backups = list(zip(live, state[len(live) :], strict=False))
+        self._backup_bytes = [
+            [array.reshape(-1).view(np.uint8).data for array in pair] for pair in self._backups
+        ]
         self.terminated, self.truncated, *leaves = live
         self.observations = Observations(Tree(schema.observation_space), leaves, len(block))
         scalar = schema.reward_space is None
         self.rewards = (ScalarRewardColumn if scalar else ArrayColumn)(rewards, "reward")
         self.zero_reward = np.zeros(rewards.shape[1:], rewards.dtype)[()]
 
-    def read(self, where: Rows, copy_observations: bool) -> tuple[Any, Any, Any, Any]:
-        return (
-            self.observations.read(where, copy_observations),
-            self.rewards.array[where].copy(),
-            self.terminated[where].copy(),
-            self.truncated[where].copy(),
-        )
+    def readers(self, where: Rows, copy_observations: bool) -> list[Callable[[], Any]]:
+        """Functions that read the observations, rewards, two flags and endings of these rows."""
+        arrays = self.rewards.array, self.terminated, self.truncated
+        observations = self.observations.reader(where, copy_observations)
+        endings = self.finals.reader(where) if self.finals else list
+        return [observations, *[copier(array, where) for array in arrays], endings]
 
-    def back_up(self, where: Rows) -> None:
+    def back_up(self, rows: list[int] | None) -> None:
         """Saves observations and flags, in case the writer dies halfway through new ones."""
-        for live, backup in self._backups:
-            backup[where] = live[where]
+        if rows is None:
+            for live_bytes, backup_bytes in self._backup_bytes:
+                backup_bytes[:] = live_bytes
+        else:
+            for live, backup in self._backups:
+                backup[rows] = live[rows]
 
     def roll_back(self, where: Rows) -> None:
         for live, backup in self._backups:

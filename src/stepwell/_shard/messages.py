@@ -7,6 +7,7 @@ from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
+from stepwell._schema.finals import Finals
 from stepwell._schema.packed_infos import PackedInfos
 from stepwell._supervisor.deadlines import Deadlines, Stage
 from stepwell._supervisor.restarts import RestartPolicy
@@ -89,6 +90,16 @@ Request: TypeAlias = tuple[Any, ...]
 Reply: TypeAlias = tuple[Any, list[Event]] | None
 """The method's result and what else happened. `None` when there is nothing to say."""
 
-Extras: TypeAlias = tuple[PackedInfos, list[list[Any]] | None, list[int]]
-"""What a step or reset can't put in the table: infos, variable-size observations, and the
-positions of rows that are no real transition."""
+Extras: TypeAlias = tuple[PackedInfos, list[list[Any]] | None, list[int], Finals]
+"""What a step or reset can't put in the table: infos, variable-size observations, the positions
+of rows that are no real transition, and what same-step autoreset has replaced."""
+
+
+def raw_step(dtype_code: str) -> bytes:
+    """Followed by the bytes of the actions, it stands for a step of a whole block. No pickle
+    starts like it."""
+    return dtype_code.encode()
+
+
+def read_raw_step(payload: bytes) -> Request:
+    return "step", None, (chr(payload[0]), payload[1:])

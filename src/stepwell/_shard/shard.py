@@ -89,7 +89,7 @@ class Shard:
     def attach(self, schema: Schema, buffer_handle: Any) -> None:
         self._table = Table(schema, self._host.open_buffer(buffer_handle), self._spec.block)
         for row, slot in enumerate(self._slots):
-            slot.episode = self._table.episodes[row, ...]
+            slot.episode = self._table.episodes.data[row : row + 1]
         self._stepper = Stepper(
             self._slots,
             self._table,
@@ -105,7 +105,7 @@ class Shard:
         """Continues for a dead worker. `lost` are the rows whose episodes must still be ended."""
         for slot, history in zip(self._slots, histories, strict=True):
             slot.history = history
-        self._table.observations.write_variable(slice(None), variable)
+        self._table.observations.write_variable(self._rows(None), variable)
         for row in lost:
             self._stepper.lose(row, cause)
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stepwell._shard.instance import Instance
 from stepwell._shard.messages import Loose, Parcel, Rules
@@ -14,6 +13,7 @@ from stepwell._shard.settings import Setting, Settings
 from stepwell._supervisor.deadlines import Stage
 
 _log = logging.getLogger("stepwell")
+_RESET = Stage.RESET  # Looking up a member is slow in Python 3.11.
 
 
 def episode_seed(root: int, env_id: int, episode: int) -> int:
@@ -41,7 +41,8 @@ class Slot:
     ) -> None:
         self.env_id = env_id
         self.history = History()
-        self.episode: NDArray[np.int64] = np.zeros((), np.int64)
+        self.episode: Any = [0]
+        """One shared word, once there is a table."""
         self._build = build
         self._begin = begin
         self._recycle_after = rules.recycle_after
@@ -59,7 +60,7 @@ class Slot:
         return instance
 
     def reset(self, seed: int | None, options: Parcel | None) -> tuple[Instance, Any, Any]:
-        self.episode[()] = self.episode.item() + 1 if seed is None else 0
+        self.episode[0] = self.episode[0] + 1 if seed is None else 0
         instance = self._instance
         if instance is None:
             instance = self._construct()
@@ -67,8 +68,9 @@ class Slot:
         elif self._resets_of_instance == self._recycle_after:
             instance = self._recycle(instance)
         self._resets_of_instance += 1
-        self._begin(Stage.RESET)
-        return instance, *instance.reset(seed, options)
+        self._begin(_RESET)
+        observation, info = instance.reset(seed, options)
+        return instance, observation, info
 
     def apply(self, setting: Setting) -> Any:
         instance = self.live()
@@ -112,4 +114,4 @@ class Slot:
 
     def _fresh_seed(self) -> int:
         assert self.history.root_seed is not None
-        return episode_seed(self.history.root_seed, self.env_id, self.episode.item())
+        return episode_seed(self.history.root_seed, self.env_id, self.episode[0])

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
+import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
-from stepwell._schema import packed_infos
+from stepwell._schema import finals, packed_infos
 from stepwell._schema.actions import ActionCodec, PackedActions
-from stepwell._schema.columns import MisfitError, Rows
+from stepwell._schema.columns import MisfitError
 from stepwell._schema.snapshot import snapshot
 from stepwell._schema.table import Table
 from stepwell._shard.messages import Event, Extras, Failure, Parcel, Rules
@@ -18,7 +19,6 @@ from stepwell._shard.slot import Slot
 from stepwell._supervisor.deadlines import Stage
 
 _Transition = tuple[Any, Any, Any, Any, Any]
-_EVERY_ROW = slice(None)
 
 
 class Stepper:
@@ -48,37 +48,66 @@ class Stepper:
         self._events = events
         self._all_rows = range(len(slots))
         self._steps: list[Callable[[Any], _Transition]] = [self._refuse] * len(slots)
-        self._invalid: list[int] = []
         self._unreported: dict[int, str] = {}
         self._suspects: set[int] = set()
-        self._flags_raised = True
+
+        self._observation_cells = table.observations.cells()
+        self._scalar_rewards = table.rewards.array.ndim == 1
+        self._rewards: Any = table.rewards.array.data
+        if not self._scalar_rewards:
+            self._rewards = table.rewards.cells()
+        self._terminated: Any = table.terminated.data
+        self._truncated: Any = table.truncated.data
+        self._has_final: Any = table.has_final.data
+        self._final_cells: list[Any] = (
+            [row.data for row in table.finals.array] if table.finals else []
+        )
+        self._flagged = set(self._all_rows)
+
+        # What the current request has to report, by row.
+        self._infos: dict[int, Any] = {}
+        self._invalid: list[int] = []
+        self._finals: dict[int, tuple[Any, Any]] = {}
 
     def step(self, subset: list[int] | None, actions: PackedActions) -> Extras | None:
-        rows, where = self._prepare(subset)
-        steps, words = self._steps, self._progress.words
-        observations, rewards, infos = [], [], []
+        rows = self._prepare(subset)
+        steps, words, infos = self._steps, self._progress.words, self._infos
+        cells, rewards, scalar = self._observation_cells, self._rewards, self._scalar_rewards
         for row, action in zip(rows, self._codec.unpack(actions)):  # noqa: B905
             words[ACTIVITY] = row
             try:
                 observation, reward, terminated, truncated, info = steps[row](action)
+                going_on = not (terminated or truncated)
             except Exception as error:
                 observation, reward, terminated, truncated, info = self._step_failed(row, error)
-            if terminated or truncated:
-                reward = snapshot(reward)
+                going_on = not truncated
+            try:
+                if scalar:
+                    rewards[row] = reward
+                else:
+                    rewards[row][:] = reward
+            except Exception:
+                self._write(self._table.rewards.write, row, reward)
+            if not going_on:
                 observation, info = self._end(row, observation, terminated, truncated, info)
-            observations.append(observation)
-            rewards.append(reward)
-            infos.append(info)
-        return self._write(rows, where, observations, rewards, infos)
+            try:
+                cells[row][:] = observation
+            except Exception:
+                self._write(self._table.observations.write, row, observation)
+            if info:
+                infos[row] = info
+        return self._report(rows)
 
     def reset(
         self, subset: list[int] | None, seeds: list[int | None], options: list[Parcel | None]
     ) -> Extras | None:
-        rows, where = self._prepare(subset)
-        observations, infos = zip(*map(self._reset, rows, seeds, options), strict=True)
-        self._invalid = list(rows)
-        rewards = [self._table.zero_reward] * len(rows)
-        return self._write(rows, where, list(observations), rewards, list(infos))
+        rows = self._prepare(subset)
+        for row, seed, own_options in zip(rows, seeds, options, strict=True):
+            observation, self._infos[row] = self._reset(row, seed, own_options)
+            self._write(self._table.observations.write, row, observation)
+            self._table.rewards.array[row] = 0
+        self._invalid += rows
+        return self._report(rows)
 
     def lose(self, row: int, cause: str) -> None:
         """Takes over an environment whose instance is gone. Its last row is still in the table."""
@@ -88,35 +117,39 @@ class Stepper:
         else:
             self._await_reset(row)
 
-    def _prepare(self, subset: list[int] | None) -> tuple[Sequence[int], Rows]:
-        where = _EVERY_ROW if subset is None else subset
+    def _prepare(self, subset: list[int] | None) -> Sequence[int]:
         if self._backs_up:
-            self._table.back_up(where)
+            self._table.back_up(subset)
             words = self._progress.words
             words[BACKED_UP] = words[REQUEST]
-        if self._flags_raised:
-            self._table.terminated[where] = self._table.truncated[where] = False
-            self._flags_raised = subset is not None
-        self._invalid = []
-        return subset or self._all_rows, where
+        if self._flagged:
+            for row in self._flagged.intersection(subset or self._flagged):
+                self._terminated[row] = self._truncated[row] = self._has_final[row] = False
+                self._flagged.remove(row)
+        if self._infos or self._invalid or self._finals:
+            self._infos, self._invalid, self._finals = {}, [], {}
+        return subset or self._all_rows
 
     def _end(
         self, row: int, observation: Any, terminated: Any, truncated: Any, info: Any
     ) -> tuple[Any, Any]:
-        table = self._table
-        self._flags_raised = True
-        table.terminated[row] = terminated
-        table.truncated[row] = truncated
-        if row not in self._invalid:
-            table.failure_streaks[row] = 0
+        self._flagged.add(row)
+        self._terminated[row] = terminated
+        self._truncated[row] = truncated
+        if self._backs_up and row not in self._invalid:
+            self._table.failure_streaks[row] = 0
         if not self._same_step:
             self._await_reset(row)
             return observation, info
-        ending = {"final_obs": snapshot(observation), "final_info": snapshot(info)}
-        observation, info = self._reset(row)
-        if info:
-            ending.update(info)
-        return observation, ending
+        if self._final_cells and not info and type(observation) is np.ndarray:
+            try:
+                self._final_cells[row][:] = observation.data
+                self._has_final[row] = True
+            except (ValueError, NotImplementedError):
+                self._finals[row] = finals.freeze(observation), None
+        else:
+            self._finals[row] = finals.freeze(observation), snapshot(info) if info else None
+        return self._reset(row)
 
     def _await_reset(self, row: int) -> None:
         self._steps[row] = partial(self._autoreset if self._next_step else self._step_on, row)
@@ -185,31 +218,30 @@ class Stepper:
         self._invalid.append(row)
         return observation, self._table.zero_reward, False, truncated, info
 
-    def _write(
-        self,
-        rows: Sequence[int],
-        where: Rows,
-        observations: list[Any],
-        rewards: list[Any],
-        infos: list[Any],
-    ) -> Extras | None:
-        self._progress.words[ACTIVITY] = IDLE
+    def _write(self, write: Callable[[int, Any], None], row: int, value: Any) -> None:
         try:
-            variable = self._table.observations.write(where, observations)
-            self._table.rewards.write(where, rewards)
+            write(row, value)
         except MisfitError as misfit:
-            env_id = self._slots[rows[misfit.position]].env_id
+            env_id = self._slots[row].env_id
             error = ValueError(f"environment {env_id}: its {misfit}")
             self._events.append(Failure(env_id, None, error))
-            return None
+
+    def _report(self, rows: Sequence[int]) -> Extras | None:
+        self._progress.words[ACTIVITY] = IDLE
+        infos, invalid, ended = self._infos, self._invalid, self._finals
         if self._unreported:
-            for position, row in enumerate(rows):
-                if row in self._unreported:
-                    infos[position] = {**infos[position], "env_failure": self._unreported.pop(row)}
-        invalid = self._invalid
-        if not (variable or invalid or any(infos)):
+            for row in self._unreported.keys() & rows:
+                infos[row] = {**(infos.get(row) or {}), "env_failure": self._unreported.pop(row)}
+        observations = self._table.observations
+        if not (infos or ended or invalid or observations.vary_in_size):
             return None
-        if invalid and where is not _EVERY_ROW:
+        if rows is not self._all_rows and (invalid or ended):
             position_of = {row: position for position, row in enumerate(rows)}
             invalid = [position_of[row] for row in invalid]
-        return packed_infos.pack(infos), variable, invalid
+            ended = {position_of[row]: final for row, final in ended.items()}
+        return (
+            packed_infos.pack(list(map(infos.get, rows))) if infos else [],
+            observations.read_variable(rows) if observations.vary_in_size else None,
+            invalid,
+            ended,
+        )

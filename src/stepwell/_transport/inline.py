@@ -7,7 +7,7 @@ from typing import Any
 from stepwell._schema.snapshot import snapshot
 from stepwell._schema.table import Schema
 from stepwell._shard.instance import Builder
-from stepwell._shard.messages import Loose, Parcel, Reply, Request, ShardSpec
+from stepwell._shard.messages import Loose, Parcel, Reply, Request, ShardSpec, read_raw_step
 from stepwell._shard.progress import Progress
 from stepwell._shard.shard import Host, Shard
 
@@ -32,14 +32,16 @@ class InlineWorker:
         self._posted = 0
         self._reply: Any = ()
 
-    def post(self, number: int, payload: Request) -> None:
+    def post(self, number: int, payload: Any) -> None:
         if number < self._posted or self._shard is None:
             return
         self._posted, self._reply = number + 1, ()
-        if reply := self._shard.handle(payload):
+        request = read_raw_step(payload) if type(payload) is bytes else payload
+        if reply := self._shard.handle(request):
             # Infos may hold objects that their environments go on to change.
-            stepped = payload[0] in ("step", "reset")
-            self._reply = (snapshot(reply[0]), reply[1]) if stepped else reply
+            if request[0] in ("step", "reset") and reply[0] and reply[0][0]:
+                reply = (snapshot(reply[0][0]), *reply[0][1:]), reply[1]
+            self._reply = reply
 
     def reply(self, number: int, spin: bool) -> Any:
         return self._reply if number < self._posted else None

@@ -71,7 +71,7 @@ class Child:
                 undo.pop_all()
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
-                advice = "each worker needs two; use fewer workers, or raise `ulimit -n`"
+                advice = "each worker needs three; use fewer workers, or raise `ulimit -n`"
                 raise OSError(error.errno, f"Too few file descriptors: {advice}") from None
             raise
         self.pid: int = self._process.pid
@@ -128,6 +128,7 @@ class Child:
             family.kill_orphans(self._family_name)
         self._dismissed = True
         self.link.close()
+        self.progress = Progress(self.link.progress_buffer)
         if process.exitcode is not None:
             process.close()
 

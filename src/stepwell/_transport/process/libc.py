@@ -2,22 +2,23 @@
 
 import ctypes
 import fcntl
-import itertools
 import mmap
-import operator
 import os
+import platform
 import signal
 import weakref
-from collections.abc import Callable, Iterator
-from functools import partial
 
-SEMAPHORE_BYTES = 128  # Room for a `sem_t`, on cache lines of its own.
+WEAKLY_ORDERED = platform.machine() != "x86_64"
+"""On x86, other cores see stores in order, and loads happen in order. Elsewhere, use `fence`."""
 
 _blocking = ctypes.CDLL(None, use_errno=True)
 _instant = ctypes.PyDLL(None)  # Keeps the GIL, which is faster.
 
 _blocking.mmap.restype = ctypes.c_void_p
 _PUNCH_HOLE_KEEPING_SIZE = 3
+
+_private_semaphore = (ctypes.c_int64 * 16)()
+_instant.sem_init(_private_semaphore, 0, 0)
 
 
 def map_shared(descriptor: int, nbytes: int) -> memoryview:
@@ -48,25 +49,7 @@ def die_soon_after_input(descriptor: int) -> None:
     fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_ASYNC)
 
 
-class Semaphore:
-    """A POSIX semaphore in shared memory. It has no name, so nothing can be left behind.
-
-    `try_take` and `take` return 0 on success.
-    """
-
-    def __init__(self, memory: memoryview) -> None:
-        self._pointer = ctypes.byref(ctypes.c_char.from_buffer(memory))
-        self.post: Callable[[], int] = partial(_instant.sem_post, self._pointer)
-        self.try_take: Callable[[], int] = partial(_instant.sem_trywait, self._pointer)
-        self.take: Callable[[], int] = partial(_blocking.sem_wait, self._pointer)
-
-    def initialise(self) -> None:
-        _instant.sem_init(self._pointer, 1, 0)
-
-    def tally(self) -> Iterator[int]:
-        """Each `next` tries to take a token, and gives the number taken so far.
-
-        The count is kept in C, so a KeyboardInterrupt can't come between taking and counting.
-        """
-        attempts = map(_instant.sem_trywait, itertools.repeat(self._pointer))
-        return itertools.accumulate(map(operator.not_, attempts))
+def fence() -> None:
+    """Keeps memory accesses before this call ahead of those after it, as semaphores must."""
+    _instant.sem_post(_private_semaphore)
+    _instant.sem_trywait(_private_semaphore)

@@ -1,17 +1,18 @@
 """The Linux link: a ring of message slots in each direction, in one anonymous file.
 
-    | semaphores | progress | flags | requests | replies |   ...   | boot | stack dump | spills |
-    `------------------ mapped ---------------------------'         `--- sparse, far apart ---'
+    | progress | counters | requests | replies |   ...   | boot | stack dump | spills |
+    `--------------- mapped -------------------'         `--- sparse, far apart ----'
 
-A semaphore announces each message, which also orders memory. Both sides try theirs for a short
-time, yielding the core between tries. Then the child sleeps on its semaphore, and the client on
-the sockets of all its children, where it also sees deaths.
+A counter announces each message. Its reader watches it for a short time, yielding the core
+between looks. Then the reader says that it is parked, and sleeps until the writer wakes it: the
+child on an eventfd, and the client on the sockets of all its children, where it also sees deaths.
 """
 
 import errno
 import os
+import select
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from os import sched_yield
 from time import perf_counter
@@ -21,47 +22,44 @@ import psutil
 
 from stepwell._shard import progress
 from stepwell._transport.process import libc
+from stepwell._transport.process.libc import WEAKLY_ORDERED, fence
 
 WINDOW = 16
 _SLOT_BYTES = 16 * 1024 + 64  # The odd line keeps the slots off each other's cache sets.
-_RING_BYTES = WINDOW * (8 + _SLOT_BYTES)
-_HEADER_BYTES = 512
+_RING_BYTES = WINDOW * _SLOT_BYTES
+_HEADER_BYTES = 1024
 _MAPPED_BYTES = _HEADER_BYTES + 2 * _RING_BYTES
-_PARKED, _SPINS, _BOOT_BYTES = range(3)
+
+# Words of the header. Those that different sides write lie on different cache lines.
+_SPINS, _BOOT_BYTES, _CLIENT_PARKED, _CHILD_PARKED = 16, 17, 24, 32
+_REQUESTED, _REQUEST_LENGTHS = 47, 48
+_ANSWERED, _REPLY_LENGTHS = 79, 80
 
 _REGION = 1 << 36
-_BOOT, _DUMP, _SPILLS = _REGION, 2 * _REGION, 3 * _REGION
+_BOOT, _DUMP, _REQUEST_SPILLS, _REPLY_SPILLS = (n * _REGION for n in (1, 2, 3, 3 + WINDOW))
 _LARGEST_KEPT_SPILL = 1 << 20
 
-CLIENT_SPIN = float(os.environ.get("CS", 0.001))
-SERVER_SPIN = float(os.environ.get("SS", 0.001))
-BRIEF_SPIN = float(os.environ.get("BS", 0.00002))
+# A yield takes about a microsecond if nothing else wants the core, and is no waste otherwise.
+_SPIN, _BRIEF_SPIN = range(2500), range(20)
+_SHORT_PAUSE_SECONDS = 0.003
+_FIRST_SLEEP_MS = 10
 
 
-class _Ring:
-    def __init__(self, memory: memoryview, descriptor: int, direction: int) -> None:
-        start = _HEADER_BYTES + direction * _RING_BYTES
-        self._lengths = memory[start : start + 8 * WINDOW].cast("q")
-        first = start + 8 * WINDOW
-        self._slots = [memory[first + n * _SLOT_BYTES :][:_SLOT_BYTES] for n in range(WINDOW)]
+class _End:
+    def __init__(self, connection: Connection, descriptor: int, doorbell: int) -> None:
+        self.connection = connection
         self._descriptor = descriptor
-        self._spills = _SPILLS + direction * WINDOW * _REGION
+        self._doorbell = doorbell
+        memory = libc.map_shared(descriptor, _MAPPED_BYTES)
+        self.progress_buffer = memory[: progress.NBYTES]
+        self._words = memory[:_HEADER_BYTES].cast("q")
+        starts = range(_HEADER_BYTES, _MAPPED_BYTES, _SLOT_BYTES)
+        slots = [memory[start : start + _SLOT_BYTES] for start in starts]
+        self._requests, self._replies = slots[:WINDOW], slots[WINDOW:]
         self._last_spill = -1, b""
 
-    def write(self, number: int, payload: bytes) -> None:
-        slot = number % WINDOW
-        self._lengths[slot] = length = len(payload)
-        if length <= _SLOT_BYTES:
-            self._slots[slot][:length] = payload
-        else:
-            _write_at(self._descriptor, payload, self._spills + slot * _REGION)
-
-    def read(self, number: int) -> Any:
-        slot = number % WINDOW
-        length = self._lengths[slot]
-        if length <= _SLOT_BYTES:
-            return self._slots[slot][:length]
-        offset = self._spills + slot * _REGION
+    def _read_spill(self, number: int, length: int, spills: int) -> bytes:
+        offset = spills + number % WINDOW * _REGION
         if self._last_spill[0] != number:
             self._last_spill = number, _read_at(self._descriptor, length, offset)
             if length > _LARGEST_KEPT_SPILL:
@@ -69,61 +67,56 @@ class _Ring:
         return self._last_spill[1]
 
 
-class _End:
-    def __init__(self, connection: Connection, descriptor: int) -> None:
-        self.connection = connection
-        self._descriptor = descriptor
-        memory = libc.map_shared(descriptor, _MAPPED_BYTES)
-        size = libc.SEMAPHORE_BYTES
-        self._requested = libc.Semaphore(memory[:size])
-        self._answered = libc.Semaphore(memory[size : 2 * size])
-        self.progress_buffer = memory[2 * size :][: progress.NBYTES]
-        self._flags = memory[3 * size : _HEADER_BYTES].cast("q")
-        self._requests = _Ring(memory, descriptor, 0)
-        self._replies = _Ring(memory, descriptor, 1)
-
-
 class RingClient(_End):
     window = WINDOW
 
-    def __init__(self, connection: Connection, descriptor: int, boot: bytes, spins: bool) -> None:
-        super().__init__(connection, descriptor)
-        self._requested.initialise()
-        self._answered.initialise()
-        self._flags[_SPINS], self._flags[_BOOT_BYTES] = spins, len(boot)
-        _write_at(descriptor, boot, _BOOT)
-        self._announce = self._requested.post
-        self._tally = self._answered.tally()
-        self._posted = 0
-        self._spin = CLIENT_SPIN if spins else BRIEF_SPIN
+    def introduce(self, boot: bytes, spins: bool, table: int) -> None:
+        self._words[_SPINS], self._words[_BOOT_BYTES] = spins, len(boot)
+        self._spin = _SPIN if spins else _BRIEF_SPIN
+        _write_at(self._descriptor, boot, _BOOT)
+        self.connection.send(RingServer)
+        with _as_socket(self.connection) as channel:
+            socket.send_fds(channel, [b"!"], [self._descriptor, self._doorbell, table])
 
     def post(self, number: int, payload: bytes) -> None:
-        if number == self._posted:
-            self._requests.write(number, payload)
-            # Python runs signal handlers after calls, not between these two statements.
-            self._posted = number + 1
-            self._announce()
+        words = self._words
+        if words[_REQUESTED] == number:
+            slot = number % WINDOW
+            words[_REQUEST_LENGTHS + slot] = length = len(payload)
+            if length <= _SLOT_BYTES:
+                self._requests[slot][:length] = payload
+            else:
+                _write_at(self._descriptor, payload, _REQUEST_SPILLS + slot * _REGION)
+            if WEAKLY_ORDERED:
+                fence()
+            words[_REQUESTED] = number + 1
+        if words[_CHILD_PARKED]:
+            os.eventfd_write(self._doorbell, 1)
 
     def reply(self, number: int, spin: bool) -> Any:
-        tally = self._tally
-        if next(tally) <= number:
-            if not spin:
-                return None
-            deadline = perf_counter() + self._spin
-            sched_yield()
-            while next(tally) <= number:
-                if perf_counter() > deadline:
-                    return None
+        words = self._words
+        if words[_ANSWERED] <= number:
+            for _ in self._spin if spin else ():
                 sched_yield()
-        return self._replies.read(number)
+                if words[_ANSWERED] > number:
+                    break
+            else:
+                return None
+        if WEAKLY_ORDERED:
+            fence()
+        slot = number % WINDOW
+        length = words[_REPLY_LENGTHS + slot]
+        if length <= _SLOT_BYTES:
+            return length and self._replies[slot][:length]
+        return self._read_spill(number, length, _REPLY_SPILLS)
 
     def park(self, number: int) -> bool:
-        # Were this store overtaken by the load after it, a wake-up would be late by one tick.
-        self._flags[_PARKED] = True
-        return next(self._tally) <= number
+        # If this store and the child's cross, the wake-up comes with the pool's next inspection.
+        self._words[_CLIENT_PARKED] = True
+        return bool(self._words[_ANSWERED] <= number)
 
     def unpark(self, woken: bool) -> None:
-        self._flags[_PARKED] = False
+        self._words[_CLIENT_PARKED] = False
         if woken:
             with suppress(ConnectionError):
                 os.read(self.connection.fileno(), 4096)
@@ -135,52 +128,80 @@ class RingClient(_End):
         if not self.connection.closed:
             self.connection.close()
             os.close(self._descriptor)
+            os.close(self._doorbell)
+            # A traceback may keep this object for ever, and must not keep the mapping with it.
+            self.progress_buffer = memoryview(bytearray(self.progress_buffer))
+            self._words = memoryview(bytearray(_HEADER_BYTES)).cast("q")
+            self._words[_REQUESTED] = -1
+            self._requests = self._replies = []
 
 
 class RingServer(_End):
     def __init__(self, connection: Connection) -> None:
         with _as_socket(connection) as channel:
-            _, (descriptor, self._table), _, _ = socket.recv_fds(channel, 1, 2)
-        for inherited in (descriptor, self._table):
-            os.set_inheritable(inherited, False)
-        super().__init__(connection, descriptor)
-        self.boot = _read_at(descriptor, self._flags[_BOOT_BYTES], _BOOT)
+            _, descriptors, _, _ = socket.recv_fds(channel, 1, 3)
+        for each in descriptors:
+            os.set_inheritable(each, False)
+        descriptor, doorbell, self._table = descriptors
+        super().__init__(connection, descriptor, doorbell)
+        self.boot = _read_at(descriptor, self._words[_BOOT_BYTES], _BOOT)
         libc.release(descriptor, _BOOT, _REGION)
         self.dump_descriptor = descriptor
         os.lseek(descriptor, _DUMP, os.SEEK_SET)
-        self._try_take = self._requested.try_take
-        self._announce = self._answered.post
+        self._poller = select.poll()
+        self._poller.register(doorbell, select.POLLIN)
         self._served = 0
         self._stopped = False
-        self._spin = self._longest_spin = SERVER_SPIN if self._flags[_SPINS] else BRIEF_SPIN
+        self._spin = _BRIEF_SPIN
         libc.die_soon_after_input(connection.fileno())
 
     def request(self) -> Any:
-        try_take = self._try_take
-        if try_take():
-            start = perf_counter()
-            deadline = start + self._spin
-            sched_yield()
-            while try_take():
-                if perf_counter() > deadline:
-                    self._sleep(start)
-                    break
+        words, number = self._words, self._served
+        if words[_REQUESTED] <= number:
+            for _ in self._spin:
                 sched_yield()
-        return b"" if self._stopped else self._requests.read(self._served)
+                if words[_REQUESTED] > number:
+                    break
+            else:
+                self._sleep()
+        if self._stopped:
+            return b""
+        if WEAKLY_ORDERED:
+            fence()
+        slot = number % WINDOW
+        length = words[_REQUEST_LENGTHS + slot]
+        if length <= _SLOT_BYTES:
+            return self._requests[slot][:length]
+        return self._read_spill(number, length, _REQUEST_SPILLS)
 
-    def _sleep(self, waiting_since: float) -> None:
-        while self._requested.take():
-            pass  # A signal came.
-        # Spinning through a caller's long pauses would only take the core that it thinks on.
-        brief = perf_counter() - waiting_since < self._longest_spin
-        self._spin = self._longest_spin if brief else BRIEF_SPIN
+    def _sleep(self) -> None:
+        start = perf_counter()
+        self._words[_CHILD_PARKED] = True
+        # That store and the client's may cross. A first sleep that ends by itself covers the case.
+        timeout: int | None = _FIRST_SLEEP_MS
+        while self._words[_REQUESTED] <= self._served and not self._stopped:
+            if self._poller.poll(timeout):
+                os.eventfd_read(self._doorbell)
+            else:
+                timeout = None
+        self._words[_CHILD_PARKED] = False
+        # Spinning through a caller's long pauses would only take the cores that it thinks on.
+        short = self._words[_SPINS] and perf_counter() - start < _SHORT_PAUSE_SECONDS
+        self._spin = _SPIN if short else _BRIEF_SPIN
 
     def answer(self, payload: bytes) -> None:
-        self._replies.write(self._served, payload)
-        self._served += 1
-        self._announce()
-        if self._flags[_PARKED]:
-            self._flags[_PARKED] = False
+        words, number = self._words, self._served
+        slot = number % WINDOW
+        words[_REPLY_LENGTHS + slot] = length = len(payload)
+        if length > _SLOT_BYTES:
+            _write_at(self._descriptor, payload, _REPLY_SPILLS + slot * _REGION)
+        elif length:
+            self._replies[slot][:length] = payload
+        if WEAKLY_ORDERED:
+            fence()
+        words[_ANSWERED] = self._served = number + 1
+        if words[_CLIENT_PARKED]:
+            words[_CLIENT_PARKED] = False
             with suppress(ConnectionError):
                 os.write(self.connection.fileno(), b"!")
 
@@ -193,7 +214,7 @@ class RingServer(_End):
 
     def stop(self) -> None:
         self._stopped = True
-        self._requested.post()
+        os.eventfd_write(self._doorbell, 1)
 
 
 class RingMedium:
@@ -203,16 +224,13 @@ class RingMedium:
         self._table = os.memfd_create("stepwell-table")
 
     def connect(self, connection: Connection, boot: bytes, spins: bool) -> RingClient:
-        descriptor = os.memfd_create("stepwell-link")
-        try:
+        with ExitStack() as undo:
+            undo.callback(os.close, descriptor := os.memfd_create("stepwell-link"))
+            undo.callback(os.close, doorbell := os.eventfd(0))
             _reserve(descriptor, _MAPPED_BYTES)
-            client = RingClient(connection, descriptor, boot, spins)
-            connection.send(RingServer)
-            with _as_socket(connection) as channel:
-                socket.send_fds(channel, [b"!"], [descriptor, self._table])
-        except BaseException:
-            os.close(descriptor)
-            raise
+            client = RingClient(connection, descriptor, doorbell)
+            client.introduce(boot, spins, self._table)
+            undo.pop_all()
         return client
 
     def allocate(self, nbytes: int) -> tuple[memoryview, int]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
-from stepwell._shard.messages import Failure, Parcel, Reply, Request
+from stepwell._shard.messages import Failure, Parcel, Reply, Request, read_raw_step
 from stepwell._shard.progress import ACTIVITY, CLOSING, IDLE, REQUEST, Progress
 from stepwell._shard.shard import Interrupted
 from stepwell._transport import pickling
@@ -22,6 +22,7 @@ from stepwell._transport.process.link import ServerEnd
 DUMP_SIGNAL = getattr(signal, "SIGUSR2", None)
 
 _ORPHAN_GRACE = 2.0
+_PICKLE = pickle.PROTO[0]
 
 Handler = Callable[[Request], Reply]
 
@@ -106,7 +107,7 @@ def _serve(link: ServerEnd, handle: Handler, progress: Progress) -> None:
         request: Request = ("",)
         try:
             try:
-                request = loads(payload)
+                request = loads(payload) if payload[0] == _PICKLE else read_raw_step(payload)
                 reply = handle(request)
             finally:
                 words[ACTIVITY] = IDLE

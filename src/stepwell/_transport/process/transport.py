@@ -1,7 +1,9 @@
 """Runs each shard in a child process."""
 
+import os
 import pickle
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,20 +25,32 @@ from stepwell._transport.process.serve import Handler
 class _ShardService:
     spec: ShardSpec
     registered: dict[str, pickling.Pickled]
+    core: int | None
 
     def open(self, link: ServerEnd, progress: Progress) -> Handler:
         registry.install(self.registered)
         generators = GlobalGenerators()
         watch = PackingWatch(generators) if len(self.spec.block) > 1 else None
         build = Builder(generators, pickling.clone)
-        return Shard(self.spec, Host(progress, build, link.open_table, watch)).handle
+
+        def open_table(handle: Any) -> memoryview:
+            # Only now, so that threads and processes that constructors start have every core.
+            if self.core is not None:
+                with suppress(OSError):
+                    os.sched_setaffinity(0, {self.core})
+            return link.open_table(handle)
+
+        return Shard(self.spec, Host(progress, build, open_table, watch)).handle
 
 
 class ProcessTransport:
-    def __init__(self, context: str | None, spins: bool) -> None:
-        """`spins` says whether there are cores enough to wait actively."""
+    def __init__(self, context: str | None, workers: int, usable_cores: int) -> None:
         self._context = context
-        self._spins = spins
+        self._spins = workers <= usable_cores
+        # Left alone, the scheduler often keeps two spinning workers on one core. Pinning needs a
+        # worker for every core: then several pools on one machine still load all cores evenly.
+        cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+        self._cores = cores if self._spins and len(cores) == workers else None
         self._registered = {} if context == "fork" else registry.export()
         self._medium = new_medium()
         self.encode = pickling.for_worker
@@ -58,7 +72,7 @@ class ProcessTransport:
             ) from error
 
     def start(self, index: int, spec: ShardSpec) -> Child:
-        service = _ShardService(spec, self._registered)
+        service = _ShardService(spec, self._registered, self._cores[index] if self._cores else None)
         return Child(service, self._medium, self._context, self._spins)
 
     def allocate(self, schema: Schema) -> tuple[memoryview, Any]:
