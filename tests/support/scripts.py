@@ -8,13 +8,18 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
+def environment(variables=None):
+    inherited = {name: value for name, value in os.environ.items() if "_THREADS" not in name}
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**inherited, "PYTHONPATH": paths, **(variables or {})}
+
+
 def run_python(*arguments, cwd, variables=None):
     """Returns the lines that `python *arguments` prints. The program can import `tests`."""
-    inherited = {name: value for name, value in os.environ.items() if "_THREADS" not in name}
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env={**inherited, "PYTHONPATH": str(ROOT), **(variables or {})},
+        env=environment(variables),
         capture_output=True,
         text=True,
         timeout=60,

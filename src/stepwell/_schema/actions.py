@@ -51,7 +51,7 @@ class ActionCodec:
         shape = self._only_leaf.shape if self._only_leaf else None
         if shape is None or actions.shape != (count, *shape) or actions.dtype not in _RAW_DTYPES:
             return None
-        return actions.dtype.char
+        return str(actions.dtype.char)
 
     def unpack(self, packed: Any) -> Any:
         """An iterable of one action per environment."""

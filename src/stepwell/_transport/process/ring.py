@@ -107,7 +107,7 @@ class RingClient(_End):
         slot = number % WINDOW
         length = words[_REPLY_LENGTHS + slot]
         if length <= _SLOT_BYTES:
-            return length and self._replies[slot][:length]
+            return length and self._replies[slot][:length].tobytes()
         return self._read_spill(number, length, _REPLY_SPILLS)
 
     def park(self, number: int) -> bool:
@@ -171,7 +171,7 @@ class RingServer(_End):
         slot = number % WINDOW
         length = words[_REQUEST_LENGTHS + slot]
         if length <= _SLOT_BYTES:
-            return self._requests[slot][:length]
+            return self._requests[slot][:length].tobytes()
         return self._read_spill(number, length, _REQUEST_SPILLS)
 
     def _sleep(self) -> None:
