@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass
 
 from bare_lock_step import BARE_LOCK_STEP
+from tables import print_cells, print_header
 
 from stepwell._bench import (
     Report,
@@ -47,15 +48,6 @@ def measure_row(row: Row, schedule: Schedule, *, with_peers: bool) -> Report:
     workload = resolve(row.env_id).workload(row.num_envs)
     contenders = [stepwell_contender(), BARE_LOCK_STEP, *(peers(workload) if with_peers else [])]
     return measure(workload, contenders, schedule)
-
-
-def print_cells(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def print_header(*headings: str) -> None:
-    print_cells(*headings)
-    print_cells(*["---"] * len(headings))
 
 
 def print_against_targets(row: Row, report: Report) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import time
 
+import claims
 import psutil
 
 import stepwell
@@ -134,27 +135,8 @@ def many_workers(args: argparse.Namespace) -> str:
     return f"{workers} workers for 64 environments reach {against_default(crowded, args.rounds)}"
 
 
-# Those that count this process's memory come first, before the others have made it grow.
-CLAIMS = {
-    claim.__name__.replace("_", "-"): claim
-    for claim in (startup, memory, growth, idle, many_envs, two_pools, many_workers)
-}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--claims", nargs="+", choices=CLAIMS, default=list(CLAIMS))
-    parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--calls", type=int, default=1_000_000, help="calls of step for growth")
-    args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
-
-    print(f"CartPole-v1 on {usable_cores()} cores.\n")
-    for name, claim in CLAIMS.items():
-        if name in args.claims:
-            print(f"- {name}: {claim(args)}", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    # Those that count this process's memory come first, before the others have made it grow.
+    claims.run(
+        __doc__, startup, memory, growth, idle, many_envs, two_pools, many_workers, calls=1_000_000
+    )

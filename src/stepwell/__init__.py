@@ -1,5 +1,6 @@
 """Step many reinforcement-learning environments in parallel, with the same numbers as a loop."""
 
+from stepwell._adapters.cached import CachedEnvWrapper
 from stepwell._adapters.gymnasium import AsyncVectorEnv, MOAsyncVectorEnv
 from stepwell._adapters.make_vec import make_vec
 from stepwell._errors import EnvTimeoutError, PackingWarning, WorkerDiedError
@@ -13,6 +14,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AsyncVectorEnv",
     "Batch",
+    "CachedEnvWrapper",
     "EnvTimeoutError",
     "MOAsyncVectorEnv",
     "PackingWarning",

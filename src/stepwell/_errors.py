@@ -1,4 +1,6 @@
-"""The errors and warnings that are Stepwell's own."""
+"""The errors and warnings that are Stepwell's own, and how they name environments."""
+
+from collections.abc import Iterable
 
 
 class WorkerDiedError(RuntimeError):
@@ -33,3 +35,13 @@ class PackingWarning(UserWarning):
     """Environments that share a worker would be better off with a process each."""
 
     __module__ = "stepwell"
+
+
+def name_environments(env_ids: Iterable[int]) -> str:
+    ids = sorted(env_ids)
+    if len(ids) == 1:
+        return f"environment {ids[0]}"
+    if len(ids) > 2 and ids[-1] - ids[0] == len(ids) - 1:
+        return f"environments {ids[0]} to {ids[-1]}"
+    listed = ", ".join(map(str, ids[:8]))
+    return f"environments {listed}" + (f" and {len(ids) - 8} more" if len(ids) > 8 else "")

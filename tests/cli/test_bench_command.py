@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -76,3 +77,11 @@ def test_an_environment_that_fails_in_the_workers_ends_the_run(tmp_path):
 
     assert done.returncode == 1
     assert done.stderr.splitlines()[-1].startswith("stepwell: Limit failed: FileExistsError")
+
+
+def test_prefetch_adds_a_row_and_the_share_of_resets():
+    done = bench("CartPole-v1", "--num-envs=1", "--prefetch=2", "--rounds=1", "--no-peers")
+
+    assert done.returncode == 0, done.stderr
+    assert "Stepwell, prefetch=2" in done.stdout
+    assert re.search(r"resets are \d+% of the time", done.stdout)

@@ -5,6 +5,7 @@ processes of its own, lets them take turns and relates their rates to the limit,
 """
 
 from stepwell._bench.contenders import Contender, stepwell_contender, usable_cores
+from stepwell._bench.costs import Costs, measure_costs
 from stepwell._bench.host import ContenderError, one_line
 from stepwell._bench.paired import Estimate, compare, median, paired_ratio
 from stepwell._bench.peers import peers
@@ -14,6 +15,7 @@ from stepwell._bench.workload import Workload
 __all__ = [
     "Contender",
     "ContenderError",
+    "Costs",
     "Estimate",
     "Report",
     "Result",
@@ -21,6 +23,7 @@ __all__ = [
     "Workload",
     "compare",
     "measure",
+    "measure_costs",
     "median",
     "one_line",
     "paired_ratio",

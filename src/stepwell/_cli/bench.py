@@ -17,6 +17,7 @@ from stepwell._bench import (
     ContenderError,
     Schedule,
     measure,
+    measure_costs,
     peers,
     stepwell_contender,
     usable_cores,
@@ -49,6 +50,10 @@ def bench(
     workers: Annotated[
         str, typer.Option(metavar="N|auto", help="Stepwell's worker processes; 0 for none.")
     ] = "auto",
+    prefetch: Annotated[
+        int,
+        typer.Option(min=0, metavar="K", help="Also time Stepwell with K spares per environment."),
+    ] = 0,
     env_kwargs: Annotated[
         str, typer.Option(metavar="JSON", help="Keyword arguments for the environment.")
     ] = "{}",
@@ -75,15 +80,23 @@ def bench(
     """Time an environment with Stepwell, with the installed peers and as bare loops."""
     start = time.monotonic()
     num_envs = num_envs or max(MIN_DEFAULT_ENVS, 2 * usable_cores())
-    contenders = [stepwell_contender(workers=_parse_workers(workers, num_envs))]
+    options = {"workers": _parse_workers(workers, num_envs)}
+    contenders = [stepwell_contender("Stepwell", **options)]
+    if prefetch:
+        contenders.append(
+            stepwell_contender(f"Stepwell, {prefetch=}", prefetch=prefetch, **options)
+        )
     kwargs = _parse_env_kwargs(env_kwargs)
 
     with _reserve_stdout() as stdout:
         workload = resolve(env_id, kwargs).workload(num_envs)
+        costs = measure_costs(workload, 1.0 if prefetch else 0.3)
         if with_peers:
             contenders += peers(workload)
         schedule = Schedule(
             rounds=rounds,
+            # Spares fill up between turns. A long turn's lead-in uses that head start up.
+            turn_seconds=min(max(Schedule.turn_seconds, 20 * prefetch * num_envs * costs.reset), 2),
             think_seconds=think_ms / 1000,
             time_limit=time_limit - (time.monotonic() - start),
         )
@@ -93,7 +106,7 @@ def bench(
         except ContenderError as error:
             raise CommandError(str(error)) from error
 
-        run = BenchRun(env_id, kwargs, num_envs, think_ms, rounds, report)
+        run = BenchRun(env_id, kwargs, num_envs, think_ms, rounds, costs, report)
         if as_json:
             print(to_json(run), file=stdout)
         else:

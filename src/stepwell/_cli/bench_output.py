@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 import stepwell
-from stepwell._bench import Report, Result, usable_cores
+from stepwell._bench import Costs, Report, Result, usable_cores
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class BenchRun:
     num_envs: int
     think_ms: float
     rounds_asked: int
+    costs: Costs
     report: Report
 
 
@@ -73,6 +74,10 @@ def _footnotes(run: BenchRun) -> Iterator[str]:
             f"Share: of the limit, the median of {report.rounds} interleaved rounds. "
             f"Spread: its {own.share.confidence:.0%} confidence interval."
         )
+    yield (
+        f"In a bare loop a step takes {run.costs.step * 1000:.3g} ms and a reset "
+        f"{run.costs.reset * 1000:.3g} ms; resets are {run.costs.reset_share:.0%} of the time."
+    )
     if any(result.different_code for result in report.results):
         yield "* Different code: a rewrite of the environment, whose observations may differ."
     if run.think_ms:

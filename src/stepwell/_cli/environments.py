@@ -36,6 +36,7 @@ class _Suite:
 
 _SUITES = (
     _Suite("ale_py", "ale-py", r"^ALE/|NoFrameskip-v"),
+    _Suite("minihack", "minihack", r"^MiniHack-"),
     _Suite("minigrid", "minigrid", r"^(MiniGrid|BabyAI)-"),
     _Suite(
         "mo_gymnasium",

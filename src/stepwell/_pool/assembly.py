@@ -35,6 +35,8 @@ def new_crew(num_envs: int, options: PoolOptions) -> Crew:
         RestartPolicy(options["on_failure"], options["max_restarts"]),
         Deadlines(options["step_timeout"], options["reset_timeout"]),
         options["recycle_after"],
+        seeds_by_episode=options["seeding"] == "episode",
+        prefetch=options["prefetch"],
     )
     workers = options["workers"]
     if workers == 0:

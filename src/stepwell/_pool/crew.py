@@ -7,13 +7,13 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any
 
-from stepwell._pool import losses
 from stepwell._pool.ledger import Ledger
 from stepwell._pool.line import Line, Ticket
 from stepwell._pool.selection import Layout, Selection
 from stepwell._schema.table import Schema, Table
 from stepwell._shard.messages import Description, Failure, Request, Rules, ShardSpec
 from stepwell._shard.progress import BACKED_UP
+from stepwell._transport import losses
 from stepwell._transport.base import Transport
 
 
@@ -129,15 +129,10 @@ class Crew:
 
     def _inspect(self, index: int, now: float) -> None:
         line, block, deadlines = self.lines[index], self.layout.blocks[index], self.rules.deadlines
-        worker = line.worker
-        death, activity = worker.death(), worker.progress.activity()
-        if death:
-            self._lose(index, losses.died(block, activity, death))
-        elif deadlines.passed(
-            activity.stage if activity else None,
-            line.stopwatch.look((line.answered, activity), now),
-        ):
-            self._lose(index, losses.timed_out(block, activity, deadlines, worker.stack()))
+        if self.rules.isolates(block):
+            deadlines = deadlines.backstop()
+        if failure := losses.inspect(line.worker, line.answered, block, deadlines, now):
+            self._lose(index, failure)
 
     def _lose(self, index: int, failure: Failure) -> None:
         line, block = self.lines[index], self.layout.blocks[index]

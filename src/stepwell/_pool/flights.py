@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 
+from stepwell._errors import name_environments
 from stepwell._pool.crew import Crew
 from stepwell._pool.line import Ticket
-from stepwell._pool.selection import Selection, name_environments
+from stepwell._pool.selection import Selection
 from stepwell._schema import packed_infos
 from stepwell._shard.messages import Extras
 

@@ -12,9 +12,8 @@ from typing import Any
 
 from gymnasium.error import ResetNeeded
 
-from stepwell._errors import EnvTimeoutError, PackingWarning, WorkerDiedError
+from stepwell._errors import EnvTimeoutError, PackingWarning, WorkerDiedError, name_environments
 from stepwell._pool.line import Ticket
-from stepwell._pool.selection import name_environments
 from stepwell._schema.table import Table
 from stepwell._shard.messages import Event, Failure, Reply
 from stepwell._shard.slot import History

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 from stepwell._pool.selection import Share
-from stepwell._supervisor.deadlines import Stopwatch
 from stepwell._transport.base import Worker
 
 
@@ -28,7 +27,6 @@ class Ticket:
 class Line:
     def __init__(self, worker: Worker, digest: Callable[[Ticket, Any], None]) -> None:
         self.worker = worker
-        self.stopwatch = Stopwatch()
         self.ended = False
         self.answered = self.queued = self._posted = 0
         self._tickets: dict[int, Ticket] = {}

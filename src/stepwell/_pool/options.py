@@ -3,14 +3,26 @@
 import difflib
 import math
 import multiprocessing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast, get_args, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,
+    TypeAlias,
+    TypedDict,
+    cast,
+    get_args,
+    get_type_hints,
+)
 
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
 from stepwell._supervisor.restarts import OnFailure
+
+ResetOptions: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
 _Parser = Callable[[Any], Any]
 """Returns the value in its usual form, or raises `ValueError` with what it must be."""
@@ -62,6 +74,13 @@ def _observation_mode(value: Any) -> Any:
     return value
 
 
+def _reset_options(value: Any) -> Any:
+    for own in value if isinstance(value, list | tuple) else [value]:
+        if not (own is None or isinstance(own, Mapping)):
+            raise ValueError("a dict, or a list with one for each environment")
+    return value
+
+
 _flag = _one_of(False, True)
 _start_method = _one_of(None, *multiprocessing.get_all_start_methods())
 
@@ -77,6 +96,11 @@ class PoolOptions(TypedDict, total=False):
     ]
     vector_rewards: Annotated[bool, _Option(False, _flag)]
     copy: Annotated[bool, _Option(True, _flag)]
+    seeding: Annotated[
+        Literal["index", "episode"] | None, _Option(None, _one_of("index", "episode", None))
+    ]
+    reset_options: Annotated[ResetOptions, _Option(None, _reset_options)]
+    prefetch: Annotated[int, _Option(0, _whole(0))]
     on_failure: Annotated[OnFailure, _Option("raise", _one_of(*get_args(OnFailure)))]
     max_restarts: Annotated[int, _Option(3, _whole(0))]
     step_timeout: Annotated[float | None, _Option(None, _seconds)]
@@ -103,6 +127,7 @@ def resolve(given: Mapping[str, Any]) -> PoolOptions:
             options[name] = option.parse(value)
         except ValueError as expected:
             raise ValueError(f"{name} must be {expected}, not {value!r}") from None
+    options["seeding"] = options["seeding"] or ("episode" if options["prefetch"] else "index")
     _check_together(options)
     return cast(PoolOptions, options)
 
@@ -111,3 +136,8 @@ def _check_together(options: dict[str, Any]) -> None:
     for name in ("step_timeout", "reset_timeout"):
         if options[name] is not None and options["workers"] == 0:
             raise ValueError(f"{name} needs a process to end, so it can't be used with workers=0")
+    if options["prefetch"] and options["seeding"] != "episode":
+        raise ValueError(
+            'prefetch needs seeding="episode": a spare can\'t continue the generator of an episode '
+            "that is still running"
+        )

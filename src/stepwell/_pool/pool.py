@@ -14,8 +14,8 @@ from stepwell._pool.flights import Flights
 from stepwell._pool.ledger import Statistics
 from stepwell._pool.line import Ticket
 from stepwell._pool.lock_step import LockStep
-from stepwell._pool.options import PoolOptions, resolve
-from stepwell._pool.requests import Requests, ResetOptions, Seed
+from stepwell._pool.options import PoolOptions, ResetOptions, resolve
+from stepwell._pool.requests import Requests, Seed, one_each
 from stepwell._pool.selection import EnvIds, Selection, read_only
 from stepwell._pool.shutdown import log_all, shut_down, shut_down_quietly
 from stepwell._pool.spaces import agree_on_spaces
@@ -66,6 +66,8 @@ class Pool:
     def __init__(self, env_fns: Iterable[EnvFactory], **options: Unpack[PoolOptions]) -> None:
         options = resolve(options)
         factories = assembly.checked_factories(env_fns)
+        if isinstance(options["reset_options"], list | tuple):
+            one_each(options["reset_options"], len(factories), "reset_options")
         self._crew = crew = assembly.new_crew(len(factories), options)
         # Unlike `weakref.finalize`, this is skipped in forks, and at exit it runs before
         # `multiprocessing` terminates its daemons.
@@ -108,6 +110,8 @@ class Pool:
         self.metadata = descriptions[0].metadata
         self.render_mode = descriptions[0].render_mode
         self.spec = descriptions[0].spec
+        if options["reset_options"] is not None:
+            self.set_reset_options(options["reset_options"])
 
     def reset(
         self, env_ids: EnvIds = None, *, seed: Seed = None, options: ResetOptions = None
@@ -116,8 +120,9 @@ class Pool:
 
         Args:
             env_ids: The environments to reset.
-            seed: An int, which gives environment `i` the seed `seed + i`, or one for each.
-            options: A dict for all of them, or one for each.
+            seed: An int, or one for each. With `"index"` seeding, an int gives environment `i` the
+                seed `seed + i`. With `"episode"` seeding, these are roots from which seeds come.
+            options: A dict for all of them, or one for each, in place of `reset_options`.
         """
         selection = self._select(env_ids)
         return self._run(selection, self._requests.reset(selection, seed, options))
@@ -213,6 +218,10 @@ class Pool:
     def set_attr(self, name: str, values: Any, *, env_ids: EnvIds = None) -> None:
         """Sets an attribute, on later instances too. A list or tuple holds a value for each."""
         self._ask(env_ids, self._requests.set_attr, name, values).result()
+
+    def set_reset_options(self, options: ResetOptions, *, env_ids: EnvIds = None) -> None:
+        """Changes `reset_options`, from each environment's next episode on. `None` clears them."""
+        self._ask(env_ids, self._requests.set_reset_options, options).result()
 
     def render(self, env_ids: EnvIds = None) -> tuple[Any, ...]:
         return self.call("render", env_ids=env_ids)

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 from stepwell._pool.crew import Crew
 from stepwell._pool.line import Ticket
+from stepwell._pool.options import ResetOptions
 from stepwell._pool.selection import Selection
 from stepwell._schema.actions import ActionCodec
 from stepwell._shard.messages import Parcel
-from stepwell._shard.settings import Setting
+from stepwell._shard.settings import Setting, reset_options_setting
 
 Seed: TypeAlias = int | Sequence[int | None] | None
-ResetOptions: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
 
 class Requests:
@@ -24,6 +24,7 @@ class Requests:
         self._encode = crew.transport.encode
         self._encode_builtin = crew.transport.encode_builtin
         self._pack = codec.pack
+        self._seeds_by_episode = crew.rules.seeds_by_episode
 
     def step(self, selection: Selection, actions: Any) -> list[Ticket]:
         if self._ledger.need_reset:
@@ -37,7 +38,7 @@ class Requests:
         return tickets
 
     def reset(self, selection: Selection, seed: Seed, options: ResetOptions) -> list[Ticket]:
-        seeds = _seeds(selection.env_ids, seed)
+        seeds = _seeds(selection.env_ids, seed, offset=not self._seeds_by_episode)
         parcels = self._options(selection, options)
         histories = [self._ledger.histories[env_id] for env_id in selection.env_ids]
         roots = [
@@ -69,8 +70,12 @@ class Requests:
     def set_attr(self, selection: Selection, name: str, values: Any) -> list[Ticket]:
         count = len(selection.env_ids)
         values = values if isinstance(values, list | tuple) else [values] * count
-        parcels = self._parcels(_one_each(values, count, "values"))
+        parcels = self._parcels(one_each(values, count, "values"))
         return self._apply(selection, [Setting("set_attr", name, parcel) for parcel in parcels])
+
+    def set_reset_options(self, selection: Selection, options: ResetOptions) -> list[Ticket]:
+        parcels = self._options(selection, options)
+        return self._apply(selection, list(map(reset_options_setting, parcels)))
 
     def _apply(self, selection: Selection, settings: list[Setting]) -> list[Ticket]:
         return self._tickets(selection, "apply", self._encode_builtin, settings)
@@ -83,7 +88,7 @@ class Requests:
     def _options(self, selection: Selection, options: ResetOptions) -> list[Parcel | None]:
         count = len(selection.env_ids)
         each = options if isinstance(options, list | tuple) else [options] * count
-        for own in _one_each(each, count, "options"):
+        for own in one_each(each, count, "options"):
             if not (own is None or isinstance(own, Mapping)):
                 raise TypeError(f"options must be a dict, or one for each environment: {own!r}")
         parcels = self._parcels(each)
@@ -108,22 +113,22 @@ class Requests:
         return list(map(Ticket, selection.shares, requests, map(encode, requests)))
 
 
-def _one_each(values: Sequence[Any], count: int, name: str) -> Sequence[Any]:
+def one_each(values: Sequence[Any], count: int, name: str) -> Sequence[Any]:
     if len(values) != count:
         raise ValueError(f"{name} has {len(values)} entries for {count} environments")
     return values
 
 
-def _seeds(env_ids: list[int], seed: Any) -> list[int | None]:
+def _seeds(env_ids: list[int], seed: Any, offset: bool) -> list[int | None]:
     if seed is None:
         return [None] * len(env_ids)
     if hasattr(seed, "tolist"):
         seed = seed.tolist()
     if isinstance(seed, Sequence):
-        seeds = _one_each(seed, len(env_ids), "the seed list")
+        seeds = one_each(seed, len(env_ids), "the seed list")
         return [None if own is None else _checked_seed(own) for own in seeds]
     first = _checked_seed(seed)
-    return [first + env_id for env_id in env_ids]
+    return [first + env_id if offset else first for env_id in env_ids]
 
 
 def _checked_seed(seed: Any) -> int:

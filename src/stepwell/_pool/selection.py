@@ -102,16 +102,6 @@ def read_only(values: list[int]) -> NDArray[np.int64]:
     return array
 
 
-def name_environments(env_ids: Iterable[int]) -> str:
-    ids = sorted(env_ids)
-    if len(ids) == 1:
-        return f"environment {ids[0]}"
-    if len(ids) > 2 and ids[-1] - ids[0] == len(ids) - 1:
-        return f"environments {ids[0]} to {ids[-1]}"
-    listed = ", ".join(map(str, ids[:8]))
-    return f"environments {listed}" + (f" and {len(ids) - 8} more" if len(ids) > 8 else "")
-
-
 def _compact(rows: list[int]) -> Rows:
     span = range(rows[0], rows[0] + len(rows))
     return slice(span.start, span.stop) if rows == list(span) else rows

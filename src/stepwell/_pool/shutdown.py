@@ -3,11 +3,11 @@
 import math
 from time import monotonic
 
-from stepwell._pool import losses
 from stepwell._pool.crew import Crew
 from stepwell._pool.ledger import log
 from stepwell._pool.line import Ticket
 from stepwell._supervisor.closing import Order, Usher
+from stepwell._transport import losses
 
 _TICK = 0.02
 _EXIT_GRACE = 2.0

@@ -39,6 +39,17 @@ class Tree:
         """Nests one value per leaf in the shape of the space."""
         return values[0] if self.is_flat else _nest(self.space, iter(values))
 
+    def row(self, batch: Any, row: int) -> Any:
+        """One environment's value, which may be a view of the batch."""
+        return self.join([leaf.pick(batch)[row] for leaf in self.leaves])
+
+    def stack(self, values: Sequence[Any]) -> Any:
+        """A batch of these values, with a list at each leaf, so that none is cast."""
+        try:
+            return self.join([[leaf.pick(value) for value in values] for leaf in self.leaves])
+        except (LookupError, TypeError):
+            raise ValueError(f"each of {values!r} must be nested like {self.space}") from None
+
 
 def _leaves(space: Space[Any], path: tuple[Any, ...]) -> Iterator[Leaf]:
     if isinstance(space, spaces.Dict):

@@ -1,8 +1,9 @@
 """One environment object, and the interface behind which it may live in another process."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from stepwell._shard.global_generators import GlobalGenerators
@@ -27,6 +28,21 @@ class Instance(Protocol):
     def close(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class Copies:
+    """Takes a factory's place, to give each of an environment's `prefetch + 1` instances its own.
+
+    Attributes:
+        any_thread: Whether, without workers, steps may run on another thread than resets.
+    """
+
+    factories: Sequence[Callable[[], Any]]
+    any_thread: bool = False
+
+    def __call__(self) -> Any:
+        return self.factories[0]()
+
+
 class Builder:
     """Runs factories in this process, and refuses to let two indices share an environment."""
 
@@ -40,35 +56,40 @@ class Builder:
             weakref.WeakValueDictionary()
         )
 
-    def __call__(self, env_id: int, factory: Parcel) -> "LocalInstance":
-        env = self._run(factory.open())
-        if self._rival(env, env_id) and self._clone and isinstance(factory, Loose):
+    def __call__(self, env_id: int, factory: Parcel, copy: int) -> "LocalInstance":
+        place = env_id, copy
+        env = self._run(factory.open(), copy)
+        if self._rival(env, place) and self._clone and isinstance(factory, Loose):
             # A fork's factories were never pickled, so `[lambda: env] * n` still holds one `env`.
             with suppress(Exception):
-                env = self._run(self._clone(factory.open()))
-        if owner := self._rival(env, env_id):
-            raise ValueError(
-                f"environments {owner.env_id} and {env_id} are the same instance; "
-                "each factory must build a new one"
-            )
-        instance = self._owners[id(env.unwrapped)] = LocalInstance(env_id, env, self._generators)
+                env = self._run(self._clone(factory.open()), copy)
+        if rival := self._rival(env, place):
+            pair = f"environments {rival[0]} and {env_id}"
+            if rival[0] == env_id:
+                pair = f"environment {env_id} and its spare"
+            raise ValueError(f"{pair} are the same instance; each factory must build a new one")
+        instance = LocalInstance(env, place, self._generators)
+        self._owners[id(env.unwrapped)] = instance
         return instance
 
-    def _run(self, factory: Callable[[], Any]) -> Any:
+    def _run(self, factory: Callable[[], Any], copy: int) -> Any:
         with self._generators.constructing() if self._generators else nullcontext():
-            env = factory()
+            env = factory.factories[copy]() if isinstance(factory, Copies) else factory()
         if not (hasattr(env, "step") and hasattr(env, "unwrapped")):
             raise TypeError(f"the factory returned {env!r}, which is no environment")
         return env
 
-    def _rival(self, env: Any, env_id: int) -> "LocalInstance | None":
+    def _rival(self, env: Any, place: tuple[int, int]) -> tuple[int, int] | None:
         owner = self._owners.get(id(env.unwrapped))
-        return owner if owner is not None and owner.env_id != env_id else None
+        return owner.place if owner is not None and owner.place != place else None
 
 
 class LocalInstance:
-    def __init__(self, env_id: int, env: Any, generators: GlobalGenerators | None) -> None:
-        self.env_id = env_id
+    def __init__(
+        self, env: Any, place: tuple[int, int], generators: GlobalGenerators | None
+    ) -> None:
+        """`place` is the environment's index, and which of its copies this is."""
+        self.place = place
         self.step: Callable[[Any], Any] = env.step
         self._env = env
         self._generators = generators
@@ -90,7 +111,7 @@ class LocalInstance:
             observation, info = self._env.reset()
         else:
             if seed is not None and self._generators:
-                self._generators.follow(seed, self.env_id)
+                self._generators.follow(seed, self.place[0])
             observation, info = self._env.reset(seed=seed, options=options and options.open())
         return observation, info
 

@@ -37,6 +37,12 @@ class Rules:
     restart_policy: RestartPolicy
     deadlines: Deadlines
     recycle_after: int | None
+    seeds_by_episode: bool
+    prefetch: int
+
+    def isolates(self, block: range) -> bool:
+        """Whether a worker gives each instance of this block a further process."""
+        return self.prefetch > 0 or (self.recycle_after is not None and len(block) == 1)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from stepwell._shard.messages import (
     ShardSpec,
 )
 from stepwell._shard.packing_watch import PackingWatch
+from stepwell._shard.prefetch import PrefetchingSlot
 from stepwell._shard.progress import Progress
 from stepwell._shard.settings import Setting
 from stepwell._shard.slot import History, Slot
@@ -35,7 +36,8 @@ class Host:
     """What a transport provides to the shard it runs."""
 
     progress: Progress
-    build: Callable[[int, Parcel], Instance]
+    build: Callable[[int, Parcel, int], Instance]
+    """From an index, a factory and the number of the copy. With prefetch it gives a `Proxy`."""
     open_buffer: Callable[[Any], memoryview]
     packing_watch: PackingWatch | None = None
 
@@ -50,8 +52,10 @@ class Shard:
         self._spec = spec
         self._host = host
         self._events: list[Event] = []
-        self._slots = [
-            Slot(
+        self._behind: set[PrefetchingSlot] = set()
+        new_slot = partial(PrefetchingSlot, behind=self._behind) if spec.rules.prefetch else Slot
+        self._slots: list[Slot] = [
+            new_slot(
                 env_id,
                 partial(host.build, env_id, factory),
                 partial(host.progress.begin, row),
@@ -68,6 +72,9 @@ class Shard:
             self._steps_until_sample -= 1
             step = self._stepper.step if self._steps_until_sample else self._sampled_step
             result = step(request[1], request[2])
+        if self._behind:
+            for slot in list(self._behind):
+                slot.top_up()
         if self._events:
             events = self._events.copy()
             self._events.clear()
@@ -77,9 +84,9 @@ class Shard:
     def build(self) -> list[Description]:
         """Stops at the first failure, as the rest would usually repeat it."""
         descriptions: list[Description] = []
-        for row, slot in enumerate(self._slots):
-            description = self._guarded(row, lambda slot=slot: slot.live().describe())  # type: ignore[misc]
-            if self._events:
+        for slot in self._slots:
+            description = self._first_build(slot)
+            if description is None:
                 break
             # Repeats of one object are pickled once, which counts with thousands of environments.
             alike = descriptions and _same_spaces(descriptions[0], description)
@@ -139,6 +146,20 @@ class Shard:
                 self._guarded(row, slot.close)
             except Interrupted:
                 continue  # Its block-mates must be closed all the same.
+
+    def _first_build(self, slot: Slot) -> Description | None:
+        streak = 0
+        while True:
+            try:
+                return slot.describe()
+            except Exception as error:
+                streak += 1
+                survived = self._spec.rules.restart_policy.survives(streak)
+                failure = Failure(slot.env_id, Stage.CONSTRUCTION, error, streak, survived)
+                self._events.append(failure)
+                if not survived:
+                    return None
+                slot.discard()
 
     def _rows(self, subset: list[int] | None) -> Sequence[int]:
         return subset or range(len(self._slots))

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from stepwell._shard.instance import Instance
-from stepwell._shard.messages import Loose, Parcel, Rules
+from stepwell._shard.messages import Description, Loose, Parcel, Rules
 from stepwell._shard.settings import Setting, Settings
 from stepwell._supervisor.deadlines import Stage
 
-_log = logging.getLogger("stepwell")
+log = logging.getLogger("stepwell")
 _RESET = Stage.RESET  # Looking up a member is slow in Python 3.11.
 
 
@@ -35,7 +35,7 @@ class Slot:
     def __init__(
         self,
         env_id: int,
-        build: Callable[[], Instance],
+        build: Callable[[int], Instance],
         begin: Callable[[Stage], None],
         rules: Rules,
     ) -> None:
@@ -46,8 +46,13 @@ class Slot:
         self._build = build
         self._begin = begin
         self._recycle_after = rules.recycle_after
+        self._by_episode = rules.seeds_by_episode
+        self._copy = 0
         self._instance: Instance | None = None
         self._resets_of_instance = 0
+
+    def describe(self) -> Description:
+        return self.live().describe()
 
     def live(self) -> Instance:
         """The current instance. One that replaces another has been reset, so it can be used."""
@@ -56,11 +61,15 @@ class Slot:
         instance = self._construct()
         if self.history.root_seed is not None:
             self._begin(Stage.RESET)
-            instance.reset(self._fresh_seed(), None)
+            instance.reset(self._fresh_seed(), self.history.settings.reset_options)
         return instance
 
     def reset(self, seed: int | None, options: Parcel | None) -> tuple[Instance, Any, Any]:
         self.episode[0] = self.episode[0] + 1 if seed is None else 0
+        if self._by_episode:
+            seed = self._fresh_seed()
+        if options is None:
+            options = self.history.settings.reset_options
         instance = self._instance
         if instance is None:
             instance = self._construct()
@@ -73,18 +82,20 @@ class Slot:
         return instance, observation, info
 
     def apply(self, setting: Setting) -> Any:
-        instance = self.live()
-        self._begin(Stage.CALL)
-        result = instance.apply(setting)
+        result = None
+        if setting.method != "reset_options":
+            instance = self.live()
+            self._begin(Stage.CALL)
+            result = instance.apply(setting)
         self.history.settings.add(setting)
         return result
 
+    def distrust(self) -> None:
+        """The instance has failed, and the caller will be told. It is kept for the next reset."""
+
     def discard(self) -> None:
-        """Lets go of an instance that may be too broken to close."""
-        try:
-            self.close()
-        except Exception:
-            _log.debug("environment %d could not be closed", self.env_id, exc_info=True)
+        instance, self._instance = self._instance, None
+        self._let_go(instance)
 
     def close(self) -> None:
         instance, self._instance = self._instance, None
@@ -92,9 +103,18 @@ class Slot:
             self._begin(Stage.CLOSE)
             instance.close()
 
+    def _let_go(self, instance: Instance | None) -> None:
+        """Of one that may be too broken to close."""
+        if instance is not None:
+            self._begin(Stage.CLOSE)
+            try:
+                instance.close()
+            except Exception:
+                log.debug("environment %d could not be closed", self.env_id, exc_info=True)
+
     def _construct(self) -> Instance:
         self._begin(Stage.CONSTRUCTION)
-        self._instance = instance = self._build()
+        self._instance = instance = self._build(self._copy)
         self._resets_of_instance = 0
         try:
             for setting in self.history.settings:
@@ -112,6 +132,6 @@ class Slot:
         instance.apply(generator)
         return instance
 
-    def _fresh_seed(self) -> int:
+    def _fresh_seed(self, ahead: int = 0) -> int:
         assert self.history.root_seed is not None
-        return episode_seed(self.history.root_seed, self.env_id, self.episode[0])
+        return episode_seed(self.history.root_seed, self.env_id, self.episode[0] + ahead)

@@ -196,6 +196,7 @@ class Stepper:
             self._table.failure_streaks[row] = 0
             self._unreported.pop(row, None)
             self._suspects.add(row)
+            slot.distrust()
             self._steps[row] = self._refuse
         return survived
 

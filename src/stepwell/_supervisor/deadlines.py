@@ -43,6 +43,11 @@ class Deadlines:
         limit = self.limit(stage)
         return limit is not None and seconds > limit
 
+    def backstop(self) -> "Deadlines":
+        """For a worker that enforces these deadlines itself, on processes of its own."""
+        limits = self.step_timeout, self.reset_timeout
+        return Deadlines(*[limit and limit + _ALLOWANCE_BETWEEN_CALLS for limit in limits])
+
     @property
     def inspection_interval(self) -> float:
         """How often to look at a worker, and so how late a hang or death can be noticed."""

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from stepwell._schema.table import Schema
 from stepwell._shard.messages import Parcel, Reply, Request, ShardSpec
-from stepwell._shard.progress import Progress
+from stepwell._shard.progress import Activity, Progress
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,9 @@ class Worker(Protocol):
         """`None` if it has not come, and empty if it is `None`. Spinning is brief."""
 
     def death(self) -> Death | None: ...
+
+    def current_call(self, awaited: int, now: float) -> tuple[Activity | None, float]:
+        """What it is doing about request `awaited`, and for how many seconds at the least."""
 
     def stack(self) -> str:
         """Where it is running now."""

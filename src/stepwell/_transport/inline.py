@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from stepwell._schema.snapshot import snapshot
@@ -10,6 +11,7 @@ from stepwell._shard.instance import Builder
 from stepwell._shard.messages import Loose, Parcel, Reply, Request, ShardSpec, read_raw_step
 from stepwell._shard.progress import Progress
 from stepwell._shard.shard import Host, Shard
+from stepwell._transport.threads import on_thread
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,8 @@ class InlineWorker:
     def __init__(self, spec: ShardSpec) -> None:
         self.progress = Progress()
         self.progress.clear()
-        self._shard: Shard | None = Shard(spec, Host(self.progress, Builder(None), memoryview))
+        build = partial(on_thread, Builder(None)) if spec.rules.prefetch else Builder(None)
+        self._shard: Shard | None = Shard(spec, Host(self.progress, build, memoryview))
         self._posted = 0
         self._reply: Any = ()
 
@@ -48,6 +51,9 @@ class InlineWorker:
 
     def death(self) -> None:
         return None
+
+    def current_call(self, awaited: int, now: float) -> tuple[None, float]:
+        return None, 0.0
 
     def stack(self) -> str:
         return ""

@@ -8,6 +8,7 @@ arranging that overwrites the class's methods. So it comes back as its `id` in t
 import io
 import pickle
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,8 @@ from stepwell._transport.error_pickling import reduce_error
 
 _ids_in_caller: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 _classes_by_id: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_definitions: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakKeyDictionary()
+_parent_lacks_classes = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,12 @@ def for_caller(value: Any) -> bytes:
     file = io.BytesIO()
     _Inbound(file).dump(value)
     return file.getvalue()
+
+
+def send_class_definitions() -> None:
+    """For a process whose results go through a worker that has never opened a factory."""
+    global _parent_lacks_classes
+    _parent_lacks_classes = True
 
 
 def clone(value: Any) -> Any:
@@ -74,14 +83,19 @@ class _Inbound(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = super().reducer_override(value)
         if not (isinstance(value, type) and _is_by_value(value, reduced)):
             return reduced
-        if value in _ids_in_caller:
-            return _callers_class, (_ids_in_caller[value], value.__name__, None)
+        known = value in _ids_in_caller
         # A fork's classes have their caller's ids, unless they were made since.
-        try:
-            definition = cloudpickle.dumps(value)
-        except Exception:
-            definition = None
-        return _callers_class, (id(value), value.__name__, definition)
+        identity = _ids_in_caller[value] if known else id(value)
+        definition = None if known and not _parent_lacks_classes else _definition(value)
+        return _callers_class, (identity, value.__name__, definition)
+
+
+def _definition(kind: type) -> bytes | None:
+    if kind not in _definitions:
+        _definitions[kind] = None
+        with suppress(Exception):
+            _definitions[kind] = cloudpickle.dumps(kind)
+    return _definitions[kind]
 
 
 def _is_by_value(kind: type, reduced: Any) -> bool:
@@ -111,4 +125,6 @@ def _callers_class(identity: int, name: str, definition: bytes | None) -> Any:
         return found
     if definition is None:
         raise pickle.UnpicklingError(f"the class {name} does not exist in this process")
-    return _classes_by_id.setdefault(identity, pickle.loads(definition))
+    found = _classes_by_id[identity] = pickle.loads(definition)
+    _ids_in_caller[found] = identity
+    return found

@@ -11,12 +11,13 @@ import uuid
 import weakref
 from contextlib import ExitStack, suppress
 
-from stepwell._shard.progress import CLOSING, Progress
+from stepwell._shard.progress import CLOSING, Activity, Progress
+from stepwell._supervisor.deadlines import Stopwatch
 from stepwell._transport import pickling
 from stepwell._transport.base import Death
 from stepwell._transport.process import family, serve
 from stepwell._transport.process.launch import launch
-from stepwell._transport.process.link import ClientEnd, Medium
+from stepwell._transport.process.link import ClientEnd, Medium, Spin
 
 _DUMP_PATIENCE = 0.5
 _KILL_PATIENCE = 2.0
@@ -51,7 +52,7 @@ def new_medium() -> Medium:
 
 class Child:
     def __init__(
-        self, service: serve.Service, medium: Medium, context: str | None, spins: bool
+        self, service: serve.Service, medium: Medium, context: str | None, spin: Spin
     ) -> None:
         self._family_name = uuid.uuid4().hex
         inherited = service if context == "fork" else None
@@ -62,7 +63,7 @@ class Child:
                 near, far = multiprocessing.Pipe()
                 undo.callback(near.close)
                 with far:
-                    self.link = link = medium.connect(near, boot, spins)
+                    self.link = link = medium.connect(near, boot, spin)
                     undo.callback(link.close)
                     _links.add(link)
                     self.progress = Progress(link.progress_buffer)
@@ -79,6 +80,7 @@ class Child:
         self.post = link.post
         self.reply = link.reply
         self._dismissed = False
+        self._stopwatch = Stopwatch()
 
     def death(self) -> Death | None:
         if self._dismissed:
@@ -94,14 +96,19 @@ class Child:
             name = signal.Signals(-code).name
         return Death(f"(pid {self.pid}) was killed by {name}", code, stack, _HINTS.get(name, ""))
 
+    def current_call(self, awaited: int, now: float) -> tuple[Activity | None, float]:
+        activity = self.progress.activity()
+        return activity, self._stopwatch.look((awaited, activity), now)
+
     def stack(self) -> str:
         if serve.DUMP_SIGNAL is None or self.death():
             return ""
+        already_there = len(self.link.stack_dump())
         os.kill(self.pid, serve.DUMP_SIGNAL)
         deadline, dump = time.monotonic() + _DUMP_PATIENCE, ""
         while time.monotonic() < deadline:
             time.sleep(0.01)
-            earlier, dump = dump, self.link.stack_dump()
+            earlier, dump = dump, self.link.stack_dump()[already_there:]
             if dump and dump == earlier:
                 break
         return _own_frames(dump)

@@ -1,8 +1,19 @@
 """What joins a process to a child that serves it. `ring` does so on Linux, `pipe` elsewhere."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from multiprocessing.connection import Connection, wait
 from typing import Any, Protocol
+
+
+class Spin(IntEnum):
+    """For how long a process looks for a message, yielding between looks, before it sleeps."""
+
+    NEVER = 0
+    """Beside resets that run ahead. Yielding to one costs a time slice; a sleeper preempts it."""
+    BRIEFLY = 1
+    """For more workers than cores."""
+    PATIENTLY = 2
 
 
 class ClientEnd(Protocol):
@@ -47,7 +58,7 @@ class ServerEnd(Protocol):
 class Medium(Protocol):
     """The shared memory of one pool, and the links to its children."""
 
-    def connect(self, connection: Connection, boot: bytes, spins: bool) -> ClientEnd:
+    def connect(self, connection: Connection, boot: bytes, spin: Spin) -> ClientEnd:
         """The child's first message on `connection` is a function that opens its end."""
 
     def allocate(self, nbytes: int) -> tuple[memoryview, Any]: ...

@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 
 from stepwell._shard import progress
+from stepwell._transport.process.link import Spin
 
 
 class PipeClient:
@@ -85,7 +86,7 @@ class PipeMedium:
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="stepwell-", ignore_cleanup_errors=True)
 
-    def connect(self, connection: Connection, boot: bytes, spins: bool) -> PipeClient:
+    def connect(self, connection: Connection, boot: bytes, spin: Spin) -> PipeClient:
         folder = Path(tempfile.mkdtemp(dir=self._folder.name))
         client = PipeClient(connection, folder, boot)
         connection.send(partial(PipeServer, folder, os.getpid()))

@@ -6,6 +6,9 @@
 A counter announces each message. Its reader watches it for a short time, yielding the core
 between looks. Then the reader says that it is parked, and sleeps until the writer wakes it: the
 child on an eventfd, and the client on the sockets of all its children, where it also sees deaths.
+
+A writer that spins saves the fence between announcing and looking for a parked reader, so it can,
+very rarely, miss one. The reader's first sleep therefore ends by itself.
 """
 
 import errno
@@ -23,6 +26,7 @@ import psutil
 from stepwell._shard import progress
 from stepwell._transport.process import libc
 from stepwell._transport.process.libc import WEAKLY_ORDERED, fence
+from stepwell._transport.process.link import Spin
 
 WINDOW = 16
 _SLOT_BYTES = 16 * 1024 + 64  # The odd line keeps the slots off each other's cache sets.
@@ -31,7 +35,7 @@ _HEADER_BYTES = 1024
 _MAPPED_BYTES = _HEADER_BYTES + 2 * _RING_BYTES
 
 # Words of the header. Those that different sides write lie on different cache lines.
-_SPINS, _BOOT_BYTES, _CLIENT_PARKED, _CHILD_PARKED = 16, 17, 24, 32
+_SPIN, _BOOT_BYTES, _CLIENT_PARKED, _CHILD_PARKED = 16, 17, 24, 32
 _REQUESTED, _REQUEST_LENGTHS = 47, 48
 _ANSWERED, _REPLY_LENGTHS = 79, 80
 
@@ -40,7 +44,7 @@ _BOOT, _DUMP, _REQUEST_SPILLS, _REPLY_SPILLS = (n * _REGION for n in (1, 2, 3, 3
 _LARGEST_KEPT_SPILL = 1 << 20
 
 # A yield takes about a microsecond if nothing else wants the core, and is no waste otherwise.
-_SPIN, _BRIEF_SPIN = range(2500), range(20)
+_LOOKS = {Spin.NEVER: range(0), Spin.BRIEFLY: range(20), Spin.PATIENTLY: range(2500)}
 _SHORT_PAUSE_SECONDS = 0.003
 _FIRST_SLEEP_MS = 10
 
@@ -70,9 +74,9 @@ class _End:
 class RingClient(_End):
     window = WINDOW
 
-    def introduce(self, boot: bytes, spins: bool, table: int) -> None:
-        self._words[_SPINS], self._words[_BOOT_BYTES] = spins, len(boot)
-        self._spin = _SPIN if spins else _BRIEF_SPIN
+    def introduce(self, boot: bytes, spin: Spin, table: int) -> None:
+        self._words[_SPIN], self._words[_BOOT_BYTES] = spin, len(boot)
+        self._spin = _LOOKS[spin]
         _write_at(self._descriptor, boot, _BOOT)
         self.connection.send(RingServer)
         with _as_socket(self.connection) as channel:
@@ -90,6 +94,8 @@ class RingClient(_End):
             if WEAKLY_ORDERED:
                 fence()
             words[_REQUESTED] = number + 1
+            if not self._spin:
+                fence()
         if words[_CHILD_PARKED]:
             os.eventfd_write(self._doorbell, 1)
 
@@ -111,8 +117,8 @@ class RingClient(_End):
         return self._read_spill(number, length, _REPLY_SPILLS)
 
     def park(self, number: int) -> bool:
-        # If this store and the child's cross, the wake-up comes with the pool's next inspection.
         self._words[_CLIENT_PARKED] = True
+        fence()
         return bool(self._words[_ANSWERED] <= number)
 
     def unpark(self, woken: bool) -> None:
@@ -152,7 +158,9 @@ class RingServer(_End):
         self._poller.register(doorbell, select.POLLIN)
         self._served = 0
         self._stopped = False
-        self._spin = _BRIEF_SPIN
+        spin = Spin(self._words[_SPIN])
+        self._full_spin, self._brief_spin = _LOOKS[spin], _LOOKS[min(spin, Spin.BRIEFLY)]
+        self._spin = self._brief_spin
         libc.die_soon_after_input(connection.fileno())
 
     def request(self) -> Any:
@@ -177,7 +185,7 @@ class RingServer(_End):
     def _sleep(self) -> None:
         start = perf_counter()
         self._words[_CHILD_PARKED] = True
-        # That store and the client's may cross. A first sleep that ends by itself covers the case.
+        fence()
         timeout: int | None = _FIRST_SLEEP_MS
         while self._words[_REQUESTED] <= self._served and not self._stopped:
             if self._poller.poll(timeout):
@@ -186,8 +194,8 @@ class RingServer(_End):
                 timeout = None
         self._words[_CHILD_PARKED] = False
         # Spinning through a caller's long pauses would only take the cores that it thinks on.
-        short = self._words[_SPINS] and perf_counter() - start < _SHORT_PAUSE_SECONDS
-        self._spin = _SPIN if short else _BRIEF_SPIN
+        short = perf_counter() - start < _SHORT_PAUSE_SECONDS
+        self._spin = self._full_spin if short else self._brief_spin
 
     def answer(self, payload: bytes) -> None:
         words, number = self._words, self._served
@@ -200,6 +208,8 @@ class RingServer(_End):
         if WEAKLY_ORDERED:
             fence()
         words[_ANSWERED] = self._served = number + 1
+        if not self._spin:
+            fence()
         if words[_CLIENT_PARKED]:
             words[_CLIENT_PARKED] = False
             with suppress(ConnectionError):
@@ -223,13 +233,13 @@ class RingMedium:
     def __init__(self) -> None:
         self._table = os.memfd_create("stepwell-table")
 
-    def connect(self, connection: Connection, boot: bytes, spins: bool) -> RingClient:
+    def connect(self, connection: Connection, boot: bytes, spin: Spin) -> RingClient:
         with ExitStack() as undo:
             undo.callback(os.close, descriptor := os.memfd_create("stepwell-link"))
             undo.callback(os.close, doorbell := os.eventfd(0))
             _reserve(descriptor, _MAPPED_BYTES)
             client = RingClient(connection, descriptor, doorbell)
-            client.introduce(boot, spins, self._table)
+            client.introduce(boot, spin, self._table)
             undo.pop_all()
         return client
 

@@ -17,7 +17,8 @@ from stepwell._shard.progress import Progress
 from stepwell._shard.shard import Host, Shard
 from stepwell._transport import pickling, registry
 from stepwell._transport.process.child import Child, new_medium
-from stepwell._transport.process.link import ServerEnd, sleep_until_reply
+from stepwell._transport.process.helper import Helpers
+from stepwell._transport.process.link import ServerEnd, Spin, sleep_until_reply
 from stepwell._transport.process.serve import Handler
 
 
@@ -29,6 +30,9 @@ class _ShardService:
 
     def open(self, link: ServerEnd, progress: Progress) -> Handler:
         registry.install(self.registered)
+        if self.spec.rules.isolates(self.spec.block):
+            helpers = Helpers(self.spec.rules.deadlines)
+            return Shard(self.spec, Host(progress, helpers, link.open_table)).handle
         generators = GlobalGenerators()
         watch = PackingWatch(generators) if len(self.spec.block) > 1 else None
         build = Builder(generators, pickling.clone)
@@ -73,7 +77,9 @@ class ProcessTransport:
 
     def start(self, index: int, spec: ShardSpec) -> Child:
         service = _ShardService(spec, self._registered, self._cores[index] if self._cores else None)
-        return Child(service, self._medium, self._context, self._spins)
+        spin = Spin.PATIENTLY if self._spins else Spin.BRIEFLY
+        isolates = spec.rules.isolates(spec.block)
+        return Child(service, self._medium, self._context, Spin.NEVER if isolates else spin)
 
     def allocate(self, schema: Schema) -> tuple[memoryview, Any]:
         return self._medium.allocate(schema.nbytes)

@@ -1,11 +1,22 @@
-"""Words the errors for a worker that died or hung."""
+"""Finds out whether a worker has died or hung, and words the error."""
 
-from stepwell._errors import EnvTimeoutError, WorkerDiedError
-from stepwell._pool.selection import name_environments
+from stepwell._errors import EnvTimeoutError, WorkerDiedError, name_environments
 from stepwell._shard.messages import Failure
 from stepwell._shard.progress import Activity
 from stepwell._supervisor.deadlines import Deadlines
-from stepwell._transport.base import Death
+from stepwell._transport.base import Death, Worker
+
+
+def inspect(
+    worker: Worker, awaited: int, block: range, deadlines: Deadlines, now: float
+) -> Failure | None:
+    """For a worker that has yet to answer the request numbered `awaited`."""
+    if death := worker.death():
+        return died(block, worker.progress.activity(), death)
+    activity, seconds = worker.current_call(awaited, now)
+    if deadlines.passed(activity.stage if activity else None, seconds):
+        return _timed_out(block, activity, deadlines, worker.stack())
+    return None
 
 
 def died(block: range, activity: Activity | None, death: Death) -> Failure:
@@ -18,7 +29,9 @@ def died(block: range, activity: Activity | None, death: Death) -> Failure:
     return _failure(error, block, activity)
 
 
-def timed_out(block: range, activity: Activity | None, deadlines: Deadlines, stack: str) -> Failure:
+def _timed_out(
+    block: range, activity: Activity | None, deadlines: Deadlines, stack: str
+) -> Failure:
     if activity:
         limit = f"{deadlines.option_for(activity.stage)}={deadlines.limit(activity.stage):g}"
         message = f"the {activity.stage} of environment {block[activity.row]} outlasted {limit}"

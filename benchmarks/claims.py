@@ -1,0 +1,22 @@
+"""The command line of a script that is a list of claims, each measured by one function."""
+
+import argparse
+
+from stepwell._bench import usable_cores
+
+
+def run(description, *claims, rounds=11, **defaults):
+    """Each claim takes the parsed arguments and returns its result as a sentence."""
+    by_name = {claim.__name__.replace("_", "-"): claim for claim in claims}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--claims", nargs="+", choices=by_name, default=list(by_name))
+    for name, value in {"rounds": rounds, **defaults}.items():
+        parser.add_argument(f"--{name}", type=int, default=value)
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+
+    print(f"On {usable_cores()} cores; medians, with 95% confidence intervals.\n")
+    for name, claim in by_name.items():
+        if name in args.claims:
+            print(f"- {name}: {claim(args)}", flush=True)

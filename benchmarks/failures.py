@@ -1,0 +1,153 @@
+"""A soak with injected faults, the time to recover from one, and the cost of being ready."""
+
+import collections
+import ctypes
+import logging
+import os
+import signal
+import time
+from functools import partial
+
+import claims
+import gymnasium
+import numpy as np
+import psutil
+
+import stepwell
+from stepwell._bench import Schedule, measure, median, paired_ratio, stepwell_contender
+from stepwell._cli.environments import resolve
+
+LENGTH = 5
+DEADLINE = 0.5
+
+
+def raise_error():
+    raise RuntimeError("injected")
+
+
+FAULTS = {
+    "exception": raise_error,
+    "exit": partial(os._exit, 3),
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "segfault": lambda: ctypes.string_at(0),
+    "hang in Python": partial(time.sleep, 1e6),
+    "hang in C": lambda: ctypes.PyDLL(None).sleep(1_000_000),
+}
+WEIGHTS = np.array([6, 3, 3, 3, 1, 1]) / 17
+
+
+class Saboteur(gymnasium.Env):
+    """Observes its index, a tag for the episode, the time and its last action. An action from 10
+    up sets off a fault: at once if it is even, and in the next reset if it is odd."""
+
+    observation_space = gymnasium.spaces.Box(0, 2**31, (4,), np.int64)
+    action_space = gymnasium.spaces.Discrete(10 + 2 * len(FAULTS))
+
+    def __init__(self, index):
+        self.index, self.armed = index, None
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if self.armed:
+            self.armed()
+        self.tag, self.t = self.np_random.integers(2**31), 0
+        return np.array([self.index, self.tag, 0, 0]), {}
+
+    def step(self, action):
+        if action >= 10:
+            kind, later = divmod(action - 10, 2)
+            self.armed = list(FAULTS.values())[kind]
+            if not later:
+                self.armed()
+        self.t += 1
+        return np.array([self.index, self.tag, self.t, action]), 1.0, self.t == LENGTH, False, {}
+
+
+def wrong_rows(batch, before, actions):
+    """Counts rows that are neither the true transition nor a well-formed failure."""
+    wrong = 0
+    for row, info in enumerate(batch.info_list):
+        last, ended = info.get("final_obs", batch.obs[row]).tolist(), "final_obs" in info
+        seen = last, batch.rewards[row], batch.terminated[row], batch.truncated[row]
+        _, tag, t, _ = before[row]
+        if batch.valid[row]:
+            right = seen == ([row, tag, t + 1, actions[row]], 1, t + 1 == LENGTH, False)
+        else:
+            right = seen == (before[row].tolist(), 0, False, True) and "env_failure" in info
+        starts_afresh = batch.obs[row, 0] == row and batch.obs[row, 2] == 0
+        wrong += not (right and ended == any(seen[2:]) and (starts_afresh or not ended))
+    return wrong
+
+
+def holdings():
+    caller = psutil.Process()
+    maps = [each for each in caller.memory_maps(grouped=False) if "stepwell" in each.path]
+    shared = [each for each in maps if "memfd" in each.path]
+    return len(caller.children(recursive=True)), caller.num_fds(), len(shared)
+
+
+def soak(args):
+    random, before, start = np.random.default_rng(0), holdings(), time.perf_counter()
+    env_fns = [partial(Saboteur, index) for index in range(8)]
+    options = {"on_failure": "restart", "step_timeout": DEADLINE, "reset_timeout": DEADLINE}
+    kinds, wrong, rows, slowest = collections.Counter(), 0, 0, 0.0
+    with stepwell.Pool(env_fns, autoreset_mode="SameStep", context="fork", **options) as pool:
+        obs = pool.reset(seed=0).obs
+        for _ in range(args.faults):
+            kind = random.choice(len(FAULTS), p=WEIGHTS)
+            kinds[list(FAULTS)[kind]] += 1
+            for step in range(2 * LENGTH):
+                actions = random.integers(10, size=8)
+                if step == 0:
+                    actions[random.integers(8)] = 10 + 2 * kind + random.integers(2)
+                began = time.perf_counter()
+                batch = pool.step(actions)
+                slowest = max(slowest, time.perf_counter() - began)
+                wrong, rows = wrong + wrong_rows(batch, obs, actions), rows + len(batch)
+                obs = batch.obs
+        seen = pool.statistics()
+    del batch
+    leaks = np.subtract(holdings(), before).tolist()
+    return (
+        f"{args.faults:,} faults {dict(kinds)} in {time.perf_counter() - start:.0f} s. The pool "
+        f"counted {seen.exceptions} exceptions, {seen.worker_deaths} deaths and {seen.timeouts} "
+        f"timeouts. {wrong} of {rows:,} rows were wrong, the slowest step took {slowest:.2f} s, "
+        f"and {leaks} processes, descriptors and mappings leaked. Target: no hang, leak or wrong row."
+    )
+
+
+def recovery(args):
+    workload, seconds = resolve("CartPole-v1").workload(64), []
+    with stepwell.Pool(workload.env_fns, on_failure="restart", autoreset_mode="SameStep") as pool:
+        pool.reset()
+        for _ in range(args.rounds):
+            for actions in workload.action_batches:
+                pool.step(actions)
+            start = time.perf_counter()
+            psutil.Process().children()[0].kill()
+            while pool.step(actions).valid.all():
+                pass
+            seconds.append(time.perf_counter() - start)
+    return (
+        f"From SIGKILL to a batch with 32 CartPoles rebuilt and reset: {median(seconds):.2f} s. "
+        "Target: under 2 s."
+    )
+
+
+def overhead(args):
+    guarded = {"on_failure": "restart", "step_timeout": 10, "reset_timeout": 10}
+    contenders = [stepwell_contender(), stepwell_contender("Guarded", **guarded)]
+    results = []
+    for env_id, count in [("CartPole-v1", 64), ("HalfCheetah-v5", 32), ("ALE/Pong-v5", 16)]:
+        schedule = Schedule(rounds=args.pairs, turn_seconds=0.05)
+        plain, ready = measure(resolve(env_id).workload(count), contenders, schedule).results
+        results.append(f"{env_id} x{count} {paired_ratio(ready.rates, plain.rates):.3f}")
+    return (
+        f'Rate with deadlines and "restart" over the rate without, in {args.pairs} pairs: '
+        f"{'; '.join(results)}. Target: above 0.97."
+    )
+
+
+if __name__ == "__main__":
+    logging.getLogger("stepwell").setLevel(logging.ERROR)
+    claims.run(__doc__, soak, recovery, overhead, faults=1000, pairs=201)

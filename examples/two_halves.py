@@ -1,0 +1,33 @@
+"""Steps two halves of a pool in turn, so that the policy and the environments work at once."""
+
+import argparse
+from functools import partial
+
+import gymnasium
+import numpy as np
+
+import stepwell
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--steps", type=int, default=200_000)
+args = parser.parse_args()
+
+
+def policy(obs):
+    """Pushes the cart the way that the pole is falling."""
+    return (obs[:, 2] + obs[:, 3] > 0).astype(np.int64)
+
+
+env_fns = [partial(gymnasium.make, "CartPole-v1")] * 64
+with stepwell.Pool(env_fns, autoreset_mode="SameStep") as pool:
+    # Every other environment, so that each half has work for every worker.
+    pool.send_reset(pool.env_ids[0::2], seed=0)
+    pool.send_reset(pool.env_ids[1::2], seed=0)
+    steps = episodes = 0
+    while steps < args.steps:
+        half = pool.recv(min_envs=32, max_envs=32)  # The other half goes on stepping.
+        pool.send(policy(half.obs), half.env_ids)
+        steps += half.valid.sum()
+        episodes += (half.terminated | half.truncated).sum()
+
+print(f"{steps} steps, {episodes} episodes")

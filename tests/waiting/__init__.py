@@ -1,0 +1,1 @@
+"""Seeding, prefetch and first-ready stepping."""
