@@ -112,7 +112,8 @@ def soak(args):
         f"{args.faults:,} faults {dict(kinds)} in {time.perf_counter() - start:.0f} s. The pool "
         f"counted {seen.exceptions} exceptions, {seen.worker_deaths} deaths and {seen.timeouts} "
         f"timeouts. {wrong} of {rows:,} rows were wrong, the slowest step took {slowest:.2f} s, "
-        f"and {leaks} processes, descriptors and mappings leaked. Target: no hang, leak or wrong row."
+        f"and {leaks} processes, descriptors and mappings leaked. "
+        "Target: no hang, leak or wrong row."
     )
 
 

@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import time
+import warnings
 from functools import partial
 
 import claims
@@ -128,9 +129,7 @@ def latency(args):
     env_fns = [partial(Timed, time.sleep, reset=0.05, head_start=2 * i) for i in range(8)]
     results = []
     for prefetch, steps in [(1, 2000), (0, 200)]:
-        with stepwell.Pool(
-            env_fns, prefetch=prefetch, workers=8 if not prefetch else "auto"
-        ) as pool:
+        with stepwell.Pool(env_fns, prefetch=prefetch) as pool:
             pool.reset(options={"stagger": True})
             time.sleep(0.1)
             seconds = []
@@ -166,10 +165,12 @@ def halves(args):
             return len(pool.step(next(batches)).infos["x_position"])
 
         def in_turn():
-            batch = pool.recv(32, 32)
-            time.sleep(think)
-            pool.send(next(batches)[:32], batch.env_ids)
-            return len(batch.infos["x_position"])
+            steps = 0
+            for group in groups:
+                steps += len(pool.recv(env_ids=group).infos["x_position"])
+                time.sleep(think)
+                pool.send(next(batches)[:32], group)
+            return steps
 
         def overlapped():
             for group in groups:
@@ -208,4 +209,5 @@ def straggler(args):
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", stepwell.PackingWarning)  # Sleeping stands in for work here.
     claims.run(__doc__, minihack_one, minihack_eight, python_reset, latency, halves, straggler)

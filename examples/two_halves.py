@@ -21,13 +21,15 @@ def policy(obs):
 env_fns = [partial(gymnasium.make, "CartPole-v1")] * 64
 with stepwell.Pool(env_fns, autoreset_mode="SameStep") as pool:
     # Every other environment, so that each half has work for every worker.
-    pool.send_reset(pool.env_ids[0::2], seed=0)
-    pool.send_reset(pool.env_ids[1::2], seed=0)
+    halves = pool.env_ids[0::2], pool.env_ids[1::2]
+    for half in halves:
+        pool.send_reset(half, seed=0)
     steps = episodes = 0
     while steps < args.steps:
-        half = pool.recv(min_envs=32, max_envs=32)  # The other half goes on stepping.
-        pool.send(policy(half.obs), half.env_ids)
-        steps += half.valid.sum()
-        episodes += (half.terminated | half.truncated).sum()
+        for half in halves:
+            batch = pool.recv(env_ids=half)  # The other half goes on stepping.
+            pool.send(policy(batch.obs), half)
+            steps += batch.valid.sum()
+            episodes += batch.ended.sum()
 
 print(f"{steps} steps, {episodes} episodes")

@@ -52,6 +52,8 @@ def _multiprocessing_helpers():
 def _nothing_left_behind(request, _multiprocessing_helpers):
     before, failures = leaks.resources(), request.session.testsfailed
     yield
+    if request.node.get_closest_marker("may_hold"):
+        return
     if request.session.testsfailed > failures:
         return  # The failure's traceback keeps the test's objects alive.
     leaked = leaks.leaked_since(before)

@@ -1,6 +1,7 @@
 """Step many reinforcement-learning environments in parallel, with the same numbers as a loop."""
 
 from stepwell._adapters.cached import CachedEnvWrapper
+from stepwell._adapters.evaluation import Evaluation, evaluate
 from stepwell._adapters.gymnasium import AsyncVectorEnv, MOAsyncVectorEnv
 from stepwell._adapters.make_vec import make_vec
 from stepwell._errors import EnvTimeoutError, PackingWarning, WorkerDiedError
@@ -16,11 +17,13 @@ __all__ = [
     "Batch",
     "CachedEnvWrapper",
     "EnvTimeoutError",
+    "Evaluation",
     "MOAsyncVectorEnv",
     "PackingWarning",
     "Pool",
     "PoolOptions",
     "Statistics",
     "WorkerDiedError",
+    "evaluate",
     "make_vec",
 ]

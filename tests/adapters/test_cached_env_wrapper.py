@@ -33,6 +33,7 @@ def cached(request):
     return partial(CachedEnvWrapper, context="fork")
 
 
+@pytest.mark.filterwarnings("ignore:.*`seed` function is dropped")  # The original has it.
 @pytest.mark.parametrize("copies", [1, 3])
 def test_it_passes_gymnasiums_checker(cached, copies):
     with cached([partial(gym.make, "MountainCar-v0")] * copies) as env:

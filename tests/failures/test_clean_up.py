@@ -20,7 +20,8 @@ from tests.support.scripts import environment, run_python
 pytestmark = pytest.mark.timeout(30)
 
 PRELUDE = """
-import os, subprocess, sys, time
+import os, signal, subprocess, sys, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs inherit SIG_IGN.
 from stepwell import Pool
 from tests.support.envs import *
 from tests.support.faults import *

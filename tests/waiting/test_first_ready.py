@@ -87,7 +87,7 @@ def test_two_halves_come_back_in_turn_and_whole(quick_transport):
         for half in halves:
             pool.send_reset(half)
         for turn in range(200):
-            batch = pool.recv(4, 4)
+            batch = pool.recv(env_ids=halves[turn % 2])
             assert batch.env_ids.tolist() == halves[turn % 2]
             pool.send(noop(), batch.env_ids)
 
@@ -133,6 +133,8 @@ def test_calls_out_of_order_change_nothing(quick_transport):
                 again(noop(2), [2, 3])
         with pytest.raises(ValueError, match="more than the 2 in flight"):
             pool.recv(3)
+        with pytest.raises(NoAsyncCallError, match="no one send"):
+            pool.recv(env_ids=[1])
         pool.recv()
         assert pool.observe()[:, T].tolist() == [0, 1, 1, 0]
 

@@ -97,28 +97,14 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
     def reset(
         self, *, seed: Seed = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        self.reset_async(seed, options)
-        return self.reset_wait()
+        return self._reset_result(self._start_reset(self.pool.reset, seed, options))
 
     def reset_async(self, seed: Seed = None, options: dict[str, Any] | None = None) -> None:
-        self._begin("reset")
-        env_ids = None
-        if options is not None and "reset_mask" in options:
-            options = dict(options)
-            env_ids = self._masked_ids(options.pop("reset_mask"))
-            if np.ndim(seed):  # type: ignore[arg-type]
-                seeds: list[int | None] = list(seed)  # type: ignore[arg-type]
-                if len(seeds) != self.num_envs:
-                    raise ValueError(f"{len(seeds)} seeds for {self.num_envs} environments")
-                seed = [seeds[env_id] for env_id in env_ids]
-        self.pool.send_reset(env_ids, seed=seed, options=options)
+        self._start_reset(self.pool.send_reset, seed, options)
         self._pending = "reset"
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        batch: Batch = self._finish("reset", self._receive, timeout)
-        if len(batch) == self.num_envs:
-            return batch.obs, batch.infos
-        return self.pool.observe(), spread(batch.infos, batch.env_ids, self.num_envs)
+        return self._reset_result(self._finish("reset", self._receive, timeout))
 
     def step(self, actions: Any) -> _Step:
         if self._pending:
@@ -136,8 +122,8 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         return batch.obs, batch.rewards, batch.terminated, batch.truncated, batch.infos
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        self.call_async(name, *args, **kwargs)
-        return self.call_wait()
+        self._begin("call")
+        return self.pool.call(name, args, kwargs)
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         self._begin("call")
@@ -200,6 +186,24 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
             raise
         self._pending, self._overdue = None, False
         return result
+
+    def _start_reset(self, reset: Callable[..., Any], seed: Seed, options: Any) -> Any:
+        self._begin("reset")
+        env_ids = None
+        if options is not None and "reset_mask" in options:
+            options = dict(options)
+            env_ids = self._masked_ids(options.pop("reset_mask"))
+            if np.ndim(seed):  # type: ignore[arg-type]
+                seeds: list[int | None] = list(seed)  # type: ignore[arg-type]
+                if len(seeds) != self.num_envs:
+                    raise ValueError(f"{len(seeds)} seeds for {self.num_envs} environments")
+                seed = [seeds[env_id] for env_id in env_ids]
+        return reset(env_ids, seed=seed, options=options)
+
+    def _reset_result(self, batch: Batch) -> tuple[Any, dict[str, Any]]:
+        if len(batch) == self.num_envs:
+            return batch.obs, batch.infos
+        return self.pool.observe(), spread(batch.infos, batch.env_ids, self.num_envs)
 
     def _receive(self, timeout: float | None) -> Batch:
         return self.pool.recv(timeout=timeout)

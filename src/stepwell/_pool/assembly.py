@@ -37,6 +37,8 @@ def new_crew(num_envs: int, options: PoolOptions) -> Crew:
         options["recycle_after"],
         seeds_by_episode=options["seeding"] == "episode",
         prefetch=options["prefetch"],
+        record_episodes=options["record_episodes"],
+        discount=options["discount"],
     )
     workers = options["workers"]
     if workers == 0:

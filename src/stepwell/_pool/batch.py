@@ -53,6 +53,12 @@ class Batch:
         return f"Batch(env_ids={self.env_ids})"
 
     @property
+    def ended(self) -> NDArray[np.bool_]:
+        """Where the episode ended, in either way."""
+        ended: NDArray[np.bool_] = self.terminated | self.truncated
+        return ended
+
+    @property
     def valid(self) -> NDArray[np.bool_]:
         """False where a row is no real transition: a reset, a next-step filler or a failure."""
         if self._valid is None:

@@ -13,6 +13,7 @@ from stepwell._pool.selection import Layout, Selection
 from stepwell._schema.table import Schema, Table
 from stepwell._shard.messages import Description, Failure, Request, Rules, ShardSpec
 from stepwell._shard.progress import BACKED_UP
+from stepwell._supervisor.deadlines import Stage
 from stepwell._transport import losses
 from stepwell._transport.base import Transport
 
@@ -142,6 +143,8 @@ class Crew:
         if unanswered and line.worker.progress.words[BACKED_UP] == line.answered:
             self.ledger.table.roll_back(unanswered[0].share.env_ids)
         line.worker.dismiss(0)
+        if failure.stage is Stage.RESET and self._attachment:
+            self.ledger.table.episodes[failure.env_id] += 1  # That seed is not tried again.
 
         streak = self._count_against(index, failure.env_id)
         survived = self.rules.restart_policy.survives(streak)

@@ -13,7 +13,7 @@ from stepwell._schema import packed_infos
 from stepwell._shard.messages import Extras
 
 
-@dataclass
+@dataclass(eq=False)
 class _Flight:
     selection: Selection
     tickets: list[Ticket]
@@ -54,20 +54,36 @@ class Flights:
         """Tickets that cover the selection. Their shares' positions are rows of its batch."""
         least, most = self._bounds(min_envs, max_envs)
         oldest = self._flights[0]
+        whole = oldest.intact and least == most == len(oldest.selection.env_ids)
+        if whole and len(self._flights) == 1:
+            return self.land_one(oldest.selection, timeout)
         try:
-            whole = oldest.intact and least == most == len(oldest.selection.env_ids)
-            if whole and len(self._flights) == 1:
-                self._crew.wait(oldest.tickets, timeout)
-            else:
-                self._crew.wait_until(lambda: self._ready() >= least, timeout)
+            self._crew.wait_until(lambda: self._ready() >= least, timeout)
         finally:
-            self._raise_failure()
+            self._raise_failure(self._flights)
         if whole and all([ticket.done for ticket in oldest.tickets]):
-            for env_id in oldest.selection.env_ids:
-                del self.of_env[env_id]
-            del self._flights[0]
-            return oldest.selection, oldest.tickets
+            return self.land_one(oldest.selection, timeout)
         return self._gather(most)
+
+    def land_one(
+        self, selection: Selection, timeout: float | None
+    ) -> tuple[Selection, list[Ticket]]:
+        flight = self.of_env.get(selection.env_ids[0])
+        if not (flight and flight.intact and flight.selection.env_ids == selection.env_ids):
+            named = name_environments(selection.env_ids)
+            raise NoAsyncCallError(f"no one send that is in flight was given {named}", "recv")
+        try:
+            self._crew.wait(flight.tickets, timeout)
+        except Exception:
+            self._raise_failure([flight])
+            raise
+        if len(self._flights) == 1:
+            self.of_env.clear()
+        else:
+            for env_id in selection.env_ids:
+                del self.of_env[env_id]
+        self._flights.remove(flight)
+        return flight.selection, flight.tickets
 
     def _bounds(self, min_envs: int | None, max_envs: int | None) -> tuple[int, int]:
         count = len(self.of_env)
@@ -99,9 +115,9 @@ class Flights:
                     count += len(rows)
         return count
 
-    def _raise_failure(self) -> None:
+    def _raise_failure(self, flights: list[_Flight]) -> None:
         """Only the environments that the error spoiled leave the air."""
-        tickets = [(flight, ticket) for flight in self._flights for ticket in flight.tickets]
+        tickets = [(flight, ticket) for flight in flights for ticket in flight.tickets]
         if errors := [ticket.error for _, ticket in tickets if ticket.error]:
             for flight, ticket in tickets:
                 if ticket.error is errors[0]:

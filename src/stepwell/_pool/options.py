@@ -61,6 +61,12 @@ def _seconds(value: Any) -> float | None:
     return float(value)
 
 
+def _fraction(value: Any) -> float:
+    if not (isinstance(value, Real) and 0 <= float(value) <= 1):
+        raise ValueError("a number from 0 to 1")
+    return float(value)
+
+
 def _autoreset_mode(value: Any) -> AutoresetMode:
     names = _one_of(*[mode.value for mode in AutoresetMode])
     return value if isinstance(value, AutoresetMode) else AutoresetMode(names(value))
@@ -101,6 +107,8 @@ class PoolOptions(TypedDict, total=False):
     ]
     reset_options: Annotated[ResetOptions, _Option(None, _reset_options)]
     prefetch: Annotated[int, _Option(0, _whole(0))]
+    record_episodes: Annotated[bool, _Option(False, _flag)]
+    discount: Annotated[float, _Option(1.0, _fraction)]
     on_failure: Annotated[OnFailure, _Option("raise", _one_of(*get_args(OnFailure)))]
     max_restarts: Annotated[int, _Option(3, _whole(0))]
     step_timeout: Annotated[float | None, _Option(None, _seconds)]

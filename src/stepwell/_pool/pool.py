@@ -5,6 +5,7 @@ from multiprocessing.util import Finalize
 from types import TracebackType
 from typing import Any, Self, Unpack
 
+from gymnasium import Space
 from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 
@@ -56,7 +57,6 @@ class Pool:
 
     Attributes:
         worker_of: The index of the worker that holds each environment.
-        observation_space: That of a batch of all environments, as is `action_space`.
         reward_space: That of one environment, or `None` without `vector_rewards`.
         metadata: That of environment 0, as are `render_mode` and `spec`.
     """
@@ -75,7 +75,7 @@ class Pool:
         self.closed = False
         try:
             descriptions = crew.build(factories)
-            spaces = agree_on_spaces(descriptions, options)
+            self._spaces = spaces = agree_on_spaces(descriptions, options)
             self._table = crew.attach(
                 Schema(
                     len(factories),
@@ -84,6 +84,7 @@ class Pool:
                     spaces.reward,
                     with_backup=crew.rules.restart_policy.restarts,
                     with_finals=crew.rules.autoreset_mode is AutoresetMode.SAME_STEP,
+                    with_totals=options["record_episodes"],
                 )
             )
         except BaseException:
@@ -104,14 +105,22 @@ class Pool:
         self.autoreset_mode = crew.rules.autoreset_mode
         self.single_observation_space = spaces.single_observation
         self.single_action_space = spaces.single_action
-        self.observation_space = spaces.observation
-        self.action_space = spaces.action
         self.reward_space = spaces.reward
         self.metadata = descriptions[0].metadata
         self.render_mode = descriptions[0].render_mode
         self.spec = descriptions[0].spec
         if options["reset_options"] is not None:
             self.set_reset_options(options["reset_options"])
+
+    @property
+    def observation_space(self) -> Space[Any]:
+        """That of a batch of all environments."""
+        return self._spaces.observation
+
+    @property
+    def action_space(self) -> Space[Any]:
+        """That of a batch of all environments."""
+        return self._spaces.action
 
     def reset(
         self, env_ids: EnvIds = None, *, seed: Seed = None, options: ResetOptions = None
@@ -129,14 +138,16 @@ class Pool:
 
     def step(self, actions: Any, env_ids: EnvIds = None) -> Batch:
         """Steps these environments and waits for them, whatever else is in flight."""
-        ordinary = env_ids is None and not (self._need_reset or self._flights.of_env or self.closed)
-        if ordinary and (tickets := self._lock_step.start(actions)):
+        if env_ids is None and (tickets := self._start_lock_step(actions)):
             return self._finish(self._layout.everyone, tickets)
         selection = self._select(env_ids)
         return self._run(selection, self._requests.step(selection, actions))
 
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """Starts a step, whose results come from `recv`. The actions are copied at once."""
+        if env_ids is None and (tickets := self._start_lock_step(actions)):
+            self._flights.add(self._layout.everyone, tickets)
+            return
         selection = self._select(env_ids)
         self._send(selection, self._requests.step(selection, actions))
 
@@ -148,7 +159,12 @@ class Pool:
         self._send(selection, self._requests.reset(selection, seed, options))
 
     def recv(
-        self, min_envs: int | None = None, max_envs: int | None = None, timeout: float | None = None
+        self,
+        min_envs: int | None = None,
+        max_envs: int | None = None,
+        timeout: float | None = None,
+        *,
+        env_ids: EnvIds = None,
     ) -> Batch:
         """Takes the results that are ready, those sent earliest first.
 
@@ -156,9 +172,14 @@ class Pool:
             min_envs: How many to wait for. By default all in flight, or `max_envs` if fewer.
             max_envs: How many to take at most. The rest stay in flight.
             timeout: Seconds to wait before raising `TimeoutError`, which loses nothing.
+            env_ids: In place of the two counts: wait for just these, which one `send` was given.
         """
         self._check_open()
-        return self._batch(*self._flights.land(min_envs, max_envs, timeout))
+        if env_ids is None:
+            return self._batch(*self._flights.land(min_envs, max_envs, timeout))
+        if min_envs is not None or max_envs is not None:
+            raise ValueError("give recv either env_ids, or min_envs and max_envs")
+        return self._batch(*self._flights.land_one(self._layout.select(env_ids), timeout))
 
     @property
     def in_flight(self) -> tuple[int, ...]:
@@ -210,6 +231,10 @@ class Pool:
         Only the latest call is kept among those that differ in their last argument alone.
         """
         return self._ask(env_ids, self._requests.broadcast, name, args, kwargs).result()
+
+    def map(self, function: Callable[[Any], Any], *, env_ids: EnvIds = None) -> tuple[Any, ...]:
+        """Runs `function(env)` on the live instances, in their processes."""
+        return self._ask(env_ids, self._requests.map, function).result()
 
     def get_attr(self, name: str, *, env_ids: EnvIds = None) -> tuple[Any, ...]:
         """Reads an attribute, through any wrappers. Never calls it."""
@@ -278,6 +303,11 @@ class Pool:
         if self._flights.of_env:
             self._flights.check_free(selection.env_ids)
         return selection
+
+    def _start_lock_step(self, actions: Any) -> list[Ticket] | None:
+        if self._need_reset or self._flights.of_env or self.closed:
+            return None
+        return self._lock_step.start(actions)
 
     def _run(self, selection: Selection, tickets: list[Ticket]) -> Batch:
         self._crew.submit(tickets)

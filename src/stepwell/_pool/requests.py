@@ -57,6 +57,9 @@ class Requests:
     ) -> list[Ticket]:
         return self._alike(selection, "call", name, self._arguments(name, args, kwargs))
 
+    def map(self, selection: Selection, function: Callable[[Any], Any]) -> list[Ticket]:
+        return self._alike(selection, "map", self._wrap(function))
+
     def get_attr(self, selection: Selection, name: str) -> list[Ticket]:
         return self._alike(selection, "get_attr", name)
 

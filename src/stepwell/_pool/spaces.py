@@ -1,6 +1,7 @@
 """Checks that a pool's environments can share a batch, and finds the batch's spaces."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from gymnasium import Space
@@ -11,18 +12,33 @@ from stepwell._pool.options import PoolOptions
 from stepwell._shard.messages import Description
 
 
-@dataclass(frozen=True)
+@dataclass
 class Spaces:
+    """Those of a batch are made on first use, since they can be several times its size."""
+
     single_observation: Space[Any]
-    observation: Space[Any]
     single_action: Space[Any]
-    action: Space[Any]
     reward: Space[Any] | None
     """One environment's, if rewards are vectors."""
+    descriptions: list[Description]
+    observation_mode: Any
+
+    @cached_property
+    def observation(self) -> Space[Any]:
+        if isinstance(self.observation_mode, tuple):
+            given: Space[Any] = self.observation_mode[0]
+            return given
+        if self.observation_mode == "same":
+            return batch_space(self.single_observation, len(self.descriptions))
+        return batch_differing_spaces([each.observation_space for each in self.descriptions])
+
+    @cached_property
+    def action(self) -> Space[Any]:
+        return batch_space(self.single_action, len(self.descriptions))
 
 
 def agree_on_spaces(descriptions: list[Description], options: PoolOptions) -> Spaces:
-    first, mode, count = descriptions[0], options["observation_mode"], len(descriptions)
+    first, mode = descriptions[0], options["observation_mode"]
     single = mode[1] if isinstance(mode, tuple) else first.observation_space
     for env_id, description in enumerate(descriptions):
         if env_id and description is descriptions[env_id - 1]:
@@ -38,16 +54,8 @@ def agree_on_spaces(descriptions: list[Description], options: PoolOptions) -> Sp
         if options["vector_rewards"]:
             _check_reward_space(env_id, description.reward_space, first.reward_space)
 
-    if isinstance(mode, tuple):
-        batched = mode[0]
-    elif mode == "same":
-        batched = batch_space(single, count)
-    else:
-        batched = batch_differing_spaces([each.observation_space for each in descriptions])
     reward = first.reward_space if options["vector_rewards"] else None
-    return Spaces(
-        single, batched, first.action_space, batch_space(first.action_space, count), reward
-    )
+    return Spaces(single, first.action_space, reward, descriptions, mode)
 
 
 def _check_reward_space(env_id: int, space: Space[Any] | None, first: Space[Any] | None) -> None:

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from stepwell._schema.snapshot import snapshot
 
 Rows: TypeAlias = slice | list[int]
+RowType: TypeAlias = tuple[tuple[int, ...], np.dtype[Any]]
+"""The shape and dtype of one environment's value."""
 
 
 class MisfitError(Exception):

@@ -9,14 +9,16 @@ import numpy as np
 from gymnasium import Space
 from numpy.typing import NDArray
 
-from stepwell._schema.columns import ArrayColumn, Rows, ScalarRewardColumn, copier
+from stepwell._schema.columns import ArrayColumn, Rows, RowType, ScalarRewardColumn, copier
+from stepwell._schema.episode_totals import EpisodeTotals
 from stepwell._schema.finals import FinalColumn
 from stepwell._schema.observations import Observations
 from stepwell._schema.tree import Tree
 
 _CACHE_LINE = 64
 
-_RowType = tuple[tuple[int, ...], np.dtype[Any]]
+_COUNTER: RowType = (), np.dtype(np.int64)
+_FLAG: RowType = (), np.dtype(np.bool_)
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,10 @@ class Schema:
     """`None` for scalar rewards."""
     with_backup: bool
     with_finals: bool
+    with_totals: bool
 
     @property
-    def final_type(self) -> _RowType | None:
+    def final_type(self) -> RowType | None:
         """That of final observations, if the table keeps them."""
         leaf = Tree(self.observation_space).leaves[0]
         if not self.with_finals or leaf.path or leaf.shape is None or len(leaf.shape) != 1:
@@ -41,23 +44,33 @@ class Schema:
 
     @property
     def nbytes(self) -> int:
-        return sum(map(self.padded_size, self.row_types()))
+        return sum(map(self.padded_size, self.row_types().values()))
 
-    def row_types(self) -> list[_RowType]:
-        counter: _RowType = ((), np.dtype(np.int64))
-        flag: _RowType = ((), np.dtype(np.bool_))
-        reward: _RowType = ((), np.dtype(np.float64))
-        if self.reward_space is not None:
-            reward = (self.reward_space.shape or (), np.dtype(self.reward_space.dtype))
-        state = [flag, flag] + [
-            (leaf.shape, np.dtype(leaf.space.dtype))
-            for leaf in Tree(self.observation_space).leaves
-            if leaf.shape is not None
-        ]
-        final = [flag, self.final_type or ((0,), flag[1])]
-        return [counter, counter, reward, *final, *state * (2 if self.with_backup else 1)]
+    def row_types(self) -> dict[str, RowType]:
+        state = self.state_types()
+        backups = {f"backup of {name}": state[name] for name in state if self.with_backup}
+        results = {"reward": self._reward_type, "has_final": _FLAG, "failure_streak": _COUNTER}
+        if self.final_type:
+            results["final"] = self.final_type
+        return results | state | backups
 
-    def padded_size(self, row_type: _RowType) -> int:
+    def state_types(self) -> dict[str, RowType]:
+        """Of the columns that carry over from one request to the next, and so have backups."""
+        types = {"terminated": _FLAG, "truncated": _FLAG, "episode": _COUNTER}
+        for index, leaf in enumerate(Tree(self.observation_space).leaves):
+            if leaf.shape is not None:
+                types[f"observation {index}"] = leaf.shape, np.dtype(leaf.space.dtype)
+        if self.with_totals:
+            types |= EpisodeTotals.row_types(self._reward_type[0])
+        return types
+
+    @property
+    def _reward_type(self) -> RowType:
+        if self.reward_space is None:
+            return (), np.dtype(np.float64)
+        return self.reward_space.shape or (), np.dtype(self.reward_space.dtype)
+
+    def padded_size(self, row_type: RowType) -> int:
         shape, dtype = row_type
         size = self.num_envs * math.prod(shape) * dtype.itemsize
         return -(-size // _CACHE_LINE) * _CACHE_LINE
@@ -72,21 +85,27 @@ class Table:
     """
 
     def __init__(self, schema: Schema, buffer: memoryview, block: range) -> None:
-        arrays: list[NDArray[Any]] = []
+        arrays: dict[str, NDArray[Any]] = {}
         offset = 0
-        for shape, dtype in schema.row_types():
+        for name, (shape, dtype) in schema.row_types().items():
             whole: NDArray[Any] = np.ndarray((schema.num_envs, *shape), dtype, buffer, offset)
-            arrays.append(whole[block.start : block.stop])
+            arrays[name] = whole[block.start : block.stop]
             offset += schema.padded_size((shape, dtype))
-
-        self.episodes, self.failure_streaks, rewards, self.has_final, final, *state = arrays
-        self.finals = FinalColumn(final, self.has_final) if schema.final_type else None
-        live = state[: len(state) // 2] if schema.with_backup else state
-        self._backups = list(zip(live, state[len(live) :], strict=False))
+        self.columns = {name: arrays[name] for name in arrays if not name.startswith("backup")}
+        self._backups = [
+            (arrays[name], arrays[f"backup of {name}"])
+            for name in schema.state_types()
+            if schema.with_backup
+        ]
         self._backup_bytes = [
             [array.reshape(-1).view(np.uint8).data for array in pair] for pair in self._backups
         ]
-        self.terminated, self.truncated, *leaves = live
+
+        self.episodes, self.failure_streaks = arrays["episode"], arrays["failure_streak"]
+        self.terminated, self.truncated = arrays["terminated"], arrays["truncated"]
+        self.has_final, rewards = arrays["has_final"], arrays["reward"]
+        self.finals = FinalColumn(arrays["final"], self.has_final) if schema.final_type else None
+        leaves = [array for name, array in arrays.items() if name.startswith("observation")]
         self.observations = Observations(Tree(schema.observation_space), leaves, len(block))
         scalar = schema.reward_space is None
         self.rewards = (ScalarRewardColumn if scalar else ArrayColumn)(rewards, "reward")
@@ -100,7 +119,7 @@ class Table:
         return [observations, *[copier(array, where) for array in arrays], endings]
 
     def back_up(self, rows: list[int] | None) -> None:
-        """Saves observations and flags, in case the writer dies halfway through new ones."""
+        """Saves the state of these rows, in case the writer dies halfway through a new one."""
         if rows is None:
             for live_bytes, backup_bytes in self._backup_bytes:
                 backup_bytes[:] = live_bytes

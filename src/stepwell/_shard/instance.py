@@ -6,6 +6,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from stepwell._shard.attributes import get_attribute, set_attribute
 from stepwell._shard.global_generators import GlobalGenerators
 from stepwell._shard.messages import Description, Loose, Parcel
 from stepwell._shard.settings import Setting
@@ -20,6 +21,8 @@ class Instance(Protocol):
     def reset(self, seed: int | None, options: Parcel | None) -> tuple[Any, Any]: ...
 
     def call(self, name: str, arguments: Parcel) -> Any: ...
+
+    def run(self, function: Parcel) -> Any: ...
 
     def get_attr(self, name: str) -> Any: ...
 
@@ -122,13 +125,16 @@ class LocalInstance:
         args, kwargs = arguments.open()
         return attribute(*args, **kwargs)
 
+    def run(self, function: Parcel) -> Any:
+        return function.open()(self._env)
+
     def get_attr(self, name: str) -> Any:
-        return self._env.get_wrapper_attr(name)
+        return get_attribute(self._env, name)
 
     def apply(self, setting: Setting) -> Any:
         if setting.method == "call":
             return self.call(setting.name, setting.payload)
-        self._env.set_wrapper_attr(setting.name, setting.payload.open())
+        set_attribute(self._env, setting.name, setting.payload.open())
         return None
 
     def close(self) -> None:

@@ -39,6 +39,8 @@ class Rules:
     recycle_after: int | None
     seeds_by_episode: bool
     prefetch: int
+    record_episodes: bool
+    discount: float
 
     def isolates(self, block: range) -> bool:
         """Whether a worker gives each instance of this block a further process."""

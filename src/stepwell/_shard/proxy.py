@@ -57,6 +57,9 @@ class Proxy:
     def call(self, name: str, arguments: Parcel) -> Any:
         return self._ask(("call", name, arguments))
 
+    def run(self, function: Parcel) -> Any:
+        return self._ask(("run", function))
+
     def get_attr(self, name: str) -> Any:
         return self._ask(("get_attr", name))
 

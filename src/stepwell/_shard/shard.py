@@ -131,6 +131,9 @@ class Shard:
         stage = Stage.RENDER if name == "render" else Stage.CALL
         return self._ask(subset, stage, lambda instance: instance.call(name, arguments))
 
+    def map(self, subset: list[int] | None, function: Parcel) -> list[Any]:
+        return self._ask(subset, Stage.CALL, lambda instance: instance.run(function))
+
     def get_attr(self, subset: list[int] | None, name: str) -> list[Any]:
         return self._ask(subset, Stage.CALL, lambda instance: instance.get_attr(name))
 

@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 from stepwell._schema import finals, packed_infos
 from stepwell._schema.actions import ActionCodec, PackedActions
 from stepwell._schema.columns import MisfitError
+from stepwell._schema.episode_totals import EpisodeTotals
 from stepwell._schema.snapshot import snapshot
 from stepwell._schema.table import Table
 from stepwell._shard.messages import Event, Extras, Failure, Parcel, Rules
@@ -63,11 +64,15 @@ class Stepper:
             [row.data for row in table.finals.array] if table.finals else []
         )
         self._flagged = set(self._all_rows)
+        self._totals = (
+            EpisodeTotals(table.columns, rules.discount) if rules.record_episodes else None
+        )
 
         # What the current request has to report, by row.
         self._infos: dict[int, Any] = {}
         self._invalid: list[int] = []
         self._finals: dict[int, tuple[Any, Any]] = {}
+        self._begun: list[int] = []
 
     def step(self, subset: list[int] | None, actions: PackedActions) -> Extras | None:
         rows = self._prepare(subset)
@@ -175,6 +180,8 @@ class Stepper:
             else:
                 self._suspects.discard(row)
                 self._steps[row] = instance.step
+                if self._totals:
+                    self._begun.append(row)
                 return observation, info
 
     def _step_failed(self, row: int, error: Exception) -> _Transition:
@@ -227,9 +234,20 @@ class Stepper:
             error = ValueError(f"environment {env_id}: its {misfit}")
             self._events.append(Failure(env_id, None, error))
 
+    def _keep_totals(self, totals: EpisodeTotals, rows: Sequence[int]) -> None:
+        where = rows if isinstance(rows, list) else slice(None)
+        totals.add(where, self._table.rewards.array[where], self._invalid)
+        for row in self._flagged.intersection(rows) if isinstance(rows, list) else self._flagged:
+            if summary := totals.finish(row):
+                self._infos[row] = {**(self._infos.get(row) or {}), "episode": summary}
+        while self._begun:
+            totals.begin(self._begun.pop())
+
     def _report(self, rows: Sequence[int]) -> Extras | None:
         self._progress.words[ACTIVITY] = IDLE
         infos, invalid, ended = self._infos, self._invalid, self._finals
+        if self._totals:
+            self._keep_totals(self._totals, rows)
         if self._unreported:
             for row in self._unreported.keys() & rows:
                 infos[row] = {**(infos.get(row) or {}), "env_failure": self._unreported.pop(row)}

@@ -255,8 +255,9 @@ class RingMedium:
 
 def _reserve(descriptor: int, nbytes: int) -> None:
     """Commits the memory now. Left to the first write, a shortage would be a SIGBUS."""
+    available = psutil.virtual_memory().available
     try:
-        if nbytes > psutil.virtual_memory().available:
+        if nbytes > available:
             raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
         os.posix_fallocate(descriptor, 0, nbytes)
     except OSError as error:

@@ -1,0 +1,156 @@
+"""Recognises a batched simulator by what it offers, and gives it same-step autoreset."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from numpy.typing import NDArray
+
+import stepwell
+from stepwell._adapters.batched.spaces import to_gymnasium
+from stepwell._adapters.batched.values import map_leaves, plain, take, to_numpy
+
+FINAL_OBS_KEYS = ("final_obs", "final_observation")
+
+_REQUIRED = ("num_envs", "single_observation_space", "single_action_space", "reset", "step")
+
+
+class Step(NamedTuple):
+    """NumPy copies, apart from `extras`."""
+
+    obs: Any
+    rewards: NDArray[Any]
+    terminated: NDArray[np.bool_]
+    dones: NDArray[np.bool_]
+    ended: NDArray[np.intp]
+    final_obs: Any
+    """A row for each of `ended`; `None` if the simulator has lost them."""
+    extras: Mapping[str, Any]
+    reset_extras: Mapping[str, Any]
+
+
+class Simulator:
+    def __init__(self, env: Any, obs_group: str | None) -> None:
+        self.env = env
+        self.core = getattr(env, "unwrapped", env)
+        if missing := [name for name in _REQUIRED if self.find(name) is None]:
+            raise ValueError(
+                f"{env!r} is no batched simulator: it lacks {', '.join(missing)}. "
+                "For ordinary environments, use stepwell.sb3.SubprocVecEnv"
+            )
+        self.num_envs = int(self.find("num_envs"))
+        self.is_vector_env = isinstance(env, VectorEnv)
+        self.action_space = to_gymnasium(self.find("single_action_space"))
+        whole = to_gymnasium(self.find("single_observation_space"))
+        self._group = self._choose_group(whole, obs_group)
+        self.observation_space = self._pick(whole)
+        self._device = self.find("device")
+        self._changed_settings: dict[str, Any] = {}
+        self._reset_rows = self._choose_reset()
+
+    def find(self, name: str) -> Any:
+        found = getattr(self.env, name, None)
+        return getattr(self.core, name, None) if found is None else found
+
+    def reset(self, **arguments: Any) -> tuple[Any, Mapping[str, Any]]:
+        obs, extras = self.env.reset(**arguments)
+        return to_numpy(self._pick(obs)), extras
+
+    def step(self, actions: NDArray[Any]) -> Step:
+        obs, rewards, terminated, truncated, extras = self.env.step(self._on_device(actions))
+        obs, rewards = to_numpy(self._pick(obs)), to_numpy(rewards)
+        terminated = to_numpy(terminated).astype(bool, copy=False)
+        dones = terminated | to_numpy(truncated).astype(bool, copy=False)
+        ended, final_obs, reset_extras = np.flatnonzero(dones), None, extras
+        if len(ended) and self._reset_rows:
+            final_obs, extras = take(obs, ended), plain(extras)
+            fresh, reset_extras = self._reset_rows(dones.copy())
+            map_leaves(lambda a, b: a.__setitem__(ended, b), obs, take(self._pick(fresh), ended))
+        elif len(ended):
+            final_obs = self._reported_final_obs(extras, ended)
+        return Step(obs, rewards, terminated, dones, ended, final_obs, extras, reset_extras)
+
+    def close(self) -> None:
+        for name, value in self._changed_settings.items():
+            setattr(self.core.cfg, name, value)
+        if close := self.find("close"):
+            close()
+
+    def _choose_group(self, space: gymnasium.Space[Any], group: str | None) -> str | None:
+        groups = list(space.keys()) if isinstance(space, gymnasium.spaces.Dict) else []
+        if group is None or group in groups:
+            return group
+        if group == "policy" and (self.is_vector_env or not groups):
+            return None
+        raise ValueError(
+            f"there is no observation group {group!r}; pass obs_group as one of {groups}, "
+            "or as None for the whole observation"
+        )
+
+    def _pick(self, value: Any) -> Any:
+        return value if self._group is None else value[self._group]
+
+    def _on_device(self, array: NDArray[Any]) -> Any:
+        return array if self._device is None else torch.as_tensor(array, device=self._device)
+
+    def _reported_final_obs(self, extras: Mapping[str, Any], ended: NDArray[np.intp]) -> Any:
+        final = next((extras[key] for key in FINAL_OBS_KEYS if key in extras), None)
+        if isinstance(final, np.ndarray) and final.dtype == object:
+            each = [to_numpy(self._pick(final[row])) for row in ended]
+            return map_leaves(lambda *leaves: np.stack(leaves), *each)
+        return None if final is None else take(self._pick(final), ended)
+
+    def _choose_reset(self) -> Callable[[NDArray[np.bool_]], Any] | None:
+        """How to reset finished rows, unless the simulator does so within its step."""
+        metadata = self.find("metadata") or {}
+        # The attribute comes first, as Gymnasium's vector envs share one `metadata` per class.
+        mode = self.find("autoreset_mode") or metadata.get("autoreset_mode")
+        if mode is None:
+            mode = AutoresetMode.NEXT_STEP if self.is_vector_env else AutoresetMode.SAME_STEP
+        settings = getattr(self.core, "cfg", None)
+        if hasattr(settings, "compute_final_obs"):  # Isaac Lab.
+            self._change_setting("compute_final_obs", True)
+            return None
+        if hasattr(settings, "auto_reset") and _takes(self.env.reset, "env_ids"):  # mjlab.
+            self._change_setting("auto_reset", False)
+            return lambda mask: self.env.reset(env_ids=self._on_device(np.flatnonzero(mask)))
+        if AutoresetMode(mode) is AutoresetMode.SAME_STEP:
+            return None
+        if obstacle := self._obstacle_to_masked_resets():
+            raise ValueError(
+                f"SB3 needs same-step autoreset, and {self.env!r} has {AutoresetMode(mode).value}. "
+                f"It can't be converted by means of reset_mask, because {obstacle}"
+            )
+        return self._masked_reset
+
+    def _change_setting(self, name: str, value: Any) -> None:
+        self._changed_settings[name] = getattr(self.core.cfg, name)
+        setattr(self.core.cfg, name, value)
+
+    def _masked_reset(self, mask: NDArray[np.bool_]) -> Any:
+        return self.env.reset(options={"reset_mask": mask})
+
+    def _obstacle_to_masked_resets(self) -> str | None:
+        if isinstance(self.core, AsyncVectorEnv) and not self.core.shared_memory:
+            return "with shared_memory=False a reset leaves the automatic one pending"
+        if isinstance(self.env, SyncVectorEnv | AsyncVectorEnv | stepwell.AsyncVectorEnv):
+            return None
+        # Nothing declares support, and an environment without it ignores the option. So try.
+        self.env.reset()
+        actions = np.stack([self.action_space.sample() for _ in range(self.num_envs)])
+        before = to_numpy(self._pick(self.env.step(self._on_device(actions))[0]))
+        try:
+            after = to_numpy(self._pick(self._masked_reset(np.arange(self.num_envs) == 0)[0]))
+        except Exception as error:
+            return f"a masked reset raises {error!r}"
+        same: list[bool] = []
+        map_leaves(lambda a, b: same.append(np.array_equal(a[1:], b[1:])), before, after)
+        return None if all(same) else "a masked reset changes the other environments' rows"
+
+
+def _takes(function: Callable[..., Any], parameter: str) -> bool:
+    return parameter in inspect.signature(function).parameters

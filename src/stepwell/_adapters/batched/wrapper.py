@@ -1,0 +1,194 @@
+"""A drop-in replacement for Isaac Lab's `Sb3VecEnvWrapper`, for any batched simulator."""
+
+import operator
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
+
+from stepwell._adapters.batched.simulator import FINAL_OBS_KEYS, Simulator, Step
+from stepwell._adapters.batched.spaces import ObservationFormat, bounded
+from stepwell._adapters.batched.values import has_rows, map_leaves, plain, take
+from stepwell._adapters.sb3_subproc import ClosingVecEnv
+from stepwell._schema.episode_totals import EpisodeTotals
+
+_NOT_FOR_INFOS = ("log", "final_info", "episode", *FINAL_OBS_KEYS)
+
+
+class Sb3VecEnvWrapper(ClosingVecEnv):
+    """Presents a simulator that is already batched to SB3. It must be the outermost wrapper.
+
+    Where a setting makes the simulator give each episode's true last observation, as in Isaac
+    Lab and mjlab, it is changed until `close`.
+
+    Args:
+        env: Anything with `num_envs`, `single_observation_space`, `single_action_space`, `reset`
+            and `step`. If it has a `device`, its actions are tensors there.
+        fast_variant: Leaves the infos of running episodes empty. Otherwise each info has its row
+            of the extras, and `extras["log"]` is added to `info["episode"]`.
+        action_bounds: What SB3 is told in place of infinite bounds.
+        obs_group: The group that SB3 observes, or `None` for the whole observation.
+    """
+
+    __module__ = "stepwell.sb3"
+
+    def __init__(
+        self,
+        env: Any,
+        fast_variant: bool = True,
+        action_bounds: tuple[float, float] = (-1.0, 1.0),
+        *,
+        obs_group: str | None = "policy",
+    ) -> None:
+        self.env = env
+        self.fast_variant = fast_variant
+        self._simulator = simulator = Simulator(env, obs_group)
+        self._format = ObservationFormat(simulator.observation_space, not simulator.is_vector_env)
+        self._totals = EpisodeTotals.of_scalars(simulator.num_envs)
+        self._actions: np.ndarray[Any, Any] | None = None
+        self._warned = False
+        action_space = bounded(simulator.action_space, action_bounds)
+        super().__init__(simulator.num_envs, self._format.space, action_space)
+
+    @property
+    def unwrapped(self) -> Any:
+        """The simulator, as in Isaac Lab."""
+        return self._simulator.core
+
+    def get_episode_rewards(self) -> list[float]:
+        """The return so far of each running episode."""
+        rewards: list[float] = self._totals.returns.tolist()
+        return rewards
+
+    def get_episode_lengths(self) -> list[int]:
+        """The steps so far of each running episode."""
+        lengths: list[int] = self._totals.lengths.tolist()
+        return lengths
+
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        """Seeds the next `reset`, and the simulator at once if it has a `seed` method."""
+        super().seed(seed)
+        first = self._seeds[0]
+        if self._simulator.is_vector_env:
+            return self._seeds
+        if seed_now := self._simulator.find("seed"):
+            seed_now(first)
+        return [first] * self.num_envs
+
+    def reset(self) -> Any:
+        if any(options != self._options[0] for options in self._options):
+            raise ValueError("a batched simulator takes one set of options for all environments")
+        given = {"seed": self._seeds[0], "options": self._options[0] or None}
+        obs, extras = self._simulator.reset(**{k: v for k, v in given.items() if v is not None})
+        self._reset_seeds()
+        self._reset_options()
+        self._totals.begin(slice(None))
+        self.reset_infos = self._split(extras)
+        return self._format(obs)
+
+    def step_async(self, actions: Any) -> None:
+        array = np.array(plain(actions), self.action_space.dtype)
+        if array.shape != (expected := (self.num_envs, *(self.action_space.shape or ()))):
+            raise ValueError(f"the actions have shape {array.shape}, not {expected}")
+        self._actions = array
+
+    def step_wait(self) -> VecEnvStepReturn:
+        actions, self._actions = self._actions, None
+        if actions is None:
+            raise RuntimeError("step_wait was called without step_async")
+        step = self._simulator.step(actions)
+        obs = self._format(step.obs)
+        self._totals.add(slice(None), step.rewards, [])
+        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        if not self.fast_variant:
+            running = {"episode": None, "terminal_observation": None, "TimeLimit.truncated": False}
+            infos = [info | running for info in self._split(step.extras)]
+        if len(step.ended):
+            self._describe_endings(infos, step, obs)
+        return obs, step.rewards.astype(np.float32, copy=False), step.dones, infos
+
+    def close(self) -> None:
+        self._simulator.close()
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        """A tensor or array with a row per environment is split. Other values are repeated."""
+        rows = self._rows(indices)
+        if attr_name == "render_mode":
+            return [self._simulator.find(attr_name)] * len(rows)
+        value = getattr(self._owner(attr_name), attr_name)
+        return list(take(value, rows)) if has_rows(value, self.num_envs) else [value] * len(rows)
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        """Sets those rows of a tensor or array with a row per environment, or else the whole."""
+        rows, owner = self._rows(indices), self._owner(attr_name)
+        if has_rows(current := getattr(owner, attr_name, None), self.num_envs):
+            current[rows] = getattr(current, "new_tensor", np.asarray)(plain(value))  # type: ignore[index]
+        elif len(set(rows)) == self.num_envs:
+            setattr(owner, attr_name, value)
+        else:
+            raise ValueError(f"{attr_name!r} is common to all environments, so give no indices")
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **kwargs: Any
+    ) -> list[Any]:
+        """Makes one call, and splits its result like an attribute. `indices` is passed on."""
+        if indices is not None and method_name != "render":
+            kwargs["indices"] = indices
+        result = getattr(self._owner(method_name), method_name)(*method_args, **kwargs)
+        rows = self._rows(indices)
+        return list(take(result, rows)) if has_rows(result, self.num_envs) else [result] * len(rows)
+
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
+        return [False] * len(self._rows(indices))
+
+    def get_images(self) -> Sequence[Any]:
+        frames = plain(self.env.render())
+        return [frames] if getattr(frames, "ndim", None) == 3 else list(frames)
+
+    def _owner(self, name: str) -> Any:
+        return self.env if hasattr(self.env, name) else self._simulator.core
+
+    def _describe_endings(self, infos: list[dict[str, Any]], step: Step, obs: Any) -> None:
+        if step.final_obs is None and not self._warned:
+            self._warned = True
+            warnings.warn(
+                "The simulator does not report its episodes' last observations, so each "
+                "terminal_observation is the next episode's first, and SB3 bootstraps time-outs "
+                'from the wrong state. Have it fill extras["final_obs"].',
+                stacklevel=4,
+            )
+        final = take(obs, step.ended) if step.final_obs is None else self._format(step.final_obs)
+        log, last_infos, reset_infos = {}, None, None
+        if not self.fast_variant:
+            log = plain(step.reset_extras.get("log") or step.extras.get("log") or {})
+            reset_infos = self._split(step.reset_extras)
+            if isinstance(step.extras.get("final_info"), Mapping):
+                last_infos = self._split(step.extras["final_info"])
+        for position, row in enumerate(step.ended.tolist()):
+            if reset_infos:
+                self.reset_infos[row] = reset_infos[row]
+            info = infos[row] = last_infos[row] if last_infos else infos[row]
+            totals = {"r": self._totals.returns.item(row), "l": self._totals.lengths.item(row)}
+            info["episode"] = {**log, **totals}
+            info["TimeLimit.truncated"] = not step.terminated[row]
+            info["terminal_observation"] = map_leaves(operator.itemgetter(position), final)
+        self._totals.begin(step.ended)
+
+    def _split(self, extras: Mapping[str, Any], hidden: Sequence[str] = _NOT_FOR_INFOS) -> Any:
+        """A dict for each environment. Gymnasium's masks say which rows have a key."""
+        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        masks = {f"_{key}" for key in extras}
+        for key, value in extras.items():
+            if key in hidden or key in masks:
+                continue
+            if isinstance(value, Mapping):
+                values = self._split(value, ())
+            else:
+                value = plain(value)
+                values = value if has_rows(value, self.num_envs) else [value] * self.num_envs
+            mask = extras.get(f"_{key}")
+            for row in range(self.num_envs) if mask is None else np.flatnonzero(plain(mask)):
+                infos[row][key] = values[row]
+        return infos
