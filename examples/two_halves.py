@@ -14,8 +14,8 @@ args = parser.parse_args()
 
 
 def policy(obs):
-    """Pushes the cart the way that the pole is falling."""
-    return (obs[:, 2] + obs[:, 3] > 0).astype(np.int64)
+    """Pushes the cart the way that the pole leans."""
+    return (obs[:, 2] > 0).astype(np.int64)
 
 
 env_fns = [partial(gymnasium.make, "CartPole-v1")] * 64

@@ -1,3 +1,4 @@
+import importlib.util
 import sys
 from multiprocessing import forkserver, resource_tracker
 
@@ -5,8 +6,12 @@ import pytest
 from gymnasium.vector import AutoresetMode
 from hypothesis import HealthCheck, settings
 
+from stepwell._bench.loopback_ray import keep_ray_on_loopback
 from tests.support import leaks
 from tests.support.transports import TRANSPORTS, label, quick
+
+if importlib.util.find_spec("ray"):
+    keep_ray_on_loopback()
 
 # The fixtures that examples share hold only constants, and the leak check rightly spans them all.
 settings.register_profile(

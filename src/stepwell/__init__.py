@@ -4,9 +4,11 @@ from stepwell._adapters.cached import CachedEnvWrapper
 from stepwell._adapters.evaluation import Evaluation, evaluate
 from stepwell._adapters.gymnasium import AsyncVectorEnv, MOAsyncVectorEnv
 from stepwell._adapters.make_vec import make_vec
+from stepwell._adapters.multi_agent import MultiAgentVectorEnv
 from stepwell._errors import EnvTimeoutError, PackingWarning, WorkerDiedError
 from stepwell._pool.batch import Batch
 from stepwell._pool.ledger import Statistics
+from stepwell._pool.multi_agent_batch import MultiAgentBatch
 from stepwell._pool.options import PoolOptions
 from stepwell._pool.pool import Pool
 
@@ -19,6 +21,8 @@ __all__ = [
     "EnvTimeoutError",
     "Evaluation",
     "MOAsyncVectorEnv",
+    "MultiAgentBatch",
+    "MultiAgentVectorEnv",
     "PackingWarning",
     "Pool",
     "PoolOptions",

@@ -85,3 +85,10 @@ def test_prefetch_adds_a_row_and_the_share_of_resets():
     assert done.returncode == 0, done.stderr
     assert "Stepwell, prefetch=2" in done.stdout
     assert re.search(r"resets are \d+% of the time", done.stdout)
+
+
+def test_a_multi_agent_environment_is_timed_beside_supersuit():
+    done = bench("mpe2.simple_spread_v4:parallel_env", "--num-envs=2", "--rounds=1", "--json")
+
+    assert done.returncode == 0, done.stderr
+    assert [row["status"] for row in json.loads(done.stdout)["results"]] == ["ok"] * 3

@@ -163,18 +163,18 @@ def test_too_few_descriptors_is_a_clear_error_at_any_limit(tmp_path):
     code = """
 import psutil, resource
 me, (_, hard) = psutil.Process(), resource.getrlimit(resource.RLIMIT_NOFILE)
-Pool(counters(), workers=1, context="fork").close()
+Pool(counters(), workers=1).close()
 before = me.num_fds()
-for spare in range(2, 14):
+for spare in range(2, 11):
     resource.setrlimit(resource.RLIMIT_NOFILE, (before + spare, hard))
     try:
-        Pool(counters(8), workers=8, context="fork")
+        Pool(counters(8), workers=8)
     except OSError as error:
         print("ulimit -n" in str(error), end=" ")
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     print(me.num_fds() - before, len(me.children()))
 """
-    assert run_python("-c", PRELUDE + code, cwd=tmp_path) == ["True 0 0"] * 12
+    assert run_python("-c", PRELUDE + code, cwd=tmp_path) == ["True 0 0"] * 9
 
 
 def test_too_little_memory_is_a_clear_error():

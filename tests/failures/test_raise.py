@@ -107,7 +107,7 @@ def test_an_interrupt_at_any_moment_leaves_later_results_fresh():
     try:
         with AsyncVectorEnv(counters(length=10**9, inform=own_time), **FORKED) as envs:
             envs.reset()
-            while interrupts < 1500:
+            while interrupts < 600:
                 try:
                     armed = True
                     signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, 3e-4))

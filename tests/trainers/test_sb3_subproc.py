@@ -123,6 +123,7 @@ def test_eval_callback_reads_the_monitors_episodes():
     assert callback.last_mean_reward == 3
 
 
+@pytest.mark.may_hold
 def test_a_video_has_the_environments_frame_rate(tmp_path):
     from moviepy import VideoFileClip
 

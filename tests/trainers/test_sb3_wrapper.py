@@ -1,5 +1,6 @@
 """`Sb3VecEnvWrapper` over a small torch simulator, and over Gymnasium's vector environments."""
 
+import copy
 from functools import partial
 from types import SimpleNamespace
 
@@ -60,7 +61,7 @@ class Rig:
         if ended.any():
             self.extras["log"] = {"falls": ended.sum()}
             if hasattr(self, "cfg") and self.cfg.compute_final_obs:
-                self.extras["final_obs"] = {k: v.clone() for k, v in self.observe().items()}
+                self.extras["final_obs"] = copy.deepcopy(self.observe())
             self.state[ended, 1] = 0
         return self.observe(), self.rewards, self.flags[0], self.flags[1], self.extras
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium
 
+from stepwell._adapters.fixed_options import require_kind
 from stepwell._pool.pool import Pool
 from stepwell._schema.tree import Tree
 from stepwell._shard.instance import Copies
@@ -54,6 +55,7 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
             autoreset_mode="Disabled",
             **{"seeding": "episode", **options},
         )
+        require_kind(pool, False, "use stepwell.MultiAgentVectorEnv with prefetch")
         self.observation_space = pool.single_observation_space
         self.action_space = pool.single_action_space
         self.metadata = pool.metadata

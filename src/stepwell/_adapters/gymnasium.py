@@ -10,6 +10,7 @@ from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoA
 from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import NDArray
 
+from stepwell._adapters.fixed_options import require_kind
 from stepwell._pool.batch import Batch
 from stepwell._pool.pool import EnvFactory, PendingCall, Pool
 from stepwell._pool.requests import Seed
@@ -32,6 +33,9 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
     """
 
     __module__ = "stepwell"
+
+    _multi_agent = False
+    _other_kind = "use stepwell.MultiAgentVectorEnv"
 
     def __init__(
         self,
@@ -68,6 +72,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
             autoreset_mode=autoreset_mode,
             **options,
         )
+        require_kind(pool, self._multi_agent, self._other_kind)
         self.closed = False
         self.shared_memory, self.copy, self.context = shared_memory, copy, context
         self.daemon, self.observation_mode = daemon, observation_mode

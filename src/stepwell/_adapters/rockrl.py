@@ -71,7 +71,9 @@ class VectorizedEnv:
 
     def render(self, index: int | None = None) -> Any:
         """All frames, or the one at `index`. An environment that gives none gives `[]`."""
-        frames = [[] if frame is None else frame for frame in self.pool.render(self._ids(index))]
+        frames: list[Any] = [
+            [] if frame is None else frame for frame in self.pool.render(self._ids(index))
+        ]
         return frames if index is None else frames[0]
 
     def close(self) -> None:

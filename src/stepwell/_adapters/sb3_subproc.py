@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
 from stepwell._adapters.env_proxy import has_attribute, is_wrapped
-from stepwell._adapters.fixed_options import for_trainer
+from stepwell._adapters.fixed_options import for_trainer, require_kind
 from stepwell._pool.batch import Batch
 from stepwell._pool.pool import EnvFactory, Pool
 from stepwell._schema.tree import Tree
@@ -49,6 +49,7 @@ class SubprocVecEnv(ClosingVecEnv):
     ) -> None:
         options = for_trainer({"context": start_method, **options}, "SB3", AutoresetMode.SAME_STEP)
         self.pool = pool = Pool(env_fns, **options)
+        require_kind(pool, False, "see stepwell.MultiAgentVectorEnv.agents_as_rows")
         # The pool reports these beside a new episode's info, but they are about the old one.
         self._keys_of_ending = ["env_failure"] + ["episode"] * bool(options.get("record_episodes"))
         try:
@@ -123,7 +124,9 @@ class SubprocVecEnv(ClosingVecEnv):
         rows = self._rows(indices)
         return list(self.pool.map(partial(is_wrapped, wrapper_class), env_ids=rows)) if rows else []
 
-    def _reset_some(self, rows: list[int], seed: int | None = None, options: Any = None) -> Any:
+    def _reset_some(
+        self, rows: list[int], seed: int | None = None, options: Any = None
+    ) -> list[Any]:
         batch = self.pool.reset(rows, seed=[seed] * len(rows), options=options)
         tree = Tree(self.observation_space)
         return [(tree.row(batch.obs, row), info) for row, info in enumerate(batch.info_list)]

@@ -45,7 +45,7 @@ def limit_contender(num_envs: int) -> Contender:
 
 
 def _bare_loop(workload: Workload, block: slice) -> Stepper:
-    envs = [make_env() for make_env in workload.env_fns[block]]
+    envs = [workload.make_plain() for _ in workload.env_fns[block]]
     for env in envs:
         env.reset()
     # With a loop on every core, a maths library's own threads could only get in the way.
@@ -70,8 +70,12 @@ def stepwell_contender(name: str = "Stepwell", **options: Any) -> Contender:
 
 
 def _stepwell(workload: Workload, **options: Any) -> Stepper:
-    adapter = stepwell.MOAsyncVectorEnv if workload.vector_rewards else stepwell.AsyncVectorEnv
-    envs = adapter(workload.env_fns, autoreset_mode=AutoresetMode.SAME_STEP, **options)
+    adapter = stepwell.MultiAgentVectorEnv if workload.multi_agent else stepwell.AsyncVectorEnv
+    defaults: dict[str, Any] = {
+        "autoreset_mode": AutoresetMode.SAME_STEP,
+        "vector_rewards": workload.vector_rewards,
+    }
+    envs = adapter(workload.env_fns, **defaults | options)
     envs.reset()
     workers = 0 if options.get("workers") == 0 else len(set(envs.pool.worker_of))
     return Stepper(

@@ -23,7 +23,7 @@ def measure_costs(workload: Workload, seconds: float = 1.0) -> Costs:
     actions = itertools.cycle(itertools.chain(*workload.action_lists()))
     steps = endings = 0
     stepping = resetting = 0.0
-    with closing(workload.make_env()) as env:
+    with closing(workload.make_plain()) as env:
         env.reset()  # The first one often loads things.
         start = perf_counter()
         env.reset()

@@ -6,6 +6,7 @@ Optional packages are imported by the builders, so each loads only in its own co
 import importlib
 import importlib.util
 import inspect
+import multiprocessing
 import sys
 from functools import partial
 from types import ModuleType
@@ -30,6 +31,13 @@ START_METHOD = "fork" if sys.platform == "linux" else None
 
 def peers(workload: Workload) -> list[Contender]:
     """Every peer worth trying. One that is missing or unsuitable says so when it is built."""
+    if workload.multi_agent:
+        return [
+            Contender("SuperSuit, one process", [partial(_supersuit, processes=0)]),
+            Contender(
+                "SuperSuit, a process a core", [partial(_supersuit, processes=usable_cores())]
+            ),
+        ]
     family = "MO-Gymnasium" if workload.vector_rewards else "Gymnasium"
     found = [Contender(f"{family} sync", [_sync]), Contender(f"{family} async", [_async])]
     if "max_concurrency" in inspect.signature(gymnasium.vector.AsyncVectorEnv).parameters:
@@ -88,6 +96,20 @@ def _sb3(workload: Workload) -> Stepper:
     if not isinstance(batches[0], np.ndarray):
         batches = workload.action_lists()  # SB3 does not split dicts and tuples of arrays.
     return Stepper(envs.step, envs.close, batches, workload.num_envs)
+
+
+def _supersuit(workload: Workload, processes: int) -> Stepper:
+    supersuit = _import("supersuit")
+    try:
+        one = supersuit.pettingzoo_env_to_vec_env_v1(workload.make_env())
+    except AssertionError:
+        raise CannotRunError("needs a PettingZoo environment whose agents are alike") from None
+    multiprocessing.set_start_method(START_METHOD, force=True)
+    envs = supersuit.concat_vec_envs_v1(one, workload.num_envs, num_cpus=processes)
+    envs.reset()
+    batches = [np.stack(list(batch.values()), axis=1) for batch in workload.action_batches]
+    rows = [batch.reshape(-1, *batch.shape[2:]) for batch in batches]
+    return Stepper(envs.step, envs.close, rows, workload.num_envs)
 
 
 def _envpool(workload: Workload) -> Stepper:

@@ -9,6 +9,8 @@ import gymnasium
 import numpy as np
 from gymnasium.vector.utils import batch_space, iterate
 
+from stepwell._shard.team import ALL, find_roster, is_multi_agent, is_pettingzoo
+
 # Enough to look random, yet few enough that fetching an action does not miss the cache.
 SAMPLED_ACTIONS = 8192
 MIN_BATCHES = 16
@@ -27,6 +29,7 @@ class Workload:
     batched_action_space: gymnasium.Space[Any]
     action_batches: list[Any]
     vector_rewards: bool
+    multi_agent: bool = False
     env_id: str | None = None
     env_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
@@ -41,16 +44,23 @@ class Workload:
     ) -> Self:
         """Build and step one environment, to learn its spaces and the kind of its rewards."""
         env = make_env()
-        if not isinstance(env, gymnasium.Env):
+        if not hasattr(env, "unwrapped"):
             raise TypeError(f"the factory returned a {type(env).__name__}, not a gymnasium.Env")
         with closing(env):
-            observation_space = env.observation_space
-            action_space = batch_space(env.action_space, num_envs)
+            multi_agent = is_multi_agent(env)
+            owner: Any = find_roster(env, vector_rewards=False) if multi_agent else env
+            if owner is None:
+                raise TypeError("random actions can't be drawn without possible_agents")
+            observation_space = owner.observation_space
+            action_space = batch_space(owner.action_space, num_envs)
             action_space.seed(0)
             num_batches = max(MIN_BATCHES, SAMPLED_ACTIONS // num_envs)
             batches = [action_space.sample() for _ in range(num_batches)]
-            env.reset()
-            reward: Any = env.step(next(iterate(action_space, batches[0])))[1]
+            obs, _ = env.reset()
+            action = next(iterate(action_space, batches[0]))
+            reward: Any = env.step({a: action[a] for a in obs} if multi_agent else action)[1]
+            if multi_agent:
+                reward = next(iter(reward.values()), 0)
         return cls(
             make_env=make_env,
             num_envs=num_envs,
@@ -58,6 +68,7 @@ class Workload:
             batched_action_space=action_space,
             action_batches=batches,
             vector_rewards=np.size(reward) > 1,
+            multi_agent=multi_agent,
             env_id=env_id,
             env_kwargs=env_kwargs or {},
         )
@@ -70,3 +81,29 @@ class Workload:
         """The batches split up as a vector env splits them; NumPy scalars stay NumPy scalars."""
         space = self.batched_action_space
         return [list(iterate(space, batch))[block] for batch in self.action_batches]
+
+    def make_plain(self) -> Any:
+        """An environment for a bare loop, whose `step` returns flags for the whole of it."""
+        return _AsOne(self.make_env()) if self.multi_agent else self.make_env()
+
+
+class _AsOne:
+    """The least that a loop over a multi-agent environment must do."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self._pettingzoo = is_pettingzoo(env)
+        self.close = env.close
+
+    def reset(self) -> None:
+        self._acting = self._env.reset()[0]
+
+    def step(self, actions: dict[Any, Any]) -> tuple[Any, Any, bool, bool, Any]:
+        obs, rewards, terminated, truncated, infos = self._env.step(
+            {agent: actions[agent] for agent in self._acting}
+        )
+        if self._pettingzoo:
+            self._acting = self._env.agents
+            return obs, rewards, not self._acting, False, infos
+        self._acting = [a for a in obs if not (terminated.get(a) or truncated.get(a))]
+        return obs, rewards, terminated[ALL], truncated.get(ALL), infos

@@ -66,8 +66,7 @@ class Environment:
             raise CommandError(f"{self.name} needs {error.name!r}; install it.") from error
         except Exception as error:
             raise CommandError(
-                f"Could not build and step {self.name} as a Gymnasium environment: "
-                f"{one_line(error)}"
+                f"Could not build and step {self.name}: {one_line(error)}"
             ) from error
 
 

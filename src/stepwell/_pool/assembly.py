@@ -37,6 +37,7 @@ def new_crew(num_envs: int, options: PoolOptions) -> Crew:
         options["recycle_after"],
         seeds_by_episode=options["seeding"] == "episode",
         prefetch=options["prefetch"],
+        vector_rewards=options["vector_rewards"],
         record_episodes=options["record_episodes"],
         discount=options["discount"],
     )

@@ -1,6 +1,6 @@
 """The results of some environments, a row to each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -94,6 +94,17 @@ class Batch:
                 infos[row].update(final_obs=observation, final_info=last_infos.get(row, {}))
             self._info_list = infos
         return self._info_list
+
+    @property
+    def _all_valid(self) -> bool:
+        return not any([extras[2] for _, extras in self._extras])
+
+    def _convert_endings(self, convert: Callable[[Any], Any]) -> dict[int, Any]:
+        """Returns the final observations as they were, by row."""
+        self._thaw_finals()
+        before = dict(self._endings)
+        self._endings = [(row, convert(observation)) for row, observation in self._endings]
+        return before
 
     def _thaw_finals(self) -> dict[int, Any]:
         """Adds the endings that came in replies to the table's, and returns their infos."""

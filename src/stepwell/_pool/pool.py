@@ -1,26 +1,32 @@
 """The public engine."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from multiprocessing.util import Finalize
 from types import TracebackType
 from typing import Any, Self, Unpack
 
+import numpy as np
 from gymnasium import Space
 from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
+from numpy.typing import NDArray
 
 from stepwell._pool import assembly
+from stepwell._pool.agents import Agents, KnownAgents, OpenAgents, fold_actions
 from stepwell._pool.batch import Batch
 from stepwell._pool.flights import Flights
 from stepwell._pool.ledger import Statistics
 from stepwell._pool.line import Ticket
 from stepwell._pool.lock_step import LockStep
+from stepwell._pool.multi_agent_batch import MultiAgentBatch
 from stepwell._pool.options import PoolOptions, ResetOptions, resolve
 from stepwell._pool.requests import Requests, Seed, one_each
 from stepwell._pool.selection import EnvIds, Selection, read_only
 from stepwell._pool.shutdown import log_all, shut_down, shut_down_quietly
 from stepwell._pool.spaces import agree_on_spaces
 from stepwell._schema.actions import ActionCodec
+from stepwell._schema.roster import ACTS
 from stepwell._schema.table import Schema
 
 EnvFactory = Callable[[], Any]
@@ -58,6 +64,7 @@ class Pool:
     Attributes:
         worker_of: The index of the worker that holds each environment.
         reward_space: That of one environment, or `None` without `vector_rewards`.
+        possible_agents: `None` for single-agent environments; empty if they name none.
         metadata: That of environment 0, as are `render_mode` and `spec`.
     """
 
@@ -79,12 +86,11 @@ class Pool:
             self._table = crew.attach(
                 Schema(
                     len(factories),
-                    spaces.single_observation,
-                    spaces.single_action,
-                    spaces.reward,
+                    *spaces.of_rows,
                     with_backup=crew.rules.restart_policy.restarts,
                     with_finals=crew.rules.autoreset_mode is AutoresetMode.SAME_STEP,
                     with_totals=options["record_episodes"],
+                    roster=descriptions[0].roster,
                 )
             )
         except BaseException:
@@ -98,6 +104,13 @@ class Pool:
         self._copy = options["copy"]
         self._lock_step = LockStep(crew, codec)
         self._need_reset = crew.ledger.need_reset
+
+        self._agents: Agents | None = None
+        self.possible_agents: tuple[Any, ...] | None = None
+        if descriptions[0].multi_agent:
+            roster = descriptions[0].roster
+            self._agents = KnownAgents(roster) if roster else OpenAgents()
+            self.possible_agents = roster.agents if roster else ()
 
         self.num_envs = len(factories)
         self.env_ids = crew.layout.everyone.array
@@ -137,11 +150,14 @@ class Pool:
         return self._run(selection, self._requests.reset(selection, seed, options))
 
     def step(self, actions: Any, env_ids: EnvIds = None) -> Batch:
-        """Steps these environments and waits for them, whatever else is in flight."""
+        """Steps these environments and waits for them, whatever else is in flight.
+
+        Several agents' actions are a batch for each agent in a dict, or a dict for each row.
+        """
         if env_ids is None and (tickets := self._start_lock_step(actions)):
             return self._finish(self._layout.everyone, tickets)
         selection = self._select(env_ids)
-        return self._run(selection, self._requests.step(selection, actions))
+        return self._run(selection, self._step_tickets(selection, actions))
 
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """Starts a step, whose results come from `recv`. The actions are copied at once."""
@@ -149,7 +165,7 @@ class Pool:
             self._flights.add(self._layout.everyone, tickets)
             return
         selection = self._select(env_ids)
-        self._send(selection, self._requests.step(selection, actions))
+        self._send(selection, self._step_tickets(selection, actions))
 
     def send_reset(
         self, env_ids: EnvIds = None, *, seed: Seed = None, options: ResetOptions = None
@@ -194,7 +210,30 @@ class Pool:
         """The latest observations, without stepping."""
         selection = self._select(env_ids)
         self._crew.settle(selection)
-        return self._table.observations.read(selection.where, self._copy)
+        rows = self._table.observations.read(selection.where, self._copy)
+        return self._agents.observations(rows)[0] if self._agents else rows
+
+    def ended(self, env_ids: EnvIds = None) -> NDArray[np.bool_]:
+        """Whether the latest step of each ended its episode."""
+        selection = self._select(env_ids)
+        self._crew.settle(selection)
+        flags: NDArray[np.bool_] = self._table.terminated | self._table.truncated
+        return flags[selection.where]
+
+    def agent_mask(self, env_ids: EnvIds = None) -> dict[Any, NDArray[np.bool_]]:
+        """By agent, whether the next step of each environment uses its action."""
+        if self._agents is None:
+            raise TypeError("these environments have a single agent")
+        going_on = ~self.ended(env_ids) | (self.autoreset_mode is AutoresetMode.SAME_STEP)
+        rows = self._table.observations.read(self._select(env_ids).where, False)
+        statuses = self._agents.observations(rows)[1]
+        return {agent: (bits & ACTS > 0) & going_on for agent, bits in statuses.items()}
+
+    def rebuild(self, env_ids: EnvIds = None) -> None:
+        """Closes these instances. Their next reset, which must come before a step, builds anew."""
+        selection = self._select(env_ids)
+        self._need_reset.update(dict.fromkeys(selection.env_ids, ""))
+        self._ask(env_ids, self._requests.rebuild).result()
 
     def call(
         self,
@@ -304,6 +343,14 @@ class Pool:
             self._flights.check_free(selection.env_ids)
         return selection
 
+    def _step_tickets(self, selection: Selection, actions: Any) -> list[Ticket]:
+        if self._need_reset:
+            self._crew.ledger.check_steppable(selection.env_ids)
+        if self._agents:
+            acting = partial(self.agent_mask, selection.env_ids)
+            actions = fold_actions(self._agents, actions, selection.env_ids, acting)
+        return self._requests.step(selection, actions)
+
     def _start_lock_step(self, actions: Any) -> list[Ticket] | None:
         if self._need_reset or self._flights.of_env or self.closed:
             return None
@@ -339,6 +386,9 @@ class Pool:
         if not selection.readers:
             selection.readers += self._table.readers(selection.where, self._copy)
         obs, rewards, terminated, truncated, endings = selection.readers
-        return Batch(
+        rows = Batch(
             selection.array, obs(), rewards(), terminated(), truncated(), endings(), extras
         )
+        if self._agents is None:
+            return rows
+        return MultiAgentBatch(rows, self._agents, self.autoreset_mode is AutoresetMode.SAME_STEP)

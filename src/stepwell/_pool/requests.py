@@ -27,8 +27,6 @@ class Requests:
         self._seeds_by_episode = crew.rules.seeds_by_episode
 
     def step(self, selection: Selection, actions: Any) -> list[Ticket]:
-        if self._ledger.need_reset:
-            self._ledger.check_steppable(selection.env_ids)
         packed, builtin = self._pack(actions, len(selection.env_ids), selection.parts)
         encode = self._encode_builtin if builtin else self._encode
         tickets = []
@@ -59,6 +57,9 @@ class Requests:
 
     def map(self, selection: Selection, function: Callable[[Any], Any]) -> list[Ticket]:
         return self._alike(selection, "map", self._wrap(function))
+
+    def rebuild(self, selection: Selection) -> list[Ticket]:
+        return self._alike(selection, "discard")
 
     def get_attr(self, selection: Selection, name: str) -> list[Ticket]:
         return self._alike(selection, "get_attr", name)

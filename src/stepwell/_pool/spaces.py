@@ -23,6 +23,13 @@ class Spaces:
     descriptions: list[Description]
     observation_mode: Any
 
+    @property
+    def of_rows(self) -> tuple[Space[Any], Space[Any], Space[Any] | None]:
+        """Of a row's observation, action and reward. For several agents, see `Roster`."""
+        if roster := self.descriptions[0].roster:
+            return roster.row_spaces()
+        return self.single_observation, self.single_action, self.reward
+
     @cached_property
     def observation(self) -> Space[Any]:
         if isinstance(self.observation_mode, tuple):
@@ -30,7 +37,8 @@ class Spaces:
             return given
         if self.observation_mode == "same":
             return batch_space(self.single_observation, len(self.descriptions))
-        return batch_differing_spaces([each.observation_space for each in self.descriptions])
+        owners = [each.roster or each for each in self.descriptions]
+        return batch_differing_spaces([owner.observation_space for owner in owners])
 
     @cached_property
     def action(self) -> Space[Any]:
@@ -39,10 +47,14 @@ class Spaces:
 
 def agree_on_spaces(descriptions: list[Description], options: PoolOptions) -> Spaces:
     first, mode = descriptions[0], options["observation_mode"]
+    if first.multi_agent and isinstance(mode, tuple):
+        raise ValueError("multi-agent environments take observation_mode 'same' or 'different'")
     single = mode[1] if isinstance(mode, tuple) else first.observation_space
     for env_id, description in enumerate(descriptions):
         if env_id and description is descriptions[env_id - 1]:
             continue
+        if _agents(description) != _agents(first):
+            raise _mismatch("possible_agents", env_id, _agents(description), _agents(first))
         space = description.observation_space
         if mode == "same" and space != single:
             advice = '. If only their bounds differ, pass observation_mode="different"'
@@ -54,8 +66,15 @@ def agree_on_spaces(descriptions: list[Description], options: PoolOptions) -> Sp
         if options["vector_rewards"]:
             _check_reward_space(env_id, description.reward_space, first.reward_space)
 
+    if roster := first.roster:
+        own = roster.observation_space, roster.action_space, roster.reward_space
+        return Spaces(*own, descriptions, mode)
     reward = first.reward_space if options["vector_rewards"] else None
     return Spaces(single, first.action_space, reward, descriptions, mode)
+
+
+def _agents(description: Description) -> Any:
+    return description.roster.agents if description.roster else description.multi_agent and ()
 
 
 def _check_reward_space(env_id: int, space: Space[Any] | None, first: Space[Any] | None) -> None:

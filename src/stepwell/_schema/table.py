@@ -13,6 +13,7 @@ from stepwell._schema.columns import ArrayColumn, Rows, RowType, ScalarRewardCol
 from stepwell._schema.episode_totals import EpisodeTotals
 from stepwell._schema.finals import FinalColumn
 from stepwell._schema.observations import Observations
+from stepwell._schema.roster import Roster
 from stepwell._schema.tree import Tree
 
 _CACHE_LINE = 64
@@ -33,6 +34,7 @@ class Schema:
     with_backup: bool
     with_finals: bool
     with_totals: bool
+    roster: Roster | None
 
     @property
     def final_type(self) -> RowType | None:

@@ -4,12 +4,19 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
+
+from numpy.random import BitGenerator, Generator
 
 from stepwell._shard.attributes import get_attribute, set_attribute
 from stepwell._shard.global_generators import GlobalGenerators
-from stepwell._shard.messages import Description, Loose, Parcel
+from stepwell._shard.messages import Description, Loose, Parcel, Rules
 from stepwell._shard.settings import Setting
+from stepwell._shard.team import Team, is_multi_agent
+
+GeneratorState: TypeAlias = dict[str, Any] | None
+
+_BIT_GENERATORS = {kind.__name__: kind for kind in BitGenerator.__subclasses__()}
 
 
 class Instance(Protocol):
@@ -27,6 +34,11 @@ class Instance(Protocol):
     def get_attr(self, name: str) -> Any: ...
 
     def apply(self, setting: Setting) -> Any: ...
+
+    def generator_state(self) -> GeneratorState:
+        """That of its `np_random`, where `set_generator_state` can restore it."""
+
+    def set_generator_state(self, state: GeneratorState) -> None: ...
 
     def close(self) -> None: ...
 
@@ -50,9 +62,13 @@ class Builder:
     """Runs factories in this process, and refuses to let two indices share an environment."""
 
     def __init__(
-        self, generators: GlobalGenerators | None, clone: Callable[[Any], Any] | None = None
+        self,
+        rules: Rules,
+        generators: GlobalGenerators | None = None,
+        clone: Callable[[Any], Any] | None = None,
     ) -> None:
-        """Both are `None` in the caller's process, whose generators and objects are not ours."""
+        """The last two are `None` in the caller's process, whose state is not ours to touch."""
+        self._vector_rewards = rules.vector_rewards
         self._generators = generators
         self._clone = clone
         self._owners: weakref.WeakValueDictionary[int, LocalInstance] = (
@@ -71,7 +87,8 @@ class Builder:
             if rival[0] == env_id:
                 pair = f"environment {env_id} and its spare"
             raise ValueError(f"{pair} are the same instance; each factory must build a new one")
-        instance = LocalInstance(env, place, self._generators)
+        team = Team(env, self._vector_rewards) if is_multi_agent(env) else None
+        instance = LocalInstance(env, team, place, self._generators)
         self._owners[id(env.unwrapped)] = instance
         return instance
 
@@ -89,15 +106,24 @@ class Builder:
 
 class LocalInstance:
     def __init__(
-        self, env: Any, place: tuple[int, int], generators: GlobalGenerators | None
+        self,
+        env: Any,
+        team: Team | None,
+        place: tuple[int, int],
+        generators: GlobalGenerators | None,
     ) -> None:
         """`place` is the environment's index, and which of its copies this is."""
         self.place = place
-        self.step: Callable[[Any], Any] = env.step
+        self.step: Callable[[Any], Any] = (team or env).step
+        self._reset = (team or env).reset
+        self._team = team
         self._env = env
+        self._core = env.unwrapped
         self._generators = generators
 
     def describe(self) -> Description:
+        if self._team:
+            return self._team.describe()
         env = self._env
         has_rewards = env.has_wrapper_attr("reward_space")
         return Description(
@@ -111,11 +137,11 @@ class LocalInstance:
 
     def reset(self, seed: int | None, options: Parcel | None) -> tuple[Any, Any]:
         if seed is None and options is None:
-            observation, info = self._env.reset()
+            observation, info = self._reset()
         else:
             if seed is not None and self._generators:
                 self._generators.follow(seed, self.place[0])
-            observation, info = self._env.reset(seed=seed, options=options and options.open())
+            observation, info = self._reset(seed=seed, options=options and options.open())
         return observation, info
 
     def call(self, name: str, arguments: Parcel) -> Any:
@@ -136,6 +162,17 @@ class LocalInstance:
             return self.call(setting.name, setting.payload)
         set_attribute(self._env, setting.name, setting.payload.open())
         return None
+
+    def generator_state(self) -> GeneratorState:
+        generator = getattr(self._core, "np_random", None)
+        return dict(generator.bit_generator.state) if type(generator) is Generator else None
+
+    def set_generator_state(self, state: GeneratorState) -> None:
+        if state is not None:
+            own = self.generator_state()
+            if own is None or own["bit_generator"] != state["bit_generator"]:
+                self._core.np_random = Generator(_BIT_GENERATORS[state["bit_generator"]]())
+            self._core.np_random.bit_generator.state = state
 
     def close(self) -> None:
         self._env.close()

@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode
 
 from stepwell._schema.finals import Finals
 from stepwell._schema.packed_infos import PackedInfos
+from stepwell._schema.roster import Roster
 from stepwell._supervisor.deadlines import Deadlines, Stage
 from stepwell._supervisor.restarts import RestartPolicy
 
@@ -39,6 +40,7 @@ class Rules:
     recycle_after: int | None
     seeds_by_episode: bool
     prefetch: int
+    vector_rewards: bool
     record_episodes: bool
     discount: float
 
@@ -64,6 +66,9 @@ class Description:
     metadata: dict[str, Any]
     render_mode: str | None
     spec: EnvSpec | None
+    multi_agent: bool = False
+    """If so, the spaces are those of its rows, and `roster` has its agents'."""
+    roster: Roster | None = None
 
 
 @dataclass(frozen=True)

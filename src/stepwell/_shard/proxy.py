@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from stepwell._shard.instance import Instance
+from stepwell._shard.instance import GeneratorState, Instance
 from stepwell._shard.messages import Description, Parcel, Request
 from stepwell._shard.progress import Progress
 from stepwell._shard.settings import Setting
@@ -65,6 +65,13 @@ class Proxy:
 
     def apply(self, setting: Setting) -> Any:
         return self._ask(("apply", setting))
+
+    def generator_state(self) -> GeneratorState:
+        state: GeneratorState = self._ask(("generator_state",))
+        return state
+
+    def set_generator_state(self, state: GeneratorState) -> None:
+        self._ask(("set_generator_state", state))
 
     def close(self) -> None:
         self._channel.close()

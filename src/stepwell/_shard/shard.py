@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from stepwell._schema.actions import ActionCodec, PackedActions
+from stepwell._schema.actions import PackedActions
 from stepwell._schema.table import Schema, Table
 from stepwell._shard.instance import Instance
 from stepwell._shard.messages import (
@@ -100,7 +100,7 @@ class Shard:
         self._stepper = Stepper(
             self._slots,
             self._table,
-            ActionCodec(schema.action_space),
+            schema,
             self._spec.rules,
             self._host.progress,
             self._events,
@@ -142,6 +142,9 @@ class Shard:
             self._guarded(row, partial(self._slots[row].apply, setting))
             for row, setting in zip(self._rows(subset), settings, strict=True)
         ]
+
+    def discard(self, subset: list[int] | None) -> list[None]:
+        return [self._guarded(row, self._slots[row].discard) for row in self._rows(subset)]
 
     def close(self) -> None:
         for row, slot in enumerate(self._slots):
@@ -203,4 +206,5 @@ def _same_spaces(one: Description, other: Description) -> bool:
         one.observation_space == other.observation_space
         and one.action_space == other.action_space
         and one.reward_space == other.reward_space
+        and one.roster == other.roster
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepwell._shard.instance import Instance
-from stepwell._shard.messages import Description, Loose, Parcel, Rules
+from stepwell._shard.messages import Description, Parcel, Rules
 from stepwell._shard.settings import Setting, Settings
 from stepwell._supervisor.deadlines import Stage
 
@@ -126,10 +126,10 @@ class Slot:
 
     def _recycle(self, worn: Instance) -> Instance:
         # With the generator handed on, most environments continue as if nothing had happened.
-        generator = Setting("set_attr", "np_random", Loose(worn.get_attr("np_random")))
+        generator = worn.generator_state()
         self.close()
         instance = self._construct()
-        instance.apply(generator)
+        instance.set_generator_state(generator)
         return instance
 
     def _fresh_seed(self, ahead: int = 0) -> int:

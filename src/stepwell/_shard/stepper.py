@@ -13,7 +13,7 @@ from stepwell._schema.actions import ActionCodec, PackedActions
 from stepwell._schema.columns import MisfitError
 from stepwell._schema.episode_totals import EpisodeTotals
 from stepwell._schema.snapshot import snapshot
-from stepwell._schema.table import Table
+from stepwell._schema.table import Schema, Table
 from stepwell._shard.messages import Event, Extras, Failure, Parcel, Rules
 from stepwell._shard.progress import ACTIVITY, BACKED_UP, IDLE, REQUEST, Progress
 from stepwell._shard.slot import Slot
@@ -33,14 +33,15 @@ class Stepper:
         self,
         slots: list[Slot],
         table: Table,
-        codec: ActionCodec,
+        schema: Schema,
         rules: Rules,
         progress: Progress,
         events: list[Event],
     ) -> None:
         self._slots = slots
         self._table = table
-        self._codec = codec
+        self._codec = ActionCodec(schema.action_space)
+        self._roster = schema.roster
         self._same_step = rules.autoreset_mode is AutoresetMode.SAME_STEP
         self._next_step = rules.autoreset_mode is AutoresetMode.NEXT_STEP
         self._policy = rules.restart_policy
@@ -239,6 +240,8 @@ class Stepper:
         totals.add(where, self._table.rewards.array[where], self._invalid)
         for row in self._flagged.intersection(rows) if isinstance(rows, list) else self._flagged:
             if summary := totals.finish(row):
+                for key in ("r", "dr") if self._roster else ():
+                    summary[key] = self._roster.split_rewards(summary[key], cast=False)  # type: ignore[union-attr]
                 self._infos[row] = {**(self._infos.get(row) or {}), "episode": summary}
         while self._begun:
             totals.begin(self._begun.pop())

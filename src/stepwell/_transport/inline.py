@@ -30,7 +30,9 @@ class InlineWorker:
     def __init__(self, spec: ShardSpec) -> None:
         self.progress = Progress()
         self.progress.clear()
-        build = partial(on_thread, Builder(None)) if spec.rules.prefetch else Builder(None)
+        build = (
+            partial(on_thread, Builder(spec.rules)) if spec.rules.prefetch else Builder(spec.rules)
+        )
         self._shard: Shard | None = Shard(spec, Host(self.progress, build, memoryview))
         self._posted = 0
         self._reply: Any = ()

@@ -166,12 +166,14 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
             reset_infos = self._split(step.reset_extras)
             if isinstance(step.extras.get("final_info"), Mapping):
                 last_infos = self._split(step.extras["final_info"])
+        present = step.extras.get("agent_present")  # An agent's absence is no episode.
         for position, row in enumerate(step.ended.tolist()):
             if reset_infos:
                 self.reset_infos[row] = reset_infos[row]
             info = infos[row] = last_infos[row] if last_infos else infos[row]
             totals = {"r": self._totals.returns.item(row), "l": self._totals.lengths.item(row)}
-            info["episode"] = {**log, **totals}
+            if present is None or present[row]:
+                info["episode"] = {**log, **totals}
             info["TimeLimit.truncated"] = not step.terminated[row]
             info["terminal_observation"] = map_leaves(operator.itemgetter(position), final)
         self._totals.begin(step.ended)

@@ -16,7 +16,7 @@ from typing import Any
 
 from stepwell._shard.global_generators import GlobalGenerators
 from stepwell._shard.instance import Builder
-from stepwell._shard.messages import Parcel, Request
+from stepwell._shard.messages import Parcel, Request, Rules
 from stepwell._shard.progress import Progress
 from stepwell._shard.proxy import Proxy, Tenant
 from stepwell._supervisor.closing import GRACE, SHORT_GRACE
@@ -35,28 +35,31 @@ class _TenantService:
     env_id: int
     factory: Parcel
     copy: int
+    rules: Rules
     registered: dict[str, pickling.Pickled]
 
     def open(self, link: ServerEnd, progress: Progress) -> Handler:
         registry.install(self.registered)
         pickling.send_class_definitions()
-        build = partial(Builder(GlobalGenerators()), self.env_id, self.factory, self.copy)
+        build = partial(
+            Builder(self.rules, GlobalGenerators()), self.env_id, self.factory, self.copy
+        )
         tenant = Tenant(build, progress)
         return lambda request: (tenant(request), [])
 
 
 class Helpers:
-    def __init__(self, deadlines: Deadlines) -> None:
-        self._deadlines = deadlines
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
         self._medium = new_medium()
         self._registered = {} if _CONTEXT == "fork" else registry.export()
 
     def __call__(self, env_id: int, factory: Parcel, copy: int) -> Proxy:
-        service = _TenantService(env_id, factory, copy, self._registered)
+        service = _TenantService(env_id, factory, copy, self._rules, self._registered)
         # Python objects to forking beside a thread. Ours only waits, and holds no lock.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             child = Child(service, self._medium, _CONTEXT, Spin.NEVER)
-        return Proxy(_ProcessChannel(child, range(env_id, env_id + 1), self._deadlines))
+        return Proxy(_ProcessChannel(child, range(env_id, env_id + 1), self._rules.deadlines))
 
 
 class _ProcessChannel:

@@ -31,11 +31,11 @@ class _ShardService:
     def open(self, link: ServerEnd, progress: Progress) -> Handler:
         registry.install(self.registered)
         if self.spec.rules.isolates(self.spec.block):
-            helpers = Helpers(self.spec.rules.deadlines)
+            helpers = Helpers(self.spec.rules)
             return Shard(self.spec, Host(progress, helpers, link.open_table)).handle
         generators = GlobalGenerators()
         watch = PackingWatch(generators) if len(self.spec.block) > 1 else None
-        build = Builder(generators, pickling.clone)
+        build = Builder(self.spec.rules, generators, pickling.clone)
 
         def open_table(handle: Any) -> memoryview:
             # Only now, so that threads and processes that constructors start have every core.

@@ -1,0 +1,149 @@
+"""Puts the env runners of RLlib's new API stack on a pool."""
+
+from functools import cached_property
+from typing import Any, cast
+
+import loky
+from gymnasium import Space
+from gymnasium.spaces import Dict
+from gymnasium.vector import AutoresetMode
+from gymnasium.wrappers.vector import DictInfoToList
+from ray.rllib.callbacks.utils import make_callback
+from ray.rllib.env.env_context import EnvContext
+from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.rllib.env.vector.vector_multi_agent_env import VectorMultiAgentEnv
+
+from stepwell._adapters.env_proxy import EnvProxy
+from stepwell._adapters.fixed_options import for_trainer
+from stepwell._adapters.gymnasium import AsyncVectorEnv
+from stepwell._pool.options import resolve
+from stepwell._pool.pool import EnvFactory, Pool
+
+
+def configure(config: Any, env_fn: EnvFactory, **options: Any) -> Any:
+    """Makes each of RLlib's env runners step its `num_envs_per_env_runner` in a pool.
+
+    For a multi-agent environment, call `config.multi_agent(...)` first.
+
+    Args:
+        config: An `AlgorithmConfig`, which is changed and returned.
+        env_fn: Builds one environment: Gymnasium's, PettingZoo's or RLlib's own.
+        **options: See `PoolOptions`. By default the runners share the cores between them.
+    """
+    options = for_trainer(options, "RLlib", AutoresetMode.NEXT_STEP)
+    resolve(options)  # A mistake should not wait to be found in an actor.
+    if not callable(env_fn):
+        raise TypeError(f"env_fn must be a function that builds an environment, not {env_fn!r}")
+    if not config.enable_env_runner_and_connector_v2:
+        raise ValueError("configure is for the new API stack; with the old one, use PoolBaseEnv")
+    base = config.env_runner_cls
+    if base is None or issubclass(base, _OnPool):
+        base = MultiAgentEnvRunner if config.is_multi_agent else SingleAgentEnvRunner
+    runner = type("StepwellEnvRunner", (_OnPool, base), {"recipe": (env_fn, options)})
+    return config.env_runners(env_runner_cls=runner)
+
+
+class _OnPool:
+    """Overrides `make_env`, as RLlib has no hook for a multi-agent vector environment."""
+
+    recipe: tuple[EnvFactory, dict[str, Any]]
+    config: Any
+    env: Any
+
+    def make_env(self: Any) -> None:
+        if self.env is not None:
+            self.env.close()
+        config, (env_fn, options) = self.config, self.recipe
+        self.num_envs = config.num_envs_per_env_runner
+        runners = max(config.num_env_runners, 1)
+        cores = max(loky.cpu_count() // runners, int(config.num_cpus_per_env_runner), 1)
+        env_fns, options = [env_fn] * self.num_envs, {"workers": cores, **options}
+        # Runners' seeds differ by one, and so would their environments': spread them out.
+        stride = self.num_envs if runners > 1 else 1
+        if isinstance(self, MultiAgentEnvRunner):
+            self.env = _MultiAgent(Pool(env_fns, **options), stride)
+        else:
+            self.env = DictInfoToList(_SingleAgent(env_fns, stride, **options))
+        self._needs_initial_reset = True
+        context = config.env_config
+        if not isinstance(context, EnvContext):
+            context = EnvContext(context, self.worker_index, num_workers=config.num_env_runners)
+        make_callback(
+            "on_environment_created",
+            callbacks_objects=self._callbacks,
+            callbacks_functions=config.callbacks_on_environment_created,
+            kwargs={
+                "env_runner": self,
+                "metrics_logger": self.metrics,
+                "env": self.env.unwrapped,
+                "env_context": context,
+            },
+        )
+
+
+class _SingleAgent(AsyncVectorEnv):
+    _other_kind = "call config.multi_agent(...) before stepwell.rllib.configure"
+
+    def __init__(self, env_fns: list[EnvFactory], stride: int, **options: Any) -> None:
+        super().__init__(env_fns, **options)
+        self._stride = stride
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        return super().reset(seed=seed and seed * self._stride, options=options)
+
+
+class _SubEnv(EnvProxy):
+    """Answers the questions that RLlib asks on every step without troubling a worker."""
+
+    @cached_property
+    def possible_agents(self) -> list[Any]:
+        return list(self._pool.possible_agents or ())
+
+    def get_observation_space(self, agent: Any) -> Space[Any]:
+        return self._pool.single_observation_space[agent]  # type: ignore[index,no-any-return]
+
+    def get_action_space(self, agent: Any) -> Space[Any]:
+        return self._pool.single_action_space[agent]  # type: ignore[index,no-any-return]
+
+
+class _MultiAgent(VectorMultiAgentEnv):  # type: ignore[misc]
+    def __init__(self, pool: Pool, stride: int) -> None:
+        self.pool, self._stride = pool, stride
+        if not pool.possible_agents:
+            pool.close()
+            raise ValueError("a multi-agent config needs an environment with possible_agents")
+        self.num_envs = pool.num_envs
+        self.envs = [_SubEnv(pool, env_id) for env_id in range(pool.num_envs)]
+        self.metadata = {**pool.metadata, "autoreset_mode": "next_step"}
+        self.render_mode = pool.render_mode
+        self.single_observation_space = cast(Dict, pool.single_observation_space)
+        self.single_action_space = cast(Dict, pool.single_action_space)
+        self.single_observation_spaces = dict(self.single_observation_space)
+        self.single_action_spaces = dict(self.single_action_space)
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, Any]:
+        batch: Any = self.pool.reset(seed=seed and seed * self._stride, options=options)
+        results = list(batch.by_env())
+        return [each.obs for each in results], [_agents_infos(each) for each in results]
+
+    def step(self, actions: Any) -> tuple[Any, ...]:
+        batch: Any = self.pool.step(list(actions))
+        results = list(batch.by_env())
+        for row, result in enumerate(results):
+            result.terminated["__all__"] = bool(batch.per_env.terminated[row])
+            result.truncated["__all__"] = bool(batch.per_env.truncated[row])
+        *columns, _ = map(list, zip(*results, strict=True))
+        return *columns, [_agents_infos(each) for each in results]
+
+    def render(self) -> tuple[Any, ...]:
+        return self.pool.render()
+
+    def close_extras(self, **_: Any) -> None:
+        self.pool.close()
+
+
+def _agents_infos(result: Any) -> dict[Any, Any]:
+    """RLlib takes any other key for an agent's, so the environment's own go to each agent."""
+    own = {key: result.infos[key] for key in ("episode", "env_failure") if key in result.infos}
+    return {key: {**info, **own} for key, info in result.infos.items() if key not in own}

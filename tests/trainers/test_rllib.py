@@ -1,0 +1,232 @@
+"""Real RLlib, on both of its API stacks."""
+
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.may_hold, pytest.mark.timeout(300)]
+pytest.importorskip("ray.rllib")
+
+import ray
+from mpe2 import simple_speaker_listener_v4, simple_spread_v4
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.env import BaseEnv, MultiAgentEnv
+from ray.rllib.policy.policy import PolicySpec
+
+from stepwell import Pool
+from stepwell.rllib import PoolBaseEnv, configure
+from tests.agents.relay import relays
+from tests.support.envs import Counter, T, break_down, counters, wait_for, when
+from tests.support.faults import once
+
+
+@pytest.fixture(scope="module")
+def _ray():
+    ray.init(num_cpus=4, include_dashboard=False)
+    yield
+    ray.shutdown()
+
+
+class Turns(MultiAgentEnv):
+    """Two players move in turn for four moves. A move pays the other player 1."""
+
+    def __init__(self):
+        self.possible_agents = self.agents = [0, 1]
+        self.observation_spaces = dict.fromkeys(self.agents, spaces.Box(0, 9, (1,)))
+        self.action_spaces = dict.fromkeys(self.agents, spaces.Discrete(2))
+        super().__init__()
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return {0: np.zeros(1, "f")}, {}
+
+    def step(self, actions):
+        assert list(actions) == [self.t % 2]
+        self.t += 1
+        obs = {self.t % 2: np.full(1, self.t, "f")}
+        return obs, {0: 0.5, self.t % 2: 1}, {"__all__": self.t == 4}, {"__all__": False}, {}
+
+
+def test_a_pool_follows_rllibs_rules_for_who_acts(quick_transport):
+    with Pool([Turns] * 2, **quick_transport) as pool:
+        batches = [pool.reset(), *[pool.step({0: [0, 0], 1: [0, 0]}) for _ in range(5)]]
+    assert [batch.agent_mask[0][0] for batch in batches] == [1, 0, 1, 0, 0, 1]
+    assert [batch.agent_mask[1][0] for batch in batches] == [0, 1, 0, 1, 0, 0]
+    assert [batch.rewards[0][0] for batch in batches] == [0, 0.5, 1, 0.5, 1, 0]
+    assert [batch.terminated[1][0] for batch in batches] == [0, 0, 0, 0, 1, 0]
+
+
+def poll_all(env, count):
+    merged = [{} for _ in range(6)]
+    while len(merged[0]) < count:
+        for into, nested in zip(merged, env.poll(), strict=True):
+            into.update(nested)
+    return merged
+
+
+def test_a_base_env_with_one_agent(quick_transport):
+    with PoolBaseEnv(counters(2, length=1), record_episodes=True, **quick_transport) as env:
+        assert isinstance(env, BaseEnv)
+        assert "pool" not in vars(env)
+        env.reset(seed=3)
+        assert poll_all(env, 2)[2] == {i: {"agent0": False, "__all__": False} for i in range(2)}
+        assert [each.seeds for each in env.get_sub_environments()] == [[3], [4]]
+        env.send_actions({1: {"agent0": 2}})
+        obs, rewards, terminated, _, infos, _ = env.poll()
+        assert (obs[1]["agent0"].tolist(), rewards) == ([1, 0, 1], {1: {"agent0": 1}})
+        assert terminated == {1: {"agent0": True, "__all__": True}}
+        assert infos[1]["agent0"]["episode"]["l"] == 1
+        assert env.poll() == ({},) * 6
+        with pytest.raises(ValueError, match="call try_reset"):
+            env.send_actions({1: {"agent0": 2}})
+        with pytest.raises(ValueError, match="needs an action for 'agent0'"):
+            env.send_actions({0: {"bob": 2}})
+        assert env.try_reset(1, seed=9) == ("async_reset_return",) * 2
+        assert env.poll()[0][1]["agent0"].tolist() == [1, 1, 0]
+        assert env.get_sub_environments(as_dict=True)[1].seeds == [4, 9]
+        env.try_restart(1)
+        assert env.poll()[0][1]["agent0"].tolist() == [1, 0, 0]
+        assert env.try_render(1)[0, 0, 0] == 1
+
+
+def test_poll_does_not_wait_for_a_slow_environment(tmp_path):
+    env_fns = counters(2, on_reset=when(wait_for(tmp_path / "go"), index=0))
+    with PoolBaseEnv(env_fns, workers=2, context="fork") as env:
+        assert list(env.poll()[0]) == [1]
+        (tmp_path / "go").touch()
+        assert list(env.poll()[0]) == [0]
+
+
+def test_a_failure_takes_the_place_of_the_observation(tmp_path):
+    env_fns = counters(1, on_step=once(tmp_path / "done", break_down))
+    with PoolBaseEnv(env_fns, on_failure="restart", workers=0) as env:
+        env.poll()
+        env.send_actions({0: {"agent0": 0}})
+        obs, _, terminated, *_ = env.poll()
+        assert "gearbox" in str(obs[0])
+        assert terminated[0]["__all__"]
+        env.try_reset(0)
+        assert env.poll()[0][0]["agent0"][T] == 0
+
+
+def test_a_reward_is_held_until_its_agent_observes():
+    with PoolBaseEnv([Turns], workers=0) as env:
+        rewards = []
+        for _ in range(5):
+            obs, reward, terminated, *_ = env.poll()
+            rewards.append(reward[0])
+            if not terminated[0]["__all__"]:
+                env.send_actions({0: dict.fromkeys(obs[0], 0)})
+    assert rewards == [{0: 0}, {1: 1}, {0: 1.5}, {1: 1}, {0: 1.5, 1: 0}]
+
+
+@pytest.mark.parametrize("env_fns", [counters(2), relays(2)], ids=["single", "multi"])
+def test_the_validation_helpers(env_fns):
+    with PoolBaseEnv(env_fns, workers=0) as env:
+        assert env.observation_space_contains(env.poll()[0])
+        assert env.observation_space_contains(env.observation_space_sample())
+        actions = env.action_space_sample()
+        assert [set(own) for own in actions.values()] == [env.get_agent_ids()] * 2
+        assert env.action_space_contains(actions)
+        agent = min(env.get_agent_ids())
+        assert list(env.action_space_sample([agent])[1]) == [agent]
+        for wrong in ({2: {agent: 0}}, {0: {"bob": 0}}, {0: {agent: 99}}, {0: 0}):
+            assert not env.action_space_contains(wrong)
+
+
+def small_ppo(runners):
+    return (
+        PPOConfig()
+        .env_runners(num_env_runners=runners, num_envs_per_env_runner=4)
+        .training(train_batch_size=256, minibatch_size=64, num_epochs=1)
+        .debugging(seed=0)
+    )
+
+
+def by_agent(config, policies):
+    return config.multi_agent(policies=policies, policy_mapping_fn=lambda agent, *_, **__: agent)
+
+
+def train(config):
+    algorithm = config.build_algo()
+    try:
+        return [algorithm.train() for _ in range(2)][-1]["env_runners"]
+    finally:
+        algorithm.stop()
+
+
+@pytest.mark.usefixtures("_ray")
+@pytest.mark.parametrize("multi_agent", [False, True])
+def test_ppo_trains_on_the_old_stack(multi_agent):
+    make_env = partial(simple_speaker_listener_v4.parallel_env, max_cycles=5)
+    env_fns = [make_env] * 4 if multi_agent else counters(length=5)
+    ray.tune.register_env("pool", lambda _: PoolBaseEnv(env_fns, workers=2))
+    config = small_ppo(0).environment("pool")
+    config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
+    if multi_agent:
+        env = make_env()
+        own = {a: (env.observation_space(a), env.action_space(a)) for a in env.possible_agents}
+        by_agent(config, {agent: PolicySpec(None, *pair) for agent, pair in own.items()})
+    assert train(config)["episode_len_mean"] == 5
+
+
+@pytest.mark.usefixtures("_ray")
+@pytest.mark.parametrize("runners", [0, 1])
+def test_ppo_trains_on_the_new_stack(runners):
+    config = configure(small_ppo(runners), partial(gym.make, "CartPole-v1", max_episode_steps=5))
+    result = train(config)
+    assert result["episode_len_mean"] == result["episode_return_mean"] == 5
+
+
+@pytest.mark.usefixtures("_ray")
+@pytest.mark.parametrize("runners", [0, 1])
+def test_ppo_trains_several_agents_on_the_new_stack(runners):
+    config = by_agent(small_ppo(runners), {"agent_0", "agent_1", "agent_2"})
+    result = train(configure(config, partial(simple_spread_v4.parallel_env, max_cycles=5)))
+    assert result["episode_len_mean"] == 5
+    assert result["agent_episode_returns_mean"]["agent_2"] < 0
+
+
+def sampled(config):
+    runner = config.env_runner_cls(config=config)
+    try:
+        return runner.sample(num_timesteps=60, random_actions=True)
+    finally:
+        runner.stop()
+
+
+def test_episodes_are_whole_whatever_the_options_say():
+    episodes = sampled(configure(small_ppo(0), Counter, copy=False))
+    finished = [
+        episode.get_observations()[:, T].tolist() for episode in episodes if episode.is_done
+    ]
+    assert finished == [[0, 1, 2, 3]] * 20
+
+
+def test_agents_that_take_turns_get_their_own_episodes():
+    config = small_ppo(0).multi_agent(policies={"p"}, policy_mapping_fn=lambda *_, **__: "p")
+    finished = [episode for episode in sampled(configure(config, Turns)) if episode.is_done]
+    assert len(finished) > 10
+    assert {episode.agent_episodes[0].get_return() for episode in finished} == {3}
+
+
+def test_runners_share_the_cores_and_no_seeds():
+    config, seeds = configure(small_ppo(64), Counter), []
+    for index in (1, 2):
+        runner = config.env_runner_cls(config=config, worker_index=index)
+        runner.sample(num_timesteps=4, random_actions=True)
+        pool = runner.env.unwrapped.pool
+        assert set(pool.worker_of) == {0}
+        seeds += [own[0] for own in pool.get_attr("seeds")]
+        runner.stop()
+    assert len(set(seeds)) == 8
+
+
+def test_a_config_of_the_wrong_kind_is_explained():
+    with pytest.raises(TypeError, match=r"call config\.multi_agent"):
+        sampled(configure(small_ppo(0), Turns))
+    with pytest.raises(ValueError, match="NextStep"):
+        configure(small_ppo(0), Counter, autoreset_mode="SameStep")
