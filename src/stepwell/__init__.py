@@ -5,7 +5,7 @@ from stepwell._adapters.evaluation import Evaluation, evaluate
 from stepwell._adapters.gymnasium import AsyncVectorEnv, MOAsyncVectorEnv
 from stepwell._adapters.make_vec import make_vec
 from stepwell._adapters.multi_agent import MultiAgentVectorEnv
-from stepwell._errors import EnvTimeoutError, PackingWarning, WorkerDiedError
+from stepwell._errors import EnvTimeoutError, PackingWarning, ReplayError, WorkerDiedError
 from stepwell._pool.batch import Batch
 from stepwell._pool.ledger import Statistics
 from stepwell._pool.multi_agent_batch import MultiAgentBatch
@@ -26,6 +26,7 @@ __all__ = [
     "PackingWarning",
     "Pool",
     "PoolOptions",
+    "ReplayError",
     "Statistics",
     "WorkerDiedError",
     "evaluate",

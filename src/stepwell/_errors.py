@@ -1,6 +1,9 @@
-"""The errors and warnings that are Stepwell's own, and how they name environments."""
+"""The errors and warnings that are Stepwell's own, its log, and how they name environments."""
 
+import logging
 from collections.abc import Iterable
+
+log = logging.getLogger("stepwell")
 
 
 class WorkerDiedError(RuntimeError):
@@ -29,6 +32,18 @@ class EnvTimeoutError(RuntimeError):
     __module__ = "stepwell"
 
     env_id: int | None = None
+
+
+class ReplayError(RuntimeError):
+    """Some environments of a checkpoint could not be brought back. The others have been.
+
+    Attributes:
+        reasons: By environment, why not. Each must be reset before it is stepped.
+    """
+
+    __module__ = "stepwell"
+
+    reasons: dict[int, str]
 
 
 class PackingWarning(UserWarning):

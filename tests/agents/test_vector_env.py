@@ -90,7 +90,10 @@ def test_agents_that_are_made_up_on_the_way(autoreset_mode, quick_transport):
         assert pool.possible_agents == ()
         for row, result in enumerate(pool.reset(seed=1).by_env()):
             assert_identical(dict(sorted(result.obs.items())), plain[row].reset(seed=1 + row)[0])
-        for _ in range(41):
+        for number in range(41):
+            if number == 40:  # The example never counts its steps.
+                pool.set_attr("num_steps", 40)
+                plain[0].num_steps = plain[1].num_steps = 40
             batch = pool.step({agent: np.zeros(2, int) for agent in pool.agent_mask()})
             for row, result in enumerate(batch.by_env()):
                 obs, *expected, _ = plain[row].step(dict.fromkeys(plain[row].agents, 0))

@@ -52,8 +52,10 @@ def needs_package():
 
 
 def single_seat(lock_path):
-    """Can be built once, so it passes the command's trial and fails in every contender."""
-    open(lock_path, "x").close()
+    """Belongs to one process, so it passes the command's trial and fails in every contender."""
+    if not os.path.exists(f"{lock_path}-{os.getpid()}"):
+        open(lock_path, "x").close()
+        open(f"{lock_path}-{os.getpid()}", "x").close()
     return Corridor()
 
 

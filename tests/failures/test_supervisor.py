@@ -4,7 +4,7 @@ import pytest
 
 from stepwell._supervisor.closing import GRACE, SHORT_GRACE, Order, Usher
 from stepwell._supervisor.deadlines import Deadlines, Stage, Stopwatch
-from stepwell._supervisor.restarts import RestartPolicy
+from stepwell._supervisor.restarts import RestartPolicy, Verdict
 
 NEVER = float("inf")
 
@@ -40,8 +40,15 @@ def test_a_worker_between_calls_has_time_to_start_but_not_for_ever():
 
 def test_restarts_stop_after_the_number_allowed():
     policy = RestartPolicy("restart", max_restarts=2)
-    assert [policy.survives(streak) for streak in (1, 2, 3)] == [True, True, False]
-    assert not RestartPolicy("raise").survives(1)
+    verdicts = [policy.decide(streak) for streak in (1, 2, 3)]
+    assert verdicts == [Verdict.RESTART, Verdict.RESTART, Verdict.RAISE]
+    assert RestartPolicy("raise").decide(1) is Verdict.RAISE
+
+
+def test_a_replay_is_tried_once_for_each_failure():
+    policy = RestartPolicy("replay", max_restarts=2)
+    verdicts = [policy.decide(1), policy.decide(2, retried=True), policy.decide(3)]
+    assert verdicts == [Verdict.REPLAY, Verdict.RESTART, Verdict.RAISE]
 
 
 def test_a_blocked_close_is_interrupted_and_then_killed():

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.may_hold, pytest.mark.timeout(300)]
 pytest.importorskip("ray.rllib")
 
 import ray
@@ -21,6 +20,8 @@ from stepwell.rllib import PoolBaseEnv, configure
 from tests.agents.relay import relays
 from tests.support.envs import Counter, T, break_down, counters, wait_for, when
 from tests.support.faults import once
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.may_hold, pytest.mark.timeout(300)]
 
 
 @pytest.fixture(scope="module")
@@ -175,10 +176,10 @@ def test_ppo_trains_on_the_old_stack(multi_agent):
 
 @pytest.mark.usefixtures("_ray")
 @pytest.mark.parametrize("runners", [0, 1])
-def test_ppo_trains_on_the_new_stack(runners):
-    config = configure(small_ppo(runners), partial(gym.make, "CartPole-v1", max_episode_steps=5))
-    result = train(config)
-    assert result["episode_len_mean"] == result["episode_return_mean"] == 5
+def test_ppo_gets_the_same_returns_as_on_rllibs_own_vector_env(runners):
+    own = train(small_ppo(runners).environment("CartPole-v1"))
+    ours = train(configure(small_ppo(runners), partial(gym.make, "CartPole-v1")))
+    assert ours["episode_return_mean"] == own["episode_return_mean"] > 8
 
 
 @pytest.mark.usefixtures("_ray")

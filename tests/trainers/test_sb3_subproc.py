@@ -1,5 +1,7 @@
 """`stepwell.sb3.SubprocVecEnv` with real Stable-Baselines3."""
 
+import os
+import signal
 from functools import partial
 
 import gymnasium as gym
@@ -13,7 +15,7 @@ import torch
 from sb3_contrib import MaskablePPO
 from stable_baselines3 import PPO
 from stable_baselines3.common import vec_env
-from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 
@@ -151,3 +153,17 @@ def test_maskable_ppo_gets_the_live_instances_masks(prefetch):
     with SubprocVecEnv([Masked] * 2, prefetch=prefetch, **FORKED) as envs:
         model = MaskablePPO("MlpPolicy", envs, n_steps=32, n_epochs=1, device="cpu").learn(64)
     assert set(model.rollout_buffer.actions.ravel()) == {0, 1, 2}
+
+
+def test_ppo_learns_the_same_weights_though_a_worker_is_killed():
+    class Assassin(BaseCallback):
+        def _on_step(self):
+            if self.n_calls in (30, 100):
+                os.kill(envs.pool.map(lambda env: os.getpid())[0], signal.SIGKILL)
+            return True
+
+    options = {"on_failure": "replay", **FORKED}
+    envs = make_vec_env(SHORT_CARTPOLE, 4, vec_env_cls=SubprocVecEnv, vec_env_kwargs=options)
+    broken = weights_after_training(envs, Assassin())
+    assert envs.pool.statistics().worker_deaths == 2
+    assert_identical(broken, weights_after_training(make_vec_env(SHORT_CARTPOLE, 4)))

@@ -7,6 +7,7 @@ from typer.core import TyperGroup
 
 from stepwell._cli.bench import bench
 from stepwell._cli.errors import CommandError
+from stepwell._cli.replay import replay
 
 
 class _OneLineErrors(TyperGroup):
@@ -33,9 +34,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(bench)
+app.command()(replay)
 
 
-# Without a callback, Typer would turn a lone sub-command into the program itself.
 @app.callback()
 def _stepwell() -> None:
     """Step many reinforcement-learning environments in parallel."""

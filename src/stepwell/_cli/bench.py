@@ -1,13 +1,12 @@
 """`stepwell bench`: how fast Stepwell and its peers step one environment on this machine."""
 
-import json
 import math
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, TextIO
+from typing import Annotated, TextIO
 
 import typer
 from rich.console import Console
@@ -23,7 +22,7 @@ from stepwell._bench import (
     usable_cores,
 )
 from stepwell._cli.bench_output import BenchRun, print_table, to_json
-from stepwell._cli.environments import resolve
+from stepwell._cli.environments import parse_env_kwargs, resolve
 from stepwell._cli.errors import CommandError
 
 MIN_DEFAULT_ENVS = 16
@@ -86,11 +85,13 @@ def bench(
         contenders.append(
             stepwell_contender(f"Stepwell, {prefetch=}", prefetch=prefetch, **options)
         )
-    kwargs = _parse_env_kwargs(env_kwargs)
+    kwargs = parse_env_kwargs(env_kwargs)
 
     with _reserve_stdout() as stdout:
-        workload = resolve(env_id, kwargs).workload(num_envs)
-        costs = measure_costs(workload, 1.0 if prefetch else 0.3)
+        environment = resolve(env_id, kwargs)
+        workload = environment.workload(num_envs)
+        with environment.trying():
+            costs = measure_costs(workload, 1.0 if prefetch else 0.3)
         if with_peers:
             contenders += peers(workload)
         schedule = Schedule(
@@ -122,19 +123,6 @@ def _parse_workers(text: str, num_envs: int) -> int | str:
         f"{text!r} is neither 'auto' nor a count from 0 to {num_envs}, the number of environments.",
         param_hint="'--workers'",
     )
-
-
-def _parse_env_kwargs(text: str) -> dict[str, Any]:
-    try:
-        kwargs = json.loads(text)
-    except json.JSONDecodeError:
-        kwargs = None
-    if not isinstance(kwargs, dict):
-        raise typer.BadParameter(
-            f"""{text!r} is not a JSON object such as '{{"is_slippery": false}}'.""",
-            param_hint="'--env-kwargs'",
-        )
-    return kwargs
 
 
 def _reserve_stdout() -> TextIO:

@@ -3,16 +3,19 @@
 import difflib
 import importlib
 import importlib.util
+import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
 from typing import Any
 
 import gymnasium
+import typer
 
 from stepwell._bench import Workload, one_line
 from stepwell._cli.errors import CommandError
@@ -58,8 +61,14 @@ class Environment:
 
     def workload(self, num_envs: int) -> Workload:
         """Try one instance, and prepare `num_envs` of them for measuring."""
-        try:
+        with self.trying():
             return Workload.probe(self.make, num_envs, env_id=self.env_id, env_kwargs=self.kwargs)
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        """Turns whatever the environment raises into one line."""
+        try:
+            yield
         except gymnasium.error.DependencyNotInstalled as error:
             raise CommandError(f"{self.name} needs another package: {error}") from error
         except ModuleNotFoundError as error:
@@ -93,6 +102,19 @@ def resolve(name: str, kwargs: Mapping[str, Any] | None = None) -> Environment:
         f"{member!r} is neither a registered id nor a factory in {module_name!r}. "
         + (_suggestion(member, [*gymnasium.registry, *factories]) or "Check its spelling.")
     )
+
+
+def parse_env_kwargs(text: str) -> dict[str, Any]:
+    try:
+        kwargs = json.loads(text)
+    except json.JSONDecodeError:
+        kwargs = None
+    if not isinstance(kwargs, dict):
+        raise typer.BadParameter(
+            f"""{text!r} is not a JSON object such as '{{"is_slippery": false}}'.""",
+            param_hint="'--env-kwargs'",
+        )
+    return kwargs
 
 
 def _from_id(name: str, module: str | None, env_id: str, kwargs: dict[str, Any]) -> Environment:

@@ -134,7 +134,7 @@ def fold_actions(
             raise ValueError(f"actions must be a dict by agent, or {len(env_ids)} such dicts")
         folded = agents.actions(each)
     for agent, mask in acting().items():
-        for row in np.flatnonzero(mask):
+        for row in np.flatnonzero(mask).tolist():
             if agent not in each[row]:
                 raise ValueError(f"environment {env_ids[row]} needs an action for {agent!r}")
     return folded

@@ -8,6 +8,8 @@ from gymnasium.vector import AutoresetMode
 from stepwell._pool.crew import Crew
 from stepwell._pool.options import PoolOptions
 from stepwell._pool.selection import Layout
+from stepwell._pool.spaces import Spaces
+from stepwell._schema.table import Schema
 from stepwell._shard.messages import Rules
 from stepwell._supervisor.deadlines import Deadlines
 from stepwell._supervisor.restarts import RestartPolicy
@@ -40,6 +42,8 @@ def new_crew(num_envs: int, options: PoolOptions) -> Crew:
         vector_rewards=options["vector_rewards"],
         record_episodes=options["record_episodes"],
         discount=options["discount"],
+        journal=options["journal"],
+        reports_incidents=options["failure_dir"] is not None,
     )
     workers = options["workers"]
     if workers == 0:
@@ -51,3 +55,15 @@ def new_crew(num_envs: int, options: PoolOptions) -> Crew:
     workers = min(cores if workers == "auto" else workers, num_envs)
     transport = ProcessTransport(options["context"], workers, cores)
     return Crew(transport, Layout(num_envs, workers), rules)
+
+
+def new_schema(spaces: Spaces, rules: Rules) -> Schema:
+    return Schema(
+        len(spaces.descriptions),
+        *spaces.of_rows,
+        with_backup=rules.restart_policy.restarts or rules.journal,
+        with_finals=rules.autoreset_mode is AutoresetMode.SAME_STEP,
+        with_totals=rules.record_episodes,
+        with_journal=rules.journal,
+        roster=spaces.descriptions[0].roster,
+    )

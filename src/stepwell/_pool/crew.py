@@ -7,6 +7,7 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any
 
+from stepwell._pool.journals import Journals
 from stepwell._pool.ledger import Ledger
 from stepwell._pool.line import Line, Ticket
 from stepwell._pool.selection import Layout, Selection
@@ -14,6 +15,7 @@ from stepwell._schema.table import Schema, Table
 from stepwell._shard.messages import Description, Failure, Request, Rules, ShardSpec
 from stepwell._shard.progress import BACKED_UP
 from stepwell._supervisor.deadlines import Stage
+from stepwell._supervisor.restarts import Verdict
 from stepwell._transport import losses
 from stepwell._transport.base import Transport
 
@@ -24,9 +26,7 @@ class Crew:
         self.lines: list[Line] = []
         self.rules = rules
         self.layout = layout
-        self.ledger = Ledger(
-            len(layout.worker_of), transport.decode, rules.restart_policy.max_restarts
-        )
+        self.ledger = Ledger(len(layout.worker_of), transport.decode, rules)
         self._specs: list[ShardSpec] = []
         self._attachment: Request | None = None
         self._blameless_deaths: Counter[int] = Counter()
@@ -44,6 +44,10 @@ class Crew:
     def attach(self, schema: Schema) -> Table:
         buffer, handle = self.transport.allocate(schema)
         self.ledger.table = Table(schema, buffer, range(schema.num_envs))
+        if schema.with_journal:
+            self.ledger.journals = Journals(self.layout, schema, buffer, self.ledger.histories)
+            for line in self.lines:
+                line.note = self.ledger.journals.note
         self._tell_all(("attach", schema, handle))
         self._attachment = ("attach", schema, handle)
         self._blameless_deaths.clear()
@@ -54,7 +58,7 @@ class Crew:
         for ticket in tickets:
             index = ticket.share.worker
             if lines[index].ended:
-                self._replace(index, "", [])
+                self._replace(index, "", [], restarted=self.layout.blocks[index])
             lines[index].submit(ticket)
         self.transport.flush()
 
@@ -143,15 +147,32 @@ class Crew:
         if unanswered and line.worker.progress.words[BACKED_UP] == line.answered:
             self.ledger.table.roll_back(unanswered[0].share.env_ids)
         line.worker.dismiss(0)
-        if failure.stage is Stage.RESET and self._attachment:
+        table_is_there = self._attachment is not None
+        if (
+            table_is_there
+            and unanswered
+            and self.ledger.write_failure
+            and failure.env_id is not None
+        ):
+            ledger = self.ledger
+            incident = ledger.journals.incident(failure, unanswered[0], ledger.table, self.rules)
+            failure = replace(failure, incident=incident)
+        failure = self._judge(index, failure)
+        restarted: Sequence[int] = block
+        if self.rules.restart_policy.on_failure == "replay" and table_is_there:
+            culprit_alone = failure.verdict is Verdict.RESTART and failure.env_id is not None
+            restarted = [failure.env_id] if culprit_alone else []  # type: ignore[list-item]
+        if (
+            failure.stage is Stage.RESET
+            and failure.verdict is not Verdict.REPLAY
+            and table_is_there
+        ):
             self.ledger.table.episodes[failure.env_id] += 1  # That seed is not tried again.
 
-        streak = self._count_against(index, failure.env_id)
-        survived = self.rules.restart_policy.survives(streak)
-        error = self.ledger.record(replace(failure, streak=streak, survived=survived), block)
+        error = self.ledger.record(failure, block, restarted)
         if error is None:
             try:
-                self._replace(index, failure.cause, unanswered)
+                self._replace(index, failure.cause, unanswered, restarted)
                 return
             except OSError as obstacle:
                 error = obstacle
@@ -160,23 +181,36 @@ class Crew:
             ticket.error, ticket.done = error, True
         line.ended = True
 
-    def _count_against(self, index: int, culprit: int | None) -> int:
-        """One more failure in a row. The count starts again if it is fatal."""
+    def _judge(self, index: int, failure: Failure) -> Failure:
+        """Counts one more failure in a row. The count starts again if it is fatal."""
         streaks: Any = self._blameless_deaths
-        if culprit is not None and self._attachment:
+        culprit = failure.env_id if self._attachment else None
+        retried = self._attachment is None
+        if culprit is not None:
             streaks, index = self.ledger.table.failure_streaks, culprit
+            retried = bool(self.ledger.table.retrying[culprit])
         elif self._attachment and self.lines[index].answered > 2:
             streaks[index] = 0  # It had done more than attach and take over.
         streak = int(streaks[index]) + 1
-        streaks[index] = streak if self.rules.restart_policy.survives(streak) else 0
-        return streak
+        verdict = self.rules.restart_policy.decide(streak, retried)
+        streaks[index] = 0 if verdict is Verdict.RAISE else streak
+        if culprit is not None:
+            self.ledger.table.retrying[culprit] = verdict is Verdict.REPLAY
+        return replace(failure, streak=streak, verdict=verdict)
 
-    def _replace(self, index: int, cause: str, unanswered: list[Ticket]) -> None:
+    def _replace(
+        self, index: int, cause: str, unanswered: list[Ticket], restarted: Sequence[int]
+    ) -> None:
+        """Those of its environments that are in use, and not `restarted`, are replayed."""
         block, ledger = self.layout.blocks[index], self.ledger
         line = self._start(index)
         if self._attachment:
             where = slice(block.start, block.stop)
-            lost = [row for row, env_id in enumerate(block) if env_id not in ledger.need_reset]
+            in_use = [env_id for env_id in block if env_id not in ledger.need_reset]
+            replayed = set(in_use).difference(restarted)
+            episodes = ledger.journals.episodes(replayed) if replayed else {}
+            lost = {env_id - block.start: episodes.get(env_id) for env_id in in_use}
+            line.note = self.lines[index].note
             variable = ledger.table.observations.read_variable(block)
             line.submit(self.ticket(index, self._attachment))
             line.submit(

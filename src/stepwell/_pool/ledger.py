@@ -1,24 +1,32 @@
 """What the caller knows of each environment, kept up to date from the workers' replies."""
 
-import logging
 import os
+import shlex
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from gymnasium.error import ResetNeeded
 
-from stepwell._errors import EnvTimeoutError, PackingWarning, WorkerDiedError, name_environments
+from stepwell._errors import (
+    EnvTimeoutError,
+    PackingWarning,
+    WorkerDiedError,
+    log,
+    name_environments,
+)
+from stepwell._pool.journals import Journals
 from stepwell._pool.line import Ticket
 from stepwell._schema.table import Table
-from stepwell._shard.messages import Event, Failure, Reply
-from stepwell._shard.slot import History
-
-log = logging.getLogger("stepwell")
+from stepwell._shard.journal import Episode
+from stepwell._shard.messages import Event, Failure, Replay, Reply, Rules
+from stepwell._shard.slot import History, SavedEnv
+from stepwell._supervisor.restarts import Verdict
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -31,7 +39,8 @@ class Statistics:
         exceptions: Exceptions from environments that ended an episode or a construction.
         worker_deaths: Processes that ended without being asked to.
         timeouts: Calls that passed their deadline.
-        restarts: For each environment, how often it was rebuilt after a failure.
+        restarts: For each environment, how often it was restarted after a failure.
+        replays: For each environment, how often a replay hid a failure.
     """
 
     __module__ = "stepwell"
@@ -40,26 +49,32 @@ class Statistics:
     worker_deaths: int
     timeouts: int
     restarts: tuple[int, ...]
+    replays: tuple[int, ...]
 
 
 class Ledger:
     table: Table
+    journals: Journals
 
-    def __init__(self, num_envs: int, decode: Callable[[Any], Reply], max_restarts: int) -> None:
+    def __init__(self, num_envs: int, decode: Callable[[Any], Reply], rules: Rules) -> None:
         self.histories = [History() for _ in range(num_envs)]
         self.need_reset: dict[int, str] = dict.fromkeys(range(num_envs), "")
         """The environments that can't be stepped, with the cause if it is a failure."""
         self._decode = decode
-        self._max_restarts = max_restarts
+        self.write_failure: Callable[[Failure], Path] | None = None
+        self.unrestored: dict[int, str] = {}
+        self._journals = rules.journal
+        self._max_restarts = rules.restart_policy.max_restarts
         self._first_errors: dict[int | None, BaseException] = {}
         self._counts: Counter[type] = Counter()
         self._restarts = [0] * num_envs
+        self._replays = [0] * num_envs
         self._warned = False
 
     def statistics(self) -> Statistics:
         deaths, timeouts = self._counts[WorkerDiedError], self._counts[EnvTimeoutError]
         exceptions = self._counts.total() - deaths - timeouts
-        return Statistics(exceptions, deaths, timeouts, tuple(self._restarts))
+        return Statistics(exceptions, deaths, timeouts, tuple(self._restarts), tuple(self._replays))
 
     def check_steppable(self, env_ids: list[int]) -> None:
         if blocked := [env_id for env_id in env_ids if env_id in self.need_reset]:
@@ -81,7 +96,7 @@ class Ledger:
         if events:
             self._react(ticket, events)
         method, env_ids = ticket.request[0], ticket.share.env_ids
-        if method == "step" or method == "reset":
+        if method == "step" or method == "reset" or method == "restore":
             if result and result[1]:
                 self.table.observations.write_variable(env_ids, result[1])
             if ticket.error:
@@ -89,13 +104,20 @@ class Ledger:
             elif method == "reset":
                 for env_id in env_ids:
                     self.need_reset.pop(env_id, None)
+            elif method == "restore":
+                self._resume(env_ids, ticket.request[2])
         elif method == "apply":
-            refused = {event.env_id for event in events if isinstance(event, Failure)}
+            failures = [event for event in events if isinstance(event, Failure)]
+            refused = {each.env_id for each in failures if each.verdict is Verdict.RAISE}
             for env_id, setting in zip(env_ids, ticket.request[2], strict=True):
                 if env_id not in refused:
+                    if self._journals:
+                        self.journals.note_setting(env_id, setting)
                     self.histories[env_id].settings.add(setting)
 
-    def record(self, failure: Failure, lost: Iterable[int]) -> BaseException | None:
+    def record(
+        self, failure: Failure, lost: Sequence[int], restarted: Sequence[int]
+    ) -> BaseException | None:
         """Counts and logs a failure. Returns the error to raise, unless it was survived."""
         error, env_id = failure.error, failure.env_id
         if env_id is not None and not isinstance(error, WorkerDiedError | EnvTimeoutError):
@@ -105,13 +127,20 @@ class Ledger:
         self._counts[type(error)] += 1
         if failure.streak == 1 or env_id not in self._first_errors:
             self._first_errors[env_id] = error
-        if failure.survived:
-            for each in lost:
-                self._restarts[each] += 1
+        remark = self._file_away(failure)
+        if failure.verdict is not Verdict.RAISE:
+            replaying = failure.verdict is Verdict.REPLAY
             log.warning(
-                "Restarting %s (failure %d of %d allowed in a row): %s",
-                *(name_environments(lost), failure.streak, self._max_restarts, failure.cause),
+                "%s %s (failure %d of %d allowed in a row): %s%s",
+                "Replaying" if replaying else "Restarting",
+                *(
+                    name_environments(restarted if restarted and not replaying else lost),
+                    failure.streak,
+                ),
+                *(self._max_restarts, failure.cause, remark and f" ({remark})"),
             )
+            for each in restarted:
+                self._restarts[each] += 1
             return None
         original = self._first_errors.pop(env_id)
         if failure.streak > 1:
@@ -121,16 +150,52 @@ class Ledger:
             )
         return original
 
+    def _file_away(self, failure: Failure) -> str:
+        """Writes the failing episode, and notes on the error where it is or why it is nowhere."""
+        if self.write_failure is None or failure.incident is None:
+            return ""
+        remark = f"No failure file was written: {failure.incident}"
+        if not isinstance(failure.incident, str):
+            try:
+                path = self.write_failure(failure)
+            except (OSError, TypeError, ValueError) as obstacle:
+                remark = f"No failure file was written: {obstacle}"
+            else:
+                remark = f"To run the episode again: stepwell replay {shlex.quote(str(path))}"
+        with suppress(AttributeError):  # A frozen exception.
+            failure.error.add_note(remark)
+        return remark
+
+    def _resume(self, env_ids: list[int], saved: list[SavedEnv]) -> None:
+        for env_id, own in zip(env_ids, saved, strict=True):
+            if isinstance(own.episode, Episode) and env_id not in self.unrestored:
+                self.journals.adopt(env_id, own.episode)
+                self.need_reset.pop(env_id, None)
+
     def _react(self, ticket: Ticket, events: list[Event]) -> None:
         for event in events:
             if isinstance(event, Failure):
                 lost = ticket.share.env_ids if event.env_id is None else [event.env_id]
-                error = self.record(event, lost)
+                error = self.record(event, lost, lost if event.verdict is Verdict.RESTART else [])
                 ticket.error = ticket.error or error
+                if error and event.streak:
+                    self.spoil(lost, error)
+            elif isinstance(event, Replay):
+                self._count_replay(event, restoring=ticket.request[0] == "restore")
             elif not self._warned:
                 self._warned = True
                 message = f"Environments {event.reason}. To give each a process, pass "
                 warn_user(PackingWarning(f"{message}workers=len(env_fns)."))
+
+    def _count_replay(self, replay: Replay, restoring: bool) -> None:
+        if replay.obstacle is None:
+            self._replays[replay.env_id] += 1
+        elif restoring:
+            self.unrestored[replay.env_id] = replay.obstacle
+        else:
+            self._restarts[replay.env_id] += 1
+            message = "Restarting environment %d, which can't be replayed: %s."
+            log.warning(message, replay.env_id, replay.obstacle)
 
 
 def warn_user(warning: Warning) -> None:

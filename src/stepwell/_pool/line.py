@@ -31,6 +31,9 @@ class Line:
         self.answered = self.queued = self._posted = 0
         self._tickets: dict[int, Ticket] = {}
         self._digest = digest
+        self.note: Callable[[Ticket], None] | None = None
+        """Is told of each request that has been served, once."""
+        self._noted = -1
         self._post, self._reply, self._window = worker.post, worker.reply, worker.window
 
     @property
@@ -56,6 +59,9 @@ class Line:
         if reply is None:
             return False
         ticket = self._tickets[number]
+        if self.note and self._noted < number:
+            self._noted = number
+            self.note(ticket)
         if reply:
             self._digest(ticket, reply)
         ticket.done = True

@@ -3,8 +3,10 @@
 import difflib
 import math
 import multiprocessing
+import os
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
+from pathlib import Path
 from typing import (
     Annotated,
     Any,
@@ -80,6 +82,14 @@ def _observation_mode(value: Any) -> Any:
     return value
 
 
+def _folder(value: Any) -> Path | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or Path(value).expanduser().is_file():
+        raise ValueError("the path of a folder or None")
+    return Path(value).expanduser().absolute()
+
+
 def _reset_options(value: Any) -> Any:
     for own in value if isinstance(value, list | tuple) else [value]:
         if not (own is None or isinstance(own, Mapping)):
@@ -114,6 +124,8 @@ class PoolOptions(TypedDict, total=False):
     step_timeout: Annotated[float | None, _Option(None, _seconds)]
     reset_timeout: Annotated[float | None, _Option(None, _seconds)]
     recycle_after: Annotated[int | None, _Option(None, _whole(1, None))]
+    journal: Annotated[bool, _Option(False, _flag)]
+    failure_dir: Annotated[str | os.PathLike[str] | None, _Option(None, _folder)]
 
 
 _OPTIONS: dict[str, _Option] = {
@@ -136,6 +148,7 @@ def resolve(given: Mapping[str, Any]) -> PoolOptions:
         except ValueError as expected:
             raise ValueError(f"{name} must be {expected}, not {value!r}") from None
     options["seeding"] = options["seeding"] or ("episode" if options["prefetch"] else "index")
+    options["journal"] |= options["on_failure"] == "replay"
     _check_together(options)
     return cast(PoolOptions, options)
 
@@ -149,3 +162,5 @@ def _check_together(options: dict[str, Any]) -> None:
             'prefetch needs seeding="episode": a spare can\'t continue the generator of an episode '
             "that is still running"
         )
+    if options["failure_dir"] is not None and not options["journal"]:
+        raise ValueError("failure_dir needs journal=True, which keeps the episodes to be written")

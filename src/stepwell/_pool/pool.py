@@ -25,9 +25,10 @@ from stepwell._pool.requests import Requests, Seed, one_each
 from stepwell._pool.selection import EnvIds, Selection, read_only
 from stepwell._pool.shutdown import log_all, shut_down, shut_down_quietly
 from stepwell._pool.spaces import agree_on_spaces
+from stepwell._pool.storage import checkpoint, failure_file
+from stepwell._pool.storage.archive import FilePath
 from stepwell._schema.actions import ActionCodec
 from stepwell._schema.roster import ACTS
-from stepwell._schema.table import Schema
 
 EnvFactory = Callable[[], Any]
 
@@ -83,20 +84,15 @@ class Pool:
         try:
             descriptions = crew.build(factories)
             self._spaces = spaces = agree_on_spaces(descriptions, options)
-            self._table = crew.attach(
-                Schema(
-                    len(factories),
-                    *spaces.of_rows,
-                    with_backup=crew.rules.restart_policy.restarts,
-                    with_finals=crew.rules.autoreset_mode is AutoresetMode.SAME_STEP,
-                    with_totals=options["record_episodes"],
-                    roster=descriptions[0].roster,
-                )
-            )
+            self._schema = assembly.new_schema(spaces, crew.rules)
+            self._table = crew.attach(self._schema)
         except BaseException:
             self._close(patience=0)
             raise
 
+        if folder := options["failure_dir"]:
+            vectors = options["vector_rewards"]
+            crew.ledger.write_failure = partial(failure_file.write, folder, descriptions, vectors)
         self._layout = crew.layout
         codec = ActionCodec(spaces.single_action)
         self._requests = Requests(crew, codec)
@@ -293,6 +289,38 @@ class Pool:
     def statistics(self) -> Statistics:
         return self._crew.ledger.statistics()
 
+    def save(self, path: FilePath) -> None:
+        """Writes every running episode, with its settings and statistics. Needs `journal=True`.
+
+        The file is replaced as a whole or not at all.
+        """
+        self._settle_journal("save")
+        checkpoint.save(path, self._crew, self._schema)
+
+    def restore(self, path: FilePath) -> Batch:
+        """Replays the episodes of a checkpoint, so that the run goes on as it would have.
+
+        The pool must have been built from the same factories, with any number of workers.
+
+        Returns:
+            The observations at the checkpoint, and the flags of episodes that had just ended.
+
+        Raises:
+            ValueError: The file can't be used. Nothing has changed.
+            ReplayError: Some environments did not repeat their episodes, and must be reset.
+        """
+        everyone, ledger = self._settle_journal("restore"), self._crew.ledger
+        saved = checkpoint.load(path, self._crew, self._schema)
+        tickets = self._requests.restore(everyone, saved)
+        self._need_reset.update(dict.fromkeys(everyone.env_ids, ""))
+        ledger.histories[:] = [own.history for own in saved]
+        ledger.unrestored = {}
+        self._crew.submit(tickets)
+        self._crew.wait(tickets)
+        if ledger.unrestored:
+            raise checkpoint.unrestored_error(path, ledger.unrestored)
+        return self._batch(everyone, tickets)
+
     def close(self, timeout: float | None = None) -> None:
         """Closes every environment and ends the workers. May be repeated.
 
@@ -342,6 +370,13 @@ class Pool:
         if self._flights.of_env:
             self._flights.check_free(selection.env_ids)
         return selection
+
+    def _settle_journal(self, method: str) -> Selection:
+        everyone = self._select(None)
+        if not self._crew.rules.journal:
+            raise ValueError(f"{method} needs a pool that was built with journal=True")
+        self._crew.settle(everyone)
+        return everyone
 
     def _step_tickets(self, selection: Selection, actions: Any) -> list[Ticket]:
         if self._need_reset:

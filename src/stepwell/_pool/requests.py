@@ -1,9 +1,8 @@
 """Checks a caller's arguments and turns them into tickets. A mistake so reaches no worker."""
 
 import operator
-import pickle
 import secrets
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from stepwell._pool.crew import Crew
@@ -12,7 +11,8 @@ from stepwell._pool.options import ResetOptions
 from stepwell._pool.selection import Selection
 from stepwell._schema.actions import ActionCodec
 from stepwell._shard.messages import Parcel
-from stepwell._shard.settings import Setting, reset_options_setting
+from stepwell._shard.settings import Setting, call_arguments, call_setting, reset_options_setting
+from stepwell._shard.slot import SavedEnv
 
 Seed: TypeAlias = int | Sequence[int | None] | None
 
@@ -53,10 +53,13 @@ class Requests:
     def call(
         self, selection: Selection, name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None
     ) -> list[Ticket]:
-        return self._alike(selection, "call", name, self._arguments(name, args, kwargs))
+        return self._alike(selection, "call", name, self._wrap(call_arguments(name, args, kwargs)))
 
     def map(self, selection: Selection, function: Callable[[Any], Any]) -> list[Ticket]:
         return self._alike(selection, "map", self._wrap(function))
+
+    def restore(self, selection: Selection, saved: list[SavedEnv]) -> list[Ticket]:
+        return self._tickets(selection, "restore", self._encode, saved)
 
     def rebuild(self, selection: Selection) -> list[Ticket]:
         return self._alike(selection, "discard")
@@ -67,8 +70,7 @@ class Requests:
     def broadcast(
         self, selection: Selection, name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None
     ) -> list[Ticket]:
-        payload = self._arguments(name, args, kwargs)
-        setting = Setting("call", name, payload, _topic(args, kwargs or {}))
+        setting = call_setting(name, args, kwargs, self._wrap)
         return self._apply(selection, [setting] * len(selection.env_ids))
 
     def set_attr(self, selection: Selection, name: str, values: Any) -> list[Ticket]:
@@ -83,11 +85,6 @@ class Requests:
 
     def _apply(self, selection: Selection, settings: list[Setting]) -> list[Ticket]:
         return self._tickets(selection, "apply", self._encode_builtin, settings)
-
-    def _arguments(self, name: str, args: Any, kwargs: Mapping[str, Any] | None) -> Parcel:
-        if name in ("step", "reset", "close"):
-            raise ValueError(f"calling {name!r} by name would bypass the pool; use its {name}()")
-        return self._wrap((tuple(args), dict(kwargs or {})))
 
     def _options(self, selection: Selection, options: ResetOptions) -> list[Parcel | None]:
         count = len(selection.env_ids)
@@ -139,15 +136,3 @@ def _checked_seed(seed: Any) -> int:
     if not hasattr(seed, "__index__") or seed < 0:
         raise ValueError(f"a seed must be a whole number from 0 up, not {seed!r}")
     return operator.index(seed)
-
-
-def _topic(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
-    """In `set_level(3)` and `set_param("gravity", 9.8)`, the last argument is taken to be the
-    value, and any before it to say what is being set."""
-    leading = [*args, *[value for value in kwargs.values() if isinstance(value, str)]]
-    if not kwargs or isinstance(list(kwargs.values())[-1], str):
-        leading = leading[:-1]
-    try:
-        return pickle.dumps(leading), tuple(sorted(kwargs))
-    except Exception:
-        return repr(leading), tuple(sorted(kwargs))

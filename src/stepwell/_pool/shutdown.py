@@ -3,8 +3,8 @@
 import math
 from time import monotonic
 
+from stepwell._errors import log
 from stepwell._pool.crew import Crew
-from stepwell._pool.ledger import log
 from stepwell._pool.line import Ticket
 from stepwell._supervisor.closing import Order, Usher
 from stepwell._transport import losses
@@ -27,10 +27,12 @@ def shut_down(crew: Crew, patience: float | None = None) -> list[BaseException]:
         for index, line in enumerate(crew.lines):
             closed = index in tickets and tickets[index].done
             line.worker.dismiss(max(deadline - monotonic(), 0) if closed else 0)
+            line.note = None
         crew.lines.clear()
         crew.transport.close()
         crew.layout.release_table()
-        vars(crew.ledger).pop("table", None)
+        for holder_of_shared_memory in ("table", "journals"):
+            vars(crew.ledger).pop(holder_of_shared_memory, None)
     return [ticket.error for ticket in tickets.values() if ticket.error]
 
 

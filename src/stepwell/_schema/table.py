@@ -31,10 +31,11 @@ class Schema:
     action_space: Space[Any]
     reward_space: Space[Any] | None
     """`None` for scalar rewards."""
-    with_backup: bool
-    with_finals: bool
-    with_totals: bool
-    roster: Roster | None
+    with_backup: bool = False
+    with_finals: bool = False
+    with_totals: bool = False
+    with_journal: bool = False
+    roster: Roster | None = None
 
     @property
     def final_type(self) -> RowType | None:
@@ -51,7 +52,8 @@ class Schema:
     def row_types(self) -> dict[str, RowType]:
         state = self.state_types()
         backups = {f"backup of {name}": state[name] for name in state if self.with_backup}
-        results = {"reward": self._reward_type, "has_final": _FLAG, "failure_streak": _COUNTER}
+        results = {"reward": self._reward_type, "has_final": _FLAG}
+        results |= {"failure_streak": _COUNTER, "retrying": _FLAG}
         if self.final_type:
             results["final"] = self.final_type
         return results | state | backups
@@ -64,6 +66,9 @@ class Schema:
                 types[f"observation {index}"] = leaf.shape, np.dtype(leaf.space.dtype)
         if self.with_totals:
             types |= EpisodeTotals.row_types(self._reward_type[0])
+        if self.with_journal:
+            types |= {"start": ((48,), np.dtype(np.uint8)), "steps": _COUNTER}
+            types["digest"] = (), np.dtype(np.uint64)
         return types
 
     @property
@@ -84,6 +89,7 @@ class Table:
     Attributes:
         episodes: How many resets each environment has begun since its last seeded one.
         failure_streaks: Its failures since it last finished an episode.
+        retrying: Whether it has been replayed and has yet to get past its failure.
     """
 
     def __init__(self, schema: Schema, buffer: memoryview, block: range) -> None:
@@ -94,20 +100,20 @@ class Table:
             arrays[name] = whole[block.start : block.stop]
             offset += schema.padded_size((shape, dtype))
         self.columns = {name: arrays[name] for name in arrays if not name.startswith("backup")}
-        self._backups = [
-            (arrays[name], arrays[f"backup of {name}"])
-            for name in schema.state_types()
-            if schema.with_backup
-        ]
+        names = schema.state_types() if schema.with_backup else {}
+        self.backups = {name: arrays[f"backup of {name}"] for name in names}
+        self._backups = [(arrays[name], backup) for name, backup in self.backups.items()]
         self._backup_bytes = [
             [array.reshape(-1).view(np.uint8).data for array in pair] for pair in self._backups
         ]
 
         self.episodes, self.failure_streaks = arrays["episode"], arrays["failure_streak"]
+        self.retrying = arrays["retrying"]
         self.terminated, self.truncated = arrays["terminated"], arrays["truncated"]
         self.has_final, rewards = arrays["has_final"], arrays["reward"]
         self.finals = FinalColumn(arrays["final"], self.has_final) if schema.final_type else None
         leaves = [array for name, array in arrays.items() if name.startswith("observation")]
+        self.observation_arrays = leaves
         self.observations = Observations(Tree(schema.observation_space), leaves, len(block))
         scalar = schema.reward_space is None
         self.rewards = (ScalarRewardColumn if scalar else ArrayColumn)(rewards, "reward")

@@ -4,18 +4,19 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
+from gymnasium import Wrapper
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from numpy.random import BitGenerator, Generator
 
 from stepwell._shard.attributes import get_attribute, set_attribute
 from stepwell._shard.global_generators import GlobalGenerators
-from stepwell._shard.messages import Description, Loose, Parcel, Rules
+from stepwell._shard.messages import Description, GeneratorState, Loose, Parcel
 from stepwell._shard.settings import Setting
 from stepwell._shard.team import Team, is_multi_agent
 
-GeneratorState: TypeAlias = dict[str, Any] | None
-
+_ADDED_BY_MAKE = TimeLimit, OrderEnforcing, PassiveEnvChecker
 _BIT_GENERATORS = {kind.__name__: kind for kind in BitGenerator.__subclasses__()}
 
 
@@ -63,12 +64,12 @@ class Builder:
 
     def __init__(
         self,
-        rules: Rules,
+        vector_rewards: bool,
         generators: GlobalGenerators | None = None,
         clone: Callable[[Any], Any] | None = None,
     ) -> None:
         """The last two are `None` in the caller's process, whose state is not ours to touch."""
-        self._vector_rewards = rules.vector_rewards
+        self._vector_rewards = vector_rewards
         self._generators = generators
         self._clone = clone
         self._owners: weakref.WeakValueDictionary[int, LocalInstance] = (
@@ -126,6 +127,10 @@ class LocalInstance:
             return self._team.describe()
         env = self._env
         has_rewards = env.has_wrapper_attr("reward_space")
+        layers = [env]
+        while isinstance(layers[-1], Wrapper):
+            layers.append(layers[-1].env)
+        limits = [layer._max_episode_steps for layer in layers if isinstance(layer, TimeLimit)]
         return Description(
             env.observation_space,
             env.action_space,
@@ -133,6 +138,10 @@ class LocalInstance:
             dict(env.metadata),
             env.render_mode,
             env.unwrapped.spec,
+            max_episode_steps=min(limits, default=None),
+            wrappers=tuple(
+                type(it).__name__ for it in layers[:-1] if type(it) not in _ADDED_BY_MAKE
+            ),
         )
 
     def reset(self, seed: int | None, options: Parcel | None) -> tuple[Any, Any]:
@@ -165,7 +174,7 @@ class LocalInstance:
 
     def generator_state(self) -> GeneratorState:
         generator = getattr(self._core, "np_random", None)
-        return dict(generator.bit_generator.state) if type(generator) is Generator else None
+        return generator.bit_generator.state if type(generator) is Generator else None  # type: ignore[return-value]
 
     def set_generator_state(self, state: GeneratorState) -> None:
         if state is not None:

@@ -11,7 +11,9 @@ from stepwell._schema.finals import Finals
 from stepwell._schema.packed_infos import PackedInfos
 from stepwell._schema.roster import Roster
 from stepwell._supervisor.deadlines import Deadlines, Stage
-from stepwell._supervisor.restarts import RestartPolicy
+from stepwell._supervisor.restarts import RestartPolicy, Verdict
+
+GeneratorState: TypeAlias = dict[str, Any] | None
 
 
 class Parcel(Protocol):
@@ -43,6 +45,8 @@ class Rules:
     vector_rewards: bool
     record_episodes: bool
     discount: float
+    journal: bool
+    reports_incidents: bool
 
     def isolates(self, block: range) -> bool:
         """Whether a worker gives each instance of this block a further process."""
@@ -69,6 +73,9 @@ class Description:
     multi_agent: bool = False
     """If so, the spaces are those of its rows, and `roster` has its agents'."""
     roster: Roster | None = None
+    max_episode_steps: int | None = None
+    wrappers: tuple[str, ...] = ()
+    """The names of those that `gymnasium.make` did not add."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +87,9 @@ class Failure:
     error: BaseException
     streak: int = 0
     """The environment's failures in a row; 0 if this one left its episode running."""
-    survived: bool = False
+    verdict: Verdict = Verdict.RAISE
+    incident: Any = None
+    """With a `failure_dir`: an `Incident`, or the reason why the journal lacks one."""
 
     @property
     def cause(self) -> str:
@@ -95,7 +104,15 @@ class PackingHarm:
     reason: str
 
 
-Event: TypeAlias = Failure | PackingHarm
+@dataclass(frozen=True)
+class Replay:
+    """An environment's episode has been run again, unless there was an obstacle."""
+
+    env_id: int
+    obstacle: str | None
+
+
+Event: TypeAlias = Failure | PackingHarm | Replay
 
 Request: TypeAlias = tuple[Any, ...]
 """The name of a method, then its arguments."""

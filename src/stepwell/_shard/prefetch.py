@@ -10,11 +10,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
+from stepwell._errors import log
 from stepwell._shard.instance import Instance
+from stepwell._shard.journal import Start
 from stepwell._shard.messages import Description, Parcel, Rules
 from stepwell._shard.proxy import Proxy
 from stepwell._shard.settings import Setting
-from stepwell._shard.slot import Slot, log
+from stepwell._shard.slot import History, Slot
 from stepwell._supervisor.deadlines import Stage
 
 _MOST_OWED = 1024
@@ -83,9 +85,26 @@ class PrefetchingSlot(Slot):
         assert incoming.proxy is not None
         self._instance, self._resets_of_instance = incoming.proxy, incoming.resets
         self.top_up()
+        if self._journals:
+            options = options or self.history.settings.reset_options
+            self.start = Start(self._fresh_seed(), None, options)
         self._begin(Stage.RESET)
         observation, info = incoming.proxy.result()
         return incoming.proxy, observation, info
+
+    def replace_history(self, history: History) -> None:
+        self._behind.discard(self)
+        for spare in self._spares.values():
+            self._drop(spare)
+        self.discard()
+        super().replace_history(history)
+
+    def begin_again(self, settings: list[Setting]) -> Instance:
+        self.discard()
+        self._copy = self.episode[0] % self._copies
+        self._drop(self._spares.pop(self._copy, _Spare()))
+        self._behind.add(self)
+        return super().begin_again(settings)
 
     def apply(self, setting: Setting) -> Any:
         result = super().apply(setting)

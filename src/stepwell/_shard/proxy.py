@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from stepwell._shard.instance import GeneratorState, Instance
-from stepwell._shard.messages import Description, Parcel, Request
+from stepwell._shard.instance import Instance
+from stepwell._shard.messages import Description, GeneratorState, Parcel, Request
 from stepwell._shard.progress import Progress
 from stepwell._shard.settings import Setting
 from stepwell._supervisor.deadlines import Stage

@@ -1,8 +1,9 @@
 """Remembers an environment's settings, so that new instances can be brought up to date."""
 
-from collections.abc import Hashable, Iterator
+import pickle
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from stepwell._shard.messages import Loose, Parcel
 
@@ -22,6 +23,19 @@ class Setting:
 _NOTHING = Loose(None)
 
 
+def call_arguments(name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
+    if name in ("step", "reset", "close"):
+        raise ValueError(f"calling {name!r} by name would bypass the pool; use its {name}()")
+    return tuple(args), dict(kwargs or {})
+
+
+def call_setting(
+    name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None, wrap: Callable[[Any], Parcel]
+) -> Setting:
+    arguments = call_arguments(name, args, kwargs)
+    return Setting("call", name, wrap(arguments), _topic(*arguments))
+
+
 def reset_options_setting(options: Parcel | None) -> Setting:
     return Setting("reset_options", "", options or _NOTHING)
 
@@ -37,6 +51,11 @@ class Settings:
         """Those that an instance must be given."""
         return iter(self._latest.values())
 
+    def __copy__(self) -> "Settings":
+        twin = Settings()
+        twin._latest, twin.reset_options = dict(self._latest), self.reset_options
+        return twin
+
     def add(self, setting: Setting) -> None:
         if setting.method == "reset_options":
             self.reset_options = None if setting.payload == _NOTHING else setting.payload
@@ -48,3 +67,15 @@ class Settings:
             namesakes = [other for other in self._latest if other[:2] == key[:2]]
             if len(namesakes) > MAX_CALLS_PER_NAME:
                 del self._latest[namesakes[0]]
+
+
+def _topic(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+    """In `set_level(3)` and `set_param("gravity", 9.8)`, the last argument is taken to be the
+    value, and any before it to say what is being set."""
+    leading = [*args, *[value for value in kwargs.values() if isinstance(value, str)]]
+    if not kwargs or isinstance(list(kwargs.values())[-1], str):
+        leading = leading[:-1]
+    try:
+        return pickle.dumps(leading), tuple(sorted(kwargs))
+    except Exception:
+        return repr(leading), tuple(sorted(kwargs))

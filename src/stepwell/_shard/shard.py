@@ -1,19 +1,23 @@
 """Serves a pool's requests for one block of environments."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from stepwell._errors import EnvTimeoutError, WorkerDiedError
 from stepwell._schema.actions import PackedActions
 from stepwell._schema.table import Schema, Table
 from stepwell._shard.instance import Instance
+from stepwell._shard.journal import Episode, Journal
 from stepwell._shard.messages import (
     Description,
     Event,
     Extras,
     Failure,
     Parcel,
+    Replay,
     Reply,
     Request,
     ShardSpec,
@@ -22,9 +26,10 @@ from stepwell._shard.packing_watch import PackingWatch
 from stepwell._shard.prefetch import PrefetchingSlot
 from stepwell._shard.progress import Progress
 from stepwell._shard.settings import Setting
-from stepwell._shard.slot import History, Slot
+from stepwell._shard.slot import History, SavedEnv, Slot
 from stepwell._shard.stepper import Stepper
 from stepwell._supervisor.deadlines import Stage
+from stepwell._supervisor.restarts import Verdict
 
 
 class Interrupted(BaseException):
@@ -47,6 +52,7 @@ class Shard:
 
     _stepper: Stepper
     _table: Table
+    _journal: Journal | None = None
 
     def __init__(self, spec: ShardSpec, host: Host) -> None:
         self._spec = spec
@@ -89,7 +95,7 @@ class Shard:
             if description is None:
                 break
             # Repeats of one object are pickled once, which counts with thousands of environments.
-            alike = descriptions and _same_spaces(descriptions[0], description)
+            alike = descriptions and _alike(descriptions[0], description)
             descriptions.append(descriptions[0] if alike else description)
         return descriptions
 
@@ -97,6 +103,8 @@ class Shard:
         self._table = Table(schema, self._host.open_buffer(buffer_handle), self._spec.block)
         for row, slot in enumerate(self._slots):
             slot.episode = self._table.episodes.data[row : row + 1]
+        if schema.with_journal:
+            self._journal = Journal(self._table, schema, self._spec.block.start, warns=False)
         self._stepper = Stepper(
             self._slots,
             self._table,
@@ -104,17 +112,33 @@ class Shard:
             self._spec.rules,
             self._host.progress,
             self._events,
+            self._journal,
         )
 
     def take_over(
-        self, histories: list[History], variable: list[list[Any]], lost: list[int], cause: str
+        self,
+        histories: list[History],
+        variable: list[list[Any]],
+        lost: dict[int, Episode | str | None],
+        cause: str,
     ) -> None:
-        """Continues for a dead worker. `lost` are the rows whose episodes must still be ended."""
+        """Continues for a dead worker. `lost` has the rows that were in use, each with its episode
+        or the reason why there is none; or with `None` if it is to be restarted."""
         for slot, history in zip(self._slots, histories, strict=True):
             slot.history = history
         self._table.observations.write_variable(self._rows(None), variable)
-        for row in lost:
-            self._stepper.lose(row, cause)
+        recovery = self._stepper.recovery
+        for row, episode in lost.items():
+            if episode is None:
+                recovery.restart(row, cause)
+            replayed = episode is not None and recovery.replay(row, episode, cause)
+            self._stepper.resume(row, lost=not replayed)
+
+    def restore(self, subset: None, saved: list[SavedEnv]) -> Extras:
+        for row, own in enumerate(saved):
+            self._restore(row, own)
+        rows, observations = self._rows(subset), self._table.observations
+        return [], observations.read_variable(rows), list(rows), {}
 
     def reset(
         self,
@@ -138,8 +162,16 @@ class Shard:
         return self._ask(subset, Stage.CALL, lambda instance: instance.get_attr(name))
 
     def apply(self, subset: list[int] | None, settings: list[Setting]) -> list[Any]:
+        def apply(row: int, setting: Setting) -> Any:
+            slot = self._slots[row]
+            before = copy.copy(slot.history.settings)
+            result = slot.apply(setting)
+            if self._journal:
+                self._journal.note_setting(row, setting, before)
+            return result
+
         return [
-            self._guarded(row, partial(self._slots[row].apply, setting))
+            self._guarded(row, partial(apply, row, setting))
             for row, setting in zip(self._rows(subset), settings, strict=True)
         ]
 
@@ -160,12 +192,36 @@ class Shard:
                 return slot.describe()
             except Exception as error:
                 streak += 1
-                survived = self._spec.rules.restart_policy.survives(streak)
-                failure = Failure(slot.env_id, Stage.CONSTRUCTION, error, streak, survived)
-                self._events.append(failure)
-                if not survived:
+                verdict = self._spec.rules.restart_policy.decide(streak, retried=True)
+                self._events.append(
+                    Failure(slot.env_id, Stage.CONSTRUCTION, error, streak, verdict)
+                )
+                if verdict is Verdict.RAISE:
                     return None
                 slot.discard()
+
+    def _restore(self, row: int, saved: SavedEnv) -> None:
+        table, journal, recovery = self._table, self._journal, self._stepper.recovery
+        assert journal is not None
+        self._slots[row].replace_history(saved.history)
+        recovery.unreported.pop(row, None)
+        for name, value in {**saved.row, "reward": 0, "has_final": 0, "failure_streak": 0}.items():
+            table.columns[name][row] = value
+        journal.forget(row)
+        if saved.episode is None:
+            return
+        if isinstance(saved.episode, Episode):
+            journal.begin(row, saved.episode.start, options_were_given=True)
+            table.columns["steps"][row] = len(saved.episode.actions)
+        if obstacle := recovery.rehearse(row, saved.episode):
+            self._events.append(Replay(self._slots[row].env_id, obstacle))
+            self._slots[row].discard()
+            journal.forget(row)
+            return
+        table.observations.write(row, recovery.rehearsal.table.observations.read_one(0))
+        for name in ("terminated", "truncated", "digest"):
+            table.columns[name][row] = recovery.rehearsal.table.columns[name][0]
+        self._stepper.resume(row, lost=False)
 
     def _rows(self, subset: list[int] | None) -> Sequence[int]:
         return subset or range(len(self._slots))
@@ -181,13 +237,20 @@ class Shard:
         return [self._guarded(row, partial(ask, row)) for row in self._rows(subset)]
 
     def _guarded(self, row: int, action: Callable[[], Any]) -> Any:
-        try:
-            return action()
-        except Exception as error:
-            activity = self._host.progress.activity()
-            stage = activity.stage if activity else None
-            self._events.append(Failure(self._slots[row].env_id, stage, error))
-            return None
+        slot = self._slots[row]
+        while True:
+            try:
+                return action()
+            except Exception as error:
+                activity = self._host.progress.activity()
+                stage = activity.stage if activity else None
+                # An instance's own process is gone, and with it a running episode.
+                lost = isinstance(error, WorkerDiedError | EnvTimeoutError)
+                if not (lost and stage is not Stage.CLOSE and slot.history.root_seed is not None):
+                    self._events.append(Failure(slot.env_id, stage, error))
+                    return None
+                if not self._stepper.survives(row, error):
+                    return None
 
     def _sampled_step(self, subset: list[int] | None, actions: PackedActions) -> Extras | None:
         watch = self._host.packing_watch
@@ -201,10 +264,12 @@ class Shard:
         return extras
 
 
-def _same_spaces(one: Description, other: Description) -> bool:
+def _alike(one: Description, other: Description) -> bool:
     return bool(
         one.observation_space == other.observation_space
         and one.action_space == other.action_space
         and one.reward_space == other.reward_space
         and one.roster == other.roster
+        and (one.max_episode_steps, one.wrappers) == (other.max_episode_steps, other.wrappers)
+        and repr(one.spec) == repr(other.spec)
     )

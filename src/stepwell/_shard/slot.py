@@ -1,18 +1,19 @@
 """One index of the pool, served by a succession of instances."""
 
-import logging
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from stepwell._errors import log
 from stepwell._shard.instance import Instance
+from stepwell._shard.journal import Episode, Start
 from stepwell._shard.messages import Description, Parcel, Rules
 from stepwell._shard.settings import Setting, Settings
 from stepwell._supervisor.deadlines import Stage
 
-log = logging.getLogger("stepwell")
 _RESET = Stage.RESET  # Looking up a member is slow in Python 3.11.
 
 
@@ -29,8 +30,22 @@ class History:
     settings: Settings = field(default_factory=Settings)
 
 
+@dataclass(frozen=True)
+class SavedEnv:
+    """An environment as a checkpoint holds it."""
+
+    history: History
+    episode: Episode | str | None
+    """Or the reason why the journal lacked it; `None` if it was waiting for a reset."""
+    row: dict[str, Any]
+    """Values for the table, by column."""
+
+
 class Slot:
     """Builds an instance whenever one is needed and there is none."""
+
+    start: Start
+    """With a journal: what the latest reset was given."""
 
     def __init__(
         self,
@@ -47,6 +62,7 @@ class Slot:
         self._begin = begin
         self._recycle_after = rules.recycle_after
         self._by_episode = rules.seeds_by_episode
+        self._journals = rules.journal
         self._copy = 0
         self._instance: Instance | None = None
         self._resets_of_instance = 0
@@ -60,6 +76,7 @@ class Slot:
             return self._instance
         instance = self._construct()
         if self.history.root_seed is not None:
+            self._resets_of_instance = 1
             self._begin(Stage.RESET)
             instance.reset(self._fresh_seed(), self.history.settings.reset_options)
         return instance
@@ -78,8 +95,28 @@ class Slot:
             instance = self._recycle(instance)
         self._resets_of_instance += 1
         self._begin(_RESET)
+        if self._journals:
+            self.start = Start(seed, instance.generator_state() if seed is None else None, options)
         observation, info = instance.reset(seed, options)
         return instance, observation, info
+
+    def seed_for(self, given: int | None) -> int | None:
+        """That of the latest reset, if the caller gave it this."""
+        return self._fresh_seed() if self._by_episode else given
+
+    def replace_history(self, history: History) -> None:
+        if self.history.root_seed is not None or [*self.history.settings, *history.settings]:
+            self.discard()
+        self.history = History(history.root_seed, copy.copy(history.settings))
+
+    def begin_again(self, settings: list[Setting]) -> Instance:
+        """An instance that has had these settings and no reset, for a replay."""
+        if self._instance is None or self._resets_of_instance or settings:
+            self.discard()
+            self._construct(settings)
+        assert self._instance is not None
+        self._resets_of_instance = 1
+        return self._instance
 
     def apply(self, setting: Setting) -> Any:
         result = None
@@ -112,12 +149,12 @@ class Slot:
             except Exception:
                 log.debug("environment %d could not be closed", self.env_id, exc_info=True)
 
-    def _construct(self) -> Instance:
+    def _construct(self, settings: Iterable[Setting] | None = None) -> Instance:
         self._begin(Stage.CONSTRUCTION)
         self._instance = instance = self._build(self._copy)
         self._resets_of_instance = 0
         try:
-            for setting in self.history.settings:
+            for setting in self.history.settings if settings is None else settings:
                 instance.apply(setting)
         except Exception:
             self.discard()

@@ -1,4 +1,4 @@
-"""The stepping loop: autoreset, and what becomes of an episode whose environment fails."""
+"""The stepping loop: autoreset, and the rows of an episode whose environment fails."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,13 +11,17 @@ from gymnasium.vector import AutoresetMode
 from stepwell._schema import finals, packed_infos
 from stepwell._schema.actions import ActionCodec, PackedActions
 from stepwell._schema.columns import MisfitError
-from stepwell._schema.episode_totals import EpisodeTotals
 from stepwell._schema.snapshot import snapshot
 from stepwell._schema.table import Schema, Table
+from stepwell._shard.bookkeeper import Bookkeeper
+from stepwell._shard.incident import Attempt
+from stepwell._shard.journal import Journal, Start
 from stepwell._shard.messages import Event, Extras, Failure, Parcel, Rules
 from stepwell._shard.progress import ACTIVITY, BACKED_UP, IDLE, REQUEST, Progress
+from stepwell._shard.recovery import Recovery
 from stepwell._shard.slot import Slot
 from stepwell._supervisor.deadlines import Stage
+from stepwell._supervisor.restarts import Verdict
 
 _Transition = tuple[Any, Any, Any, Any, Any]
 
@@ -37,21 +41,22 @@ class Stepper:
         rules: Rules,
         progress: Progress,
         events: list[Event],
+        journal: Journal | None,
     ) -> None:
         self._slots = slots
         self._table = table
         self._codec = ActionCodec(schema.action_space)
-        self._roster = schema.roster
         self._same_step = rules.autoreset_mode is AutoresetMode.SAME_STEP
         self._next_step = rules.autoreset_mode is AutoresetMode.NEXT_STEP
-        self._policy = rules.restart_policy
-        self._backs_up = rules.restart_policy.restarts
+        self._backs_up = rules.restart_policy.restarts or rules.journal
         self._progress = progress
         self._events = events
         self._all_rows = range(len(slots))
         self._steps: list[Callable[[Any], _Transition]] = [self._refuse] * len(slots)
-        self._unreported: dict[int, str] = {}
         self._suspects: set[int] = set()
+        self.recovery = Recovery(slots, table, schema, rules, progress, events, journal)
+        keeps_books = journal or rules.record_episodes
+        self._books = Bookkeeper(slots, table, schema, rules, journal) if keeps_books else None
 
         self._observation_cells = table.observations.cells()
         self._scalar_rewards = table.rewards.array.ndim == 1
@@ -65,15 +70,11 @@ class Stepper:
             [row.data for row in table.finals.array] if table.finals else []
         )
         self._flagged = set(self._all_rows)
-        self._totals = (
-            EpisodeTotals(table.columns, rules.discount) if rules.record_episodes else None
-        )
 
         # What the current request has to report, by row.
         self._infos: dict[int, Any] = {}
         self._invalid: list[int] = []
         self._finals: dict[int, tuple[Any, Any]] = {}
-        self._begun: list[int] = []
 
     def step(self, subset: list[int] | None, actions: PackedActions) -> Extras | None:
         rows = self._prepare(subset)
@@ -85,8 +86,10 @@ class Stepper:
                 observation, reward, terminated, truncated, info = steps[row](action)
                 going_on = not (terminated or truncated)
             except Exception as error:
-                observation, reward, terminated, truncated, info = self._step_failed(row, error)
-                going_on = not truncated
+                observation, reward, terminated, truncated, info = self._step_failed(
+                    row, error, action
+                )
+                going_on = not (terminated or truncated)
             try:
                 if scalar:
                     rewards[row] = reward
@@ -95,14 +98,16 @@ class Stepper:
             except Exception:
                 self._write(self._table.rewards.write, row, reward)
             if not going_on:
-                observation, info = self._end(row, observation, terminated, truncated, info)
+                observation, info = self._end(row, action, observation, terminated, truncated, info)
             try:
                 cells[row][:] = observation
             except Exception:
                 self._write(self._table.observations.write, row, observation)
             if info:
                 infos[row] = info
-        return self._report(rows)
+        if self._books:
+            self._books.after_step(subset, actions)
+        return self._report(subset)
 
     def reset(
         self, subset: list[int] | None, seeds: list[int | None], options: list[Parcel | None]
@@ -113,15 +118,25 @@ class Stepper:
             self._write(self._table.observations.write, row, observation)
             self._table.rewards.array[row] = 0
         self._invalid += rows
-        return self._report(rows)
+        if self._books:
+            self._books.after_reset(subset, options)
+        return self._report(subset)
 
-    def lose(self, row: int, cause: str) -> None:
-        """Takes over an environment whose instance is gone. Its last row is still in the table."""
-        self._unreported[row] = cause
-        if self._same_step or not (self._table.terminated[row] or self._table.truncated[row]):
-            self._steps[row] = partial(self._cut_short, row)
-        else:
+    def resume(self, row: int, lost: bool) -> None:
+        """Goes on from the row in the table: with an instance that has been brought to it, or, if
+        the episode is `lost`, by ending that."""
+        self._flagged.add(row)
+        if not self._same_step and (self._table.terminated[row] or self._table.truncated[row]):
             self._await_reset(row)
+        else:
+            self._steps[row] = partial(self._cut_short if lost else self._step_on, row)
+
+    def survives(self, row: int, error: Exception) -> bool:
+        """Deals with the loss of an instance's own process between two steps."""
+        verdict = self._judge(row, error, Attempt([], None))
+        if verdict is not Verdict.RAISE:
+            self.resume(row, lost=verdict is Verdict.RESTART)
+        return verdict is not Verdict.RAISE
 
     def _prepare(self, subset: list[int] | None) -> Sequence[int]:
         if self._backs_up:
@@ -137,7 +152,7 @@ class Stepper:
         return subset or self._all_rows
 
     def _end(
-        self, row: int, observation: Any, terminated: Any, truncated: Any, info: Any
+        self, row: int, action: Any, observation: Any, terminated: Any, truncated: Any, info: Any
     ) -> tuple[Any, Any]:
         self._flagged.add(row)
         self._terminated[row] = terminated
@@ -155,14 +170,15 @@ class Stepper:
                 self._finals[row] = finals.freeze(observation), None
         else:
             self._finals[row] = finals.freeze(observation), snapshot(info) if info else None
-        return self._reset(row)
+        return self._reset(row, after=(action,))
 
     def _await_reset(self, row: int) -> None:
         self._steps[row] = partial(self._autoreset if self._next_step else self._step_on, row)
 
     def _reset(
-        self, row: int, seed: int | None = None, options: Parcel | None = None
+        self, row: int, seed: int | None = None, options: Parcel | None = None, after: Any = ()
     ) -> tuple[Any, Any]:
+        """`after` holds the action of a step that this request has just made."""
         slot = self._slots[row]
         retried = False
         while True:
@@ -173,40 +189,38 @@ class Stepper:
                     # It failed before and can't be reset either: only a new instance will do.
                     self._suspects.remove(row)
                     slot.discard()
-                elif not self._survives(row, error):
-                    return self._table.observations.read_one(row), {}
-                elif retried:
-                    seed = None  # The caller's seed has had its second chance.
+                else:
+                    attempt = Attempt(list(after), Start(seed, None, options))
+                    verdict = self._judge(row, error, attempt)
+                    if verdict is Verdict.RAISE:
+                        return self._table.observations.read_one(row), {}
+                    if retried:
+                        seed = None  # The caller's seed has had its second chance.
                 retried = True
             else:
-                self._suspects.discard(row)
+                if self._suspects:
+                    self._suspects.discard(row)
                 self._steps[row] = instance.step
-                if self._totals:
-                    self._begun.append(row)
+                if self._books:
+                    self._books.begun.append(row)
                 return observation, info
 
-    def _step_failed(self, row: int, error: Exception) -> _Transition:
+    def _step_failed(self, row: int, error: Exception, action: Any) -> _Transition:
+        while (verdict := self._judge(row, error, Attempt([action], None))) is Verdict.REPLAY:
+            try:
+                observation, reward, terminated, truncated, info = self._step_on(row, action)
+                return observation, reward, bool(terminated), bool(truncated), info
+            except Exception as again:
+                error = again
         observation = self._table.observations.read_one(row)
-        return self._filler(row, observation, {}, truncated=self._survives(row, error))
+        return self._filler(row, observation, {}, truncated=verdict is Verdict.RESTART)
 
-    def _survives(self, row: int, error: Exception) -> bool:
-        slot, activity = self._slots[row], self._progress.activity()
-        self._table.failure_streaks[row] += 1
-        streak = int(self._table.failure_streaks[row])
-        survived = self._policy.survives(streak)
-        stage = activity.stage if activity else None
-        failure = Failure(slot.env_id, stage, error, streak, survived)
-        self._events.append(failure)
-        if survived:
-            self._unreported[row] = failure.cause
-            slot.discard()
-        else:
-            self._table.failure_streaks[row] = 0
-            self._unreported.pop(row, None)
+    def _judge(self, row: int, error: Exception, attempt: Attempt) -> Verdict:
+        verdict = self.recovery.judge(row, error, attempt)
+        if verdict is Verdict.RAISE:
             self._suspects.add(row)
-            slot.distrust()
             self._steps[row] = self._refuse
-        return survived
+        return verdict
 
     def _autoreset(self, row: int, action: Any) -> _Transition:
         return self._filler(row, *self._reset(row), truncated=False)
@@ -235,29 +249,21 @@ class Stepper:
             error = ValueError(f"environment {env_id}: its {misfit}")
             self._events.append(Failure(env_id, None, error))
 
-    def _keep_totals(self, totals: EpisodeTotals, rows: Sequence[int]) -> None:
-        where = rows if isinstance(rows, list) else slice(None)
-        totals.add(where, self._table.rewards.array[where], self._invalid)
-        for row in self._flagged.intersection(rows) if isinstance(rows, list) else self._flagged:
-            if summary := totals.finish(row):
-                for key in ("r", "dr") if self._roster else ():
-                    summary[key] = self._roster.split_rewards(summary[key], cast=False)  # type: ignore[union-attr]
-                self._infos[row] = {**(self._infos.get(row) or {}), "episode": summary}
-        while self._begun:
-            totals.begin(self._begun.pop())
-
-    def _report(self, rows: Sequence[int]) -> Extras | None:
+    def _report(self, subset: list[int] | None) -> Extras | None:
         self._progress.words[ACTIVITY] = IDLE
         infos, invalid, ended = self._infos, self._invalid, self._finals
-        if self._totals:
-            self._keep_totals(self._totals, rows)
-        if self._unreported:
-            for row in self._unreported.keys() & rows:
-                infos[row] = {**(infos.get(row) or {}), "env_failure": self._unreported.pop(row)}
+        rows, recovery = subset or self._all_rows, self.recovery
+        if self._books:
+            self._books.finish(subset, invalid, self._flagged, infos)
+        if recovery.retrying:
+            recovery.forgive(recovery.retrying.intersection(rows))
+        if recovery.unreported:
+            for row in recovery.unreported.keys() & rows:
+                infos[row] = {**(infos.get(row) or {}), "env_failure": recovery.unreported.pop(row)}
         observations = self._table.observations
         if not (infos or ended or invalid or observations.vary_in_size):
             return None
-        if rows is not self._all_rows and (invalid or ended):
+        if subset and (invalid or ended):
             position_of = {row: position for position, row in enumerate(rows)}
             invalid = [position_of[row] for row in invalid]
             ended = {position_of[row]: final for row, final in ended.items()}

@@ -1,9 +1,16 @@
-"""Decides whether a failure is survived."""
+"""Decides what follows a failure."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Literal, TypeAlias
 
-OnFailure: TypeAlias = Literal["raise", "restart"]
+OnFailure: TypeAlias = Literal["raise", "restart", "replay"]
+
+
+class Verdict(Enum):
+    RAISE = auto()
+    RESTART = auto()
+    REPLAY = auto()
 
 
 @dataclass(frozen=True)
@@ -15,6 +22,9 @@ class RestartPolicy:
     def restarts(self) -> bool:
         return self.on_failure != "raise"
 
-    def survives(self, streak: int) -> bool:
-        """`streak` counts the culprit's failures since it last made progress, this one included."""
-        return self.restarts and streak <= self.max_restarts
+    def decide(self, streak: int, retried: bool = False) -> Verdict:
+        """`streak` counts the culprit's failures since it last made progress, this one included.
+        `retried` says that it has been replayed since the last one, and has not got past it."""
+        if not self.restarts or streak > self.max_restarts:
+            return Verdict.RAISE
+        return Verdict.REPLAY if self.on_failure == "replay" and not retried else Verdict.RESTART

@@ -30,9 +30,8 @@ class InlineWorker:
     def __init__(self, spec: ShardSpec) -> None:
         self.progress = Progress()
         self.progress.clear()
-        build = (
-            partial(on_thread, Builder(spec.rules)) if spec.rules.prefetch else Builder(spec.rules)
-        )
+        builder = Builder(spec.rules.vector_rewards)
+        build = partial(on_thread, builder) if spec.rules.prefetch else builder
         self._shard: Shard | None = Shard(spec, Host(self.progress, build, memoryview))
         self._posted = 0
         self._reply: Any = ()

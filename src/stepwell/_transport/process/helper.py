@@ -42,7 +42,10 @@ class _TenantService:
         registry.install(self.registered)
         pickling.send_class_definitions()
         build = partial(
-            Builder(self.rules, GlobalGenerators()), self.env_id, self.factory, self.copy
+            Builder(self.rules.vector_rewards, GlobalGenerators()),
+            self.env_id,
+            self.factory,
+            self.copy,
         )
         tenant = Tenant(build, progress)
         return lambda request: (tenant(request), [])

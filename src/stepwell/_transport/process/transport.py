@@ -35,7 +35,7 @@ class _ShardService:
             return Shard(self.spec, Host(progress, helpers, link.open_table)).handle
         generators = GlobalGenerators()
         watch = PackingWatch(generators) if len(self.spec.block) > 1 else None
-        build = Builder(self.spec.rules, generators, pickling.clone)
+        build = Builder(self.spec.rules.vector_rewards, generators, pickling.clone)
 
         def open_table(handle: Any) -> memoryview:
             # Only now, so that threads and processes that constructors start have every core.

@@ -1,0 +1,1 @@
+"""Files of episodes: checkpoints, and those that reproduce a failure. docs/file-format.md."""

@@ -1,0 +1,92 @@
+"""Turns plain data and arrays into JSON and one block of bytes, and back. Nothing is executed."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+_NUMERIC = "biufc"
+
+
+class NotPlainError(TypeError):
+    """Its message describes the value."""
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.data = bytearray()
+
+    def encode(self, value: Any) -> Any:
+        kind = type(value)
+        if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+            return value
+        if kind is float:
+            return {"float": repr(value)}
+        if kind is bytes:
+            return {"bytes": self._array(np.frombuffer(value, np.uint8))}
+        if _is_array(value):
+            return {"array" if kind is np.ndarray else "scalar": self._array(np.asarray(value))}
+        if kind is list:
+            if _are_rows(value):
+                return {"rows": self._array(np.array(value))}
+            return list(map(self.encode, value))
+        if kind is tuple:
+            return {"tuple": list(map(self.encode, value))}
+        if kind is dict:
+            return {"dict": [[self.encode(key), self.encode(item)] for key, item in value.items()]}
+        raise NotPlainError(f"a {kind.__qualname__}, which is neither plain data nor an array")
+
+    def _array(self, array: np.ndarray[Any, Any]) -> list[Any]:
+        place = [array.dtype.str, list(array.shape), len(self.data)]
+        self.data += array.tobytes()
+        return place
+
+
+class Decoder:
+    """Raises `ValueError`, `TypeError` or `LookupError` for what no `Encoder` wrote."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._used = 0
+
+    def decode(self, node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(self.decode, node))
+        if not isinstance(node, dict):
+            return node
+        ((tag, content),) = node.items()
+        if tag == "dict":
+            return {self.decode(key): self.decode(item) for key, item in content}
+        if tag == "tuple":
+            return tuple(map(self.decode, content))
+        if tag == "float":
+            return float(content)
+        array = self._array(*content)
+        if tag == "rows" and not array.size:
+            raise ValueError("a list of empty rows")
+        convert = {"array": np.asarray, "scalar": lambda it: it[()], "rows": list, "bytes": bytes}
+        return convert[tag](array)  # type: ignore[operator]
+
+    def _array(self, dtype_name: str, shape: list[int], offset: int) -> np.ndarray[Any, Any]:
+        dtype = np.dtype(str(dtype_name))
+        # No byte serves twice, so a small file can't ask for much memory.
+        if dtype.kind not in _NUMERIC + "SU" or offset < self._used or min(shape, default=0) < 0:
+            raise ValueError("an array is out of place")
+        flat = np.frombuffer(self._data, dtype, math.prod(map(int, shape)), offset)
+        self._used = offset + flat.nbytes
+        return flat.reshape(shape).copy()
+
+
+def _is_array(value: Any) -> bool:
+    is_numpy = type(value) is np.ndarray or isinstance(value, np.generic)
+    return is_numpy and value.dtype.kind in _NUMERIC + "SU" and value.dtype.itemsize > 0
+
+
+def _are_rows(values: list[Any]) -> bool:
+    """Whether iterating over one array gives them back exactly."""
+    if len(values) < 2 or not _is_array(first := values[0]) or first.dtype.kind not in _NUMERIC:
+        return False
+    if not first.size or (type(first) is np.ndarray and not first.shape):
+        return False
+    form = type(first), first.dtype, first.shape
+    return all(type(it) is form[0] and (it.dtype, it.shape) == form[1:] for it in values)
