@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from stepwell._bench.loopback_ray import keep_ray_on_loopback
 from tests.support import leaks
-from tests.support.transports import TRANSPORTS, label, quick
+from tests.support.transports import ON_RAY, TRANSPORTS, label, quick
 
 if importlib.util.find_spec("ray"):
     keep_ray_on_loopback()
@@ -19,7 +19,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=30,
+    max_examples=2 if ON_RAY else 30,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 # For a longer search, with new examples each time: pytest --hypothesis-profile=thorough
@@ -46,6 +46,38 @@ def mode(request):
     return request.param
 
 
+@pytest.fixture(scope="session", autouse=ON_RAY)
+def cluster():
+    """Two real Ray nodes."""
+    import ray
+    from ray.cluster_utils import Cluster
+
+    cluster = Cluster()
+    for _ in range(2):
+        cluster.add_node(num_cpus=4, include_dashboard=False, object_store_memory=200 << 20)
+    ray.init(address=cluster.address, log_to_driver=False)
+    yield cluster
+    ray.shutdown()
+    cluster.shutdown()
+
+
+def pytest_collection_modifyitems(items):
+    """Starting an actor is slow, so on Ray only the tests of a transport, or of Ray, are run."""
+    if ON_RAY:
+        wanted = {"transport", "quick_transport"}
+        items[:] = [
+            it for it in items if wanted & {*it.fixturenames} or it.path.parent.name == "on_ray"
+        ]
+        for item in items:
+            item.add_marker(
+                pytest.mark.filterwarnings(
+                    "ignore::ResourceWarning",
+                    "ignore::FutureWarning",
+                    "ignore::pytest.PytestUnraisableExceptionWarning",
+                )
+            )
+
+
 @pytest.fixture(scope="session")
 def _multiprocessing_helpers():
     """These live as long as the interpreter, so start them before any test can be blamed."""
@@ -53,7 +85,7 @@ def _multiprocessing_helpers():
     forkserver.ensure_running()
 
 
-@pytest.fixture(autouse=sys.platform == "linux")
+@pytest.fixture(autouse=sys.platform == "linux" and not ON_RAY)
 def _nothing_left_behind(request, _multiprocessing_helpers):
     before, failures = leaks.resources(), request.session.testsfailed
     yield

@@ -1,9 +1,10 @@
 """The ways to run a pool. A new backend joins every contract test with one entry here."""
 
-TRANSPORTS = [
-    {"workers": 0},
-    {"workers": 2},
-]
+import os
+
+ON_RAY = os.environ.get("STEPWELL_TEST_BACKEND") == "ray"
+
+TRANSPORTS = [{"workers": 2, "backend": "ray"}] if ON_RAY else [{"workers": 0}, {"workers": 2}]
 
 
 def label(options):
@@ -13,6 +14,6 @@ def label(options):
 
 def quick(options):
     """The same transport, forked where it can be: an interpreter takes 0.3 s to start."""
-    if options["workers"] == 0 or "backend" in options:
+    if options["workers"] == 0:
         return options
     return {"context": "fork", **options}

@@ -1,6 +1,7 @@
 """The two contenders of every run: the limit and Stepwell."""
 
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,7 @@ from gymnasium.vector import AutoresetMode
 from threadpoolctl import threadpool_limits
 
 import stepwell
+from stepwell._bench.loopback_ray import keep_ray_on_loopback
 from stepwell._bench.stepper import Stepper
 from stepwell._bench.workload import Workload
 
@@ -70,6 +72,8 @@ def stepwell_contender(name: str = "Stepwell", **options: Any) -> Contender:
 
 
 def _stepwell(workload: Workload, **options: Any) -> Stepper:
+    if options.get("backend") == "ray" and not os.environ.get("RAY_ADDRESS"):
+        keep_ray_on_loopback()
     adapter = stepwell.MultiAgentVectorEnv if workload.multi_agent else stepwell.AsyncVectorEnv
     defaults: dict[str, Any] = {
         "autoreset_mode": AutoresetMode.SAME_STEP,

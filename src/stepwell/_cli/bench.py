@@ -6,7 +6,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, TextIO
+from enum import StrEnum
+from typing import Annotated, Any, TextIO
 
 import typer
 from rich.console import Console
@@ -26,6 +27,11 @@ from stepwell._cli.environments import parse_env_kwargs, resolve
 from stepwell._cli.errors import CommandError
 
 MIN_DEFAULT_ENVS = 16
+
+
+class _Backend(StrEnum):
+    LOCAL = "local"
+    RAY = "ray"
 
 
 def _finite(value: float) -> float:
@@ -53,6 +59,9 @@ def bench(
         int,
         typer.Option(min=0, metavar="K", help="Also time Stepwell with K spares per environment."),
     ] = 0,
+    backend: Annotated[
+        _Backend, typer.Option(help="With ray, also time Stepwell on RAY_ADDRESS or a local Ray.")
+    ] = _Backend.LOCAL,
     env_kwargs: Annotated[
         str, typer.Option(metavar="JSON", help="Keyword arguments for the environment.")
     ] = "{}",
@@ -79,12 +88,14 @@ def bench(
     """Time an environment with Stepwell, with the installed peers and as bare loops."""
     start = time.monotonic()
     num_envs = num_envs or max(MIN_DEFAULT_ENVS, 2 * usable_cores())
-    options = {"workers": _parse_workers(workers, num_envs)}
+    options: dict[str, Any] = {"workers": _parse_workers(workers, num_envs)}
     contenders = [stepwell_contender("Stepwell", **options)]
     if prefetch:
         contenders.append(
             stepwell_contender(f"Stepwell, {prefetch=}", prefetch=prefetch, **options)
         )
+    if backend is _Backend.RAY:
+        contenders.append(stepwell_contender("Stepwell on Ray", backend="ray", **options))
     kwargs = parse_env_kwargs(env_kwargs)
 
     with _reserve_stdout() as stdout:

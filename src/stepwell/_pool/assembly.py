@@ -1,5 +1,6 @@
 """Turns a pool's arguments into a layout, a transport and the rules for its shards."""
 
+import importlib.util
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -49,12 +50,26 @@ def new_crew(num_envs: int, options: PoolOptions) -> Crew:
     if workers == 0:
         return Crew(InlineTransport(), Layout(num_envs, 1), rules)
 
+    if options["backend"] == "ray":
+        remote = _ray_transport(num_envs, options, rules.deadlines.inspection_interval)
+        return Crew(remote, Layout(num_envs, remote.workers), rules)
+
     import loky  # Slow to import, and of no use to the workers.
 
     cores = loky.cpu_count()
     workers = min(cores if workers == "auto" else workers, num_envs)
     transport = ProcessTransport(options["context"], workers, cores)
     return Crew(transport, Layout(num_envs, workers), rules)
+
+
+def _ray_transport(num_envs: int, options: PoolOptions, heartbeat: float) -> Any:
+    if importlib.util.find_spec("ray") is None:
+        raise ModuleNotFoundError('backend="ray" needs Ray: pip install ray', name="ray")
+    from stepwell._transport.ray.transport import RayTransport
+
+    workers = None if options["workers"] == "auto" else options["workers"]
+    ray_options = options["ray_options"] or {}
+    return RayTransport(ray_options, options["context"], workers, num_envs, heartbeat)
 
 
 def new_schema(spaces: Spaces, rules: Rules) -> Schema:

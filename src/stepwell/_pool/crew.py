@@ -96,7 +96,7 @@ class Crew:
                         self._inspect(index, now)
             if satisfied():
                 return
-            if now >= deadline:
+            if now >= deadline and slept:
                 raise TimeoutError(f"the environments were not ready within {timeout:g} s")
             self.sleep(min(self._next_inspection, deadline) - now)
             slept = True
@@ -147,39 +147,35 @@ class Crew:
         if unanswered and line.worker.progress.words[BACKED_UP] == line.answered:
             self.ledger.table.roll_back(unanswered[0].share.env_ids)
         line.worker.dismiss(0)
-        table_is_there = self._attachment is not None
-        if (
-            table_is_there
-            and unanswered
-            and self.ledger.write_failure
-            and failure.env_id is not None
-        ):
-            ledger = self.ledger
-            incident = ledger.journals.incident(failure, unanswered[0], ledger.table, self.rules)
-            failure = replace(failure, incident=incident)
         failure = self._judge(index, failure)
         restarted: Sequence[int] = block
-        if self.rules.restart_policy.on_failure == "replay" and table_is_there:
-            culprit_alone = failure.verdict is Verdict.RESTART and failure.env_id is not None
-            restarted = [failure.env_id] if culprit_alone else []  # type: ignore[list-item]
-        if (
-            failure.stage is Stage.RESET
-            and failure.verdict is not Verdict.REPLAY
-            and table_is_there
-        ):
-            self.ledger.table.episodes[failure.env_id] += 1  # That seed is not tried again.
+        if self._attachment:
+            failure = self._settle_accounts(failure, unanswered)
+            if self.rules.restart_policy.on_failure == "replay":
+                failed_again = failure.verdict is Verdict.RESTART
+                restarted = [each for each in block if failed_again and each == failure.env_id]
 
         error = self.ledger.record(failure, block, restarted)
         if error is None:
             try:
                 self._replace(index, failure.cause, unanswered, restarted)
                 return
-            except OSError as obstacle:
+            except (OSError, RuntimeError, MemoryError) as obstacle:
                 error = obstacle
+                error.__context__ = failure.error
         self.ledger.spoil(block, error)
         for ticket in unanswered:
             ticket.error, ticket.done = error, True
         line.ended = True
+
+    def _settle_accounts(self, failure: Failure, unanswered: list[Ticket]) -> Failure:
+        ledger = self.ledger
+        if unanswered and ledger.write_failure:
+            incident = ledger.journals.incident(failure, unanswered[0], ledger.table, self.rules)
+            failure = replace(failure, incident=incident)
+        if failure.stage is Stage.RESET and failure.verdict is not Verdict.REPLAY:
+            ledger.table.episodes[failure.env_id] += 1  # That seed is not tried again.
+        return failure
 
     def _judge(self, index: int, failure: Failure) -> Failure:
         """Counts one more failure in a row. The count starts again if it is fatal."""

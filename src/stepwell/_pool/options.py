@@ -90,6 +90,12 @@ def _folder(value: Any) -> Path | None:
     return Path(value).expanduser().absolute()
 
 
+def _mapping(value: Any) -> Any:
+    if not (value is None or isinstance(value, Mapping)):
+        raise ValueError("a dict or None")
+    return value
+
+
 def _reset_options(value: Any) -> Any:
     for own in value if isinstance(value, list | tuple) else [value]:
         if not (own is None or isinstance(own, Mapping)):
@@ -126,6 +132,8 @@ class PoolOptions(TypedDict, total=False):
     recycle_after: Annotated[int | None, _Option(None, _whole(1, None))]
     journal: Annotated[bool, _Option(False, _flag)]
     failure_dir: Annotated[str | os.PathLike[str] | None, _Option(None, _folder)]
+    backend: Annotated[Literal["local", "ray"], _Option("local", _one_of("local", "ray"))]
+    ray_options: Annotated[Mapping[str, Any] | None, _Option(None, _mapping)]
 
 
 _OPTIONS: dict[str, _Option] = {
@@ -164,3 +172,7 @@ def _check_together(options: dict[str, Any]) -> None:
         )
     if options["failure_dir"] is not None and not options["journal"]:
         raise ValueError("failure_dir needs journal=True, which keeps the episodes to be written")
+    if options["backend"] == "ray" and options["workers"] == 0:
+        raise ValueError('workers=0 means the calling process, so it can\'t go with backend="ray"')
+    if options["ray_options"] and options["backend"] != "ray":
+        raise ValueError('ray_options needs backend="ray"')

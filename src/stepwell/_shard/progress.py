@@ -37,6 +37,14 @@ class Progress:
         self._serial = (self._serial + 1) % (1 << _SERIAL_BITS)
         self.words[ACTIVITY] = (self._serial << _STAGE_BITS | stage) << _ROW_BITS | row
 
+    def show(self, activity: Activity | None) -> None:
+        """Mirrors a worker on another machine."""
+        self.words[ACTIVITY] = IDLE
+        if activity:
+            self.words[REQUEST], serial = activity.serial
+            self._serial = serial - 1
+            self.begin(activity.row, activity.stage)
+
     def activity(self) -> Activity | None:
         request, word = self.words[REQUEST], self.words[ACTIVITY]
         if word == IDLE:

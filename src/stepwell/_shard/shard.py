@@ -100,7 +100,10 @@ class Shard:
         return descriptions
 
     def attach(self, schema: Schema, buffer_handle: Any) -> None:
-        self._table = Table(schema, self._host.open_buffer(buffer_handle), self._spec.block)
+        """The table has either the whole pool's rows, or those of this block alone."""
+        block = self._spec.block
+        rows = range(len(block)) if schema.num_envs == len(block) else block
+        self._table = Table(schema, self._host.open_buffer(buffer_handle), rows)
         for row, slot in enumerate(self._slots):
             slot.episode = self._table.episodes.data[row : row + 1]
         if schema.with_journal:

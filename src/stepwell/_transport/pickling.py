@@ -38,6 +38,14 @@ def for_worker(value: Any) -> bytes:
     return pickle.dumps(_Deferred(_load_noting_classes, file.getvalue()), pickle.HIGHEST_PROTOCOL)
 
 
+def pickled_factory(factory: Any, advice: str) -> Pickled:
+    try:
+        return Pickled(for_worker(factory))
+    except Exception as error:
+        message = f"the factory {factory!r} can't be sent to a worker: {error}. {advice}"
+        raise pickle.PicklingError(message) from error
+
+
 def for_caller(value: Any) -> bytes:
     file = io.BytesIO()
     _Inbound(file).dump(value)

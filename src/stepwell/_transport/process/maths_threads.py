@@ -10,13 +10,14 @@ _VARIABLES = {
     "accelerate": "VECLIB_MAXIMUM_THREADS",
     "numexpr": "NUMEXPR_NUM_THREADS",
 }
+VARIABLES = tuple(_VARIABLES.values())
 
 
 def defaults() -> dict[str, str]:
     """The variables to add to a worker's environment. The libraries all heed OpenMP's."""
     if "OMP_NUM_THREADS" in os.environ:
         return {}
-    return {name: "1" for name in _VARIABLES.values() if name not in os.environ}
+    return {name: "1" for name in VARIABLES if name not in os.environ}
 
 
 def limit_here() -> None:

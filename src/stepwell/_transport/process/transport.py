@@ -67,13 +67,10 @@ class ProcessTransport:
     def wrap_factory(self, factory: Any) -> Parcel:
         if self._context == "fork":
             return Loose(factory)
-        try:
-            return self.wrap(factory)
-        except Exception as error:
-            raise pickle.PicklingError(
-                f"the factory {factory!r} can't be sent to a worker: {error}. Create such objects "
-                'inside the factory, or pass context="fork" so that workers inherit them.'
-            ) from error
+        advice = (
+            'Create such objects inside it, or pass context="fork" for workers to inherit them.'
+        )
+        return pickling.pickled_factory(factory, advice)
 
     def start(self, index: int, spec: ShardSpec) -> Child:
         service = _ShardService(spec, self._registered, self._cores[index] if self._cores else None)
