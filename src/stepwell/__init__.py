@@ -7,10 +7,10 @@ from stepwell._adapters.make_vec import make_vec
 from stepwell._adapters.multi_agent import MultiAgentVectorEnv
 from stepwell._errors import EnvTimeoutError, PackingWarning, ReplayError, WorkerDiedError
 from stepwell._pool.batch import Batch
-from stepwell._pool.ledger import Statistics
 from stepwell._pool.multi_agent_batch import MultiAgentBatch
 from stepwell._pool.options import PoolOptions
 from stepwell._pool.pool import Pool
+from stepwell._pool.statistics import Statistics
 
 __version__ = "0.1.0"
 

@@ -1,5 +1,6 @@
 """`stepwell bench` as a user runs it. No test here depends on how fast anything is."""
 
+import itertools
 import json
 import os
 import re
@@ -58,6 +59,7 @@ def test_json_is_all_that_reaches_stdout_and_reflects_the_options():
         (["--workers", "[many]"], "'[many]' is neither 'auto' nor a count"),
         (["--num-envs", "2", "--workers", "3"], "from 0 to 2"),
         (["--think-ms", "nan"], "--think-ms"),
+        (["--trace", "absent/out.json"], "no file in a folder"),
         (["--env-kwargs", "g=9"], "not a JSON object"),
         (["--env-kwargs", '{"colour": 1}'], "unexpected keyword argument 'colour'"),
     ],
@@ -92,3 +94,18 @@ def test_a_multi_agent_environment_is_timed_beside_supersuit():
 
     assert done.returncode == 0, done.stderr
     assert [row["status"] for row in json.loads(done.stdout)["results"]] == ["ok"] * 3
+
+
+def test_a_chart_and_a_timeline_are_written(tmp_path):
+    files = "--plot", tmp_path / "out.png", "--trace", tmp_path / "out.json"
+    done = bench("CartPole-v1", "--num-envs=4", "--workers=2", "--rounds=1", "--no-peers", *files)
+
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    events = json.loads((tmp_path / "out.json").read_text())["traceEvents"]
+    tracks = {event["args"]["name"]: event["tid"] for event in events if event["ph"] == "M"}
+    assert list(tracks) == ["Caller", "Worker 0", "Worker 1"]
+    spans = [e for e in events if e["ph"] == "X" and e["tid"] == tracks["Worker 1"]]
+    names = {"step", "reset", "waiting for the slowest", "waiting for the caller"}
+    assert {span["name"] for span in spans} == names
+    assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-3 for a, b in itertools.pairwise(spans))

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from stepwell._adapters.fixed_options import require_kind
 from stepwell._pool.batch import Batch
-from stepwell._pool.pool import EnvFactory, PendingCall, Pool
+from stepwell._pool.pending_call import PendingCall
+from stepwell._pool.pool import EnvFactory, Pool
 from stepwell._pool.requests import Seed
 from stepwell._schema.info_columns import spread
 

@@ -68,10 +68,10 @@ def _bare_loop(workload: Workload, block: slice) -> Stepper:
 
 def stepwell_contender(name: str = "Stepwell", **options: Any) -> Contender:
     """Stepwell's Gymnasium adapter, with default options apart from `options`."""
-    return Contender(name, [partial(_stepwell, **options)], required=True)
+    return Contender(name, [partial(build_stepwell, **options)], required=True)
 
 
-def _stepwell(workload: Workload, **options: Any) -> Stepper:
+def build_stepwell(workload: Workload, **options: Any) -> Stepper:
     if options.get("backend") == "ray" and not os.environ.get("RAY_ADDRESS"):
         keep_ray_on_loopback()
     adapter = stepwell.MultiAgentVectorEnv if workload.multi_agent else stepwell.AsyncVectorEnv

@@ -24,7 +24,7 @@ class Stepper:
     ) -> None:
         self.close = close
         self.note = note
-        self._step = step
+        self.step = step
         self._actions = itertools.cycle(action_batches)
         self._num_envs = num_envs
         self._filler_rows = 0
@@ -42,7 +42,7 @@ class Stepper:
 
     def run(self, seconds: float, think_seconds: float = 0.0) -> tuple[int, float]:
         """Step at least once, and return the real transitions made and the time they took."""
-        step = self._step
+        step = self.step
         self._filler_rows = calls = 0
         start = now = perf_counter()
         end = start + seconds

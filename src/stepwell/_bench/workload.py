@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import gymnasium
@@ -26,6 +26,7 @@ class Workload:
     make_env: Callable[[], gymnasium.Env[Any, Any]]
     num_envs: int
     observation_space: gymnasium.Space[Any]
+    single_action_space: gymnasium.Space[Any]
     batched_action_space: gymnasium.Space[Any]
     action_batches: list[Any]
     vector_rewards: bool
@@ -52,10 +53,7 @@ class Workload:
             if owner is None:
                 raise TypeError("random actions can't be drawn without possible_agents")
             observation_space = owner.observation_space
-            action_space = batch_space(owner.action_space, num_envs)
-            action_space.seed(0)
-            num_batches = max(MIN_BATCHES, SAMPLED_ACTIONS // num_envs)
-            batches = [action_space.sample() for _ in range(num_batches)]
+            action_space, batches = _sample(owner.action_space, num_envs)
             obs, _ = env.reset()
             action = next(iterate(action_space, batches[0]))
             reward: Any = env.step({a: action[a] for a in obs} if multi_agent else action)[1]
@@ -65,6 +63,7 @@ class Workload:
             make_env=make_env,
             num_envs=num_envs,
             observation_space=observation_space,
+            single_action_space=owner.action_space,
             batched_action_space=action_space,
             action_batches=batches,
             vector_rewards=np.size(reward) > 1,
@@ -72,6 +71,10 @@ class Workload:
             env_id=env_id,
             env_kwargs=env_kwargs or {},
         )
+
+    def resized(self, num_envs: int) -> Self:
+        space, batches = _sample(self.single_action_space, num_envs)
+        return replace(self, num_envs=num_envs, batched_action_space=space, action_batches=batches)
 
     @property
     def env_fns(self) -> list[Callable[[], gymnasium.Env[Any, Any]]]:
@@ -84,10 +87,16 @@ class Workload:
 
     def make_plain(self) -> Any:
         """An environment for a bare loop, whose `step` returns flags for the whole of it."""
-        return _AsOne(self.make_env()) if self.multi_agent else self.make_env()
+        return AsOne(self.make_env()) if self.multi_agent else self.make_env()
 
 
-class _AsOne:
+def _sample(single: gymnasium.Space[Any], num_envs: int) -> tuple[gymnasium.Space[Any], list[Any]]:
+    space = batch_space(single, num_envs)
+    space.seed(0)
+    return space, [space.sample() for _ in range(max(MIN_BATCHES, SAMPLED_ACTIONS // num_envs))]
+
+
+class AsOne:
     """The least that a loop over a multi-agent environment must do."""
 
     def __init__(self, env: Any) -> None:
@@ -95,8 +104,9 @@ class _AsOne:
         self._pettingzoo = is_pettingzoo(env)
         self.close = env.close
 
-    def reset(self) -> None:
-        self._acting = self._env.reset()[0]
+    def reset(self, seed: int | None = None) -> tuple[Any, Any]:
+        self._acting, infos = self._env.reset(seed=seed)
+        return self._acting, infos
 
     def step(self, actions: dict[Any, Any]) -> tuple[Any, Any, bool, bool, Any]:
         obs, rewards, terminated, truncated, infos = self._env.step(

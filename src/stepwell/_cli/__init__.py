@@ -6,8 +6,10 @@ import typer
 from typer.core import TyperGroup
 
 from stepwell._cli.bench import bench
+from stepwell._cli.check import check
 from stepwell._cli.errors import CommandError
 from stepwell._cli.replay import replay
+from stepwell._cli.tune import tune
 
 
 class _OneLineErrors(TyperGroup):
@@ -33,8 +35,8 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-app.command()(bench)
-app.command()(replay)
+for command in (bench, check, tune, replay):
+    app.command()(command)
 
 
 @app.callback()

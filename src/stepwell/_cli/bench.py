@@ -1,17 +1,15 @@
 """`stepwell bench`: how fast Stepwell and its peers step one environment on this machine."""
 
-import math
+import importlib.util
+import json
 import os
-import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from enum import StrEnum
-from typing import Annotated, Any, TextIO
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from stepwell._bench import (
     ContenderError,
@@ -22,9 +20,19 @@ from stepwell._bench import (
     stepwell_contender,
     usable_cores,
 )
+from stepwell._bench.trace import trace as record_trace
 from stepwell._cli.bench_output import BenchRun, print_table, to_json
 from stepwell._cli.environments import parse_env_kwargs, resolve
 from stepwell._cli.errors import CommandError
+from stepwell._cli.terminal import (
+    AsJson,
+    EnvKwargs,
+    EnvName,
+    ThinkMs,
+    finite,
+    progress_bar,
+    reserve_stdout,
+)
 
 MIN_DEFAULT_ENVS = 16
 
@@ -34,20 +42,15 @@ class _Backend(StrEnum):
     RAY = "ray"
 
 
-def _finite(value: float) -> float:
-    if not math.isfinite(value):
-        raise typer.BadParameter(f"{value} is not a finite number.")
-    return value
+def _writable(path: Path | None) -> Path | None:
+    """Checked beforehand, so that no run is wasted."""
+    if path is not None and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+        raise typer.BadParameter(f"{path} is no file in a folder that can be written to.")
+    return path
 
 
 def bench(
-    env_id: Annotated[
-        str,
-        typer.Argument(
-            metavar="ENV_ID",
-            help="A registered id, or module:name for an id or else a factory in that module.",
-        ),
-    ],
+    env_id: EnvName,
     num_envs: Annotated[
         int | None,
         typer.Option(min=1, help="Environments to step.", show_default="2 per core, at least 16"),
@@ -62,28 +65,26 @@ def bench(
     backend: Annotated[
         _Backend, typer.Option(help="With ray, also time Stepwell on RAY_ADDRESS or a local Ray.")
     ] = _Backend.LOCAL,
-    env_kwargs: Annotated[
-        str, typer.Option(metavar="JSON", help="Keyword arguments for the environment.")
-    ] = "{}",
-    think_ms: Annotated[
-        float,
-        typer.Option(
-            min=0,
-            callback=_finite,
-            help="Busy time before each batch, standing in for a policy. The limit pays it too.",
-        ),
-    ] = 0.0,
+    env_kwargs: EnvKwargs = "{}",
+    think_ms: ThinkMs = 0.0,
     rounds: Annotated[int, typer.Option(min=1, help="Timed turns for each contender.")] = 9,
     time_limit: Annotated[
         float,
         typer.Option(
-            min=1, callback=_finite, help="Seconds; slow peers and late rounds are dropped to fit."
+            min=1, callback=finite, help="Seconds; slow peers and late rounds are dropped to fit."
         ),
     ] = 40.0,
     with_peers: Annotated[
         bool, typer.Option("--peers/--no-peers", help="Also time the installed peers.")
     ] = True,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="OUT.png", callback=_writable, help="Draw a chart.")
+    ] = None,
+    trace: Annotated[
+        Path | None,
+        typer.Option(metavar="OUT.json", callback=_writable, help="Write a timeline for Perfetto."),
+    ] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Time an environment with Stepwell, with the installed peers and as bare loops."""
     start = time.monotonic()
@@ -97,8 +98,9 @@ def bench(
     if backend is _Backend.RAY:
         contenders.append(stepwell_contender("Stepwell on Ray", backend="ray", **options))
     kwargs = parse_env_kwargs(env_kwargs)
+    draw = plot and _plotter(plot)
 
-    with _reserve_stdout() as stdout:
+    with reserve_stdout() as stdout:
         environment = resolve(env_id, kwargs)
         workload = environment.workload(num_envs)
         with environment.trying():
@@ -113,7 +115,7 @@ def bench(
             time_limit=time_limit - (time.monotonic() - start),
         )
         try:
-            with _progress_bar() as progress:
+            with progress_bar() as progress:
                 report = measure(workload, contenders, schedule, progress)
         except ContenderError as error:
             raise CommandError(str(error)) from error
@@ -123,6 +125,12 @@ def bench(
             print(to_json(run), file=stdout)
         else:
             print_table(run, stdout)
+    if plot and draw:
+        draw(run, plot)
+    if trace:
+        with environment.trying():
+            timeline = record_trace(workload, think_ms / 1000, prefetch=prefetch, **options)
+        trace.write_text(json.dumps(timeline))
 
 
 def _parse_workers(text: str, num_envs: int) -> int | str:
@@ -136,30 +144,11 @@ def _parse_workers(text: str, num_envs: int) -> int | str:
     )
 
 
-def _reserve_stdout() -> TextIO:
-    """Return standard output, and send all else that is written to it to standard error.
+def _plotter(path: Path) -> Callable[[BenchRun, Path], None]:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise CommandError("--plot needs matplotlib. Install it with: pip install matplotlib")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise typer.BadParameter("give a .png, .svg or .pdf file.", param_hint="'--plot'")
+    from stepwell._cli.bench_plot import plot
 
-    This works on the descriptor and is never undone, as simulators print from C and at exit.
-    """
-    sys.stdout.flush()
-    reserved = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace")
-    os.dup2(2, 1)
-    return reserved
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Callable[[str, float], None]]:
-    console = Console(stderr=True)
-    with Progress(
-        BarColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.description}", markup=False),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-        auto_refresh=False,  # A thread that redraws would take CPU from whoever is being timed.
-    ) as bar:
-        task = bar.add_task("Starting", total=1.0)
-        yield lambda activity, fraction: bar.update(
-            task, description=activity, completed=fraction, refresh=True
-        )
+    return plot

@@ -7,12 +7,12 @@ from typing import Any, TextIO
 
 import gymnasium
 from rich import box
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 import stepwell
 from stepwell._bench import Costs, Report, Result, usable_cores
+from stepwell._cli.terminal import plain_console
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,7 @@ def to_json(run: BenchRun) -> str:
 
 
 def print_table(run: BenchRun, file: TextIO) -> None:
-    # Names and error messages are the user's text, in which brackets and colons mean nothing.
-    console = Console(file=file, markup=False, emoji=False, highlight=False)
+    console = plain_console(file)
     report = run.report
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column("Contender", overflow="fold")
@@ -74,10 +73,7 @@ def _footnotes(run: BenchRun) -> Iterator[str]:
             f"Share: of the limit, the median of {report.rounds} interleaved rounds. "
             f"Spread: its {own.share.confidence:.0%} confidence interval."
         )
-    yield (
-        f"In a bare loop a step takes {run.costs.step * 1000:.3g} ms and a reset "
-        f"{run.costs.reset * 1000:.3g} ms; resets are {run.costs.reset_share:.0%} of the time."
-    )
+    yield str(run.costs)
     if any(result.different_code for result in report.results):
         yield "* Different code: a rewrite of the environment, whose observations may differ."
     if run.think_ms:

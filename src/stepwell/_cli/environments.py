@@ -4,6 +4,7 @@ import difflib
 import importlib
 import importlib.util
 import json
+import keyword
 import os
 import re
 import sys
@@ -58,6 +59,18 @@ class Environment:
     make: Callable[[], gymnasium.Env[Any, Any]]
     env_id: str | None
     kwargs: Mapping[str, Any]
+
+    @property
+    def source(self) -> str:
+        """`make`, as Python for the user to copy."""
+        make: Any = self.make
+        function = "gymnasium.make" if self.env_id else self.name.replace(":", ".")
+        arguments = list(map(repr, make.args))
+        if all(key.isidentifier() and not keyword.iskeyword(key) for key in make.keywords):
+            arguments += [f"{key}={value!r}" for key, value in make.keywords.items()]
+        else:
+            arguments.append(f"**{make.keywords!r}")
+        return f"lambda: {function}({', '.join(arguments)})" if arguments else function
 
     def workload(self, num_envs: int) -> Workload:
         """Try one instance, and prepare `num_envs` of them for measuring."""

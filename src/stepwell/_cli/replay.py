@@ -17,6 +17,7 @@ import typer
 from stepwell._bench import one_line
 from stepwell._cli.environments import parse_env_kwargs, resolve
 from stepwell._cli.errors import CommandError
+from stepwell._cli.terminal import EnvKwargs
 from stepwell._pool.storage import failure_file
 from stepwell._pool.storage.failure_file import FailureFile
 from stepwell._schema.table import Schema
@@ -36,9 +37,7 @@ def replay(
         str | None,
         typer.Option(metavar="MODULE:FACTORY", help="The environment, if an id is not enough."),
     ] = None,
-    env_kwargs: Annotated[
-        str, typer.Option(metavar="JSON", help="Keyword arguments for the environment.")
-    ] = "{}",
+    env_kwargs: EnvKwargs = "{}",
     debug: Annotated[
         bool, typer.Option("--pdb", help="Debug the exception, or stop before a crash or hang.")
     ] = False,

@@ -7,7 +7,6 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,27 +30,6 @@ from stepwell._supervisor.restarts import Verdict
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-@dataclass(frozen=True)
-class Statistics:
-    """A snapshot of what has happened to a pool since it was built.
-
-    Attributes:
-        exceptions: Exceptions from environments that ended an episode or a construction.
-        worker_deaths: Processes that ended without being asked to.
-        timeouts: Calls that passed their deadline.
-        restarts: For each environment, how often it was restarted after a failure.
-        replays: For each environment, how often a replay hid a failure.
-    """
-
-    __module__ = "stepwell"
-
-    exceptions: int
-    worker_deaths: int
-    timeouts: int
-    restarts: tuple[int, ...]
-    replays: tuple[int, ...]
-
-
 class Ledger:
     table: Table
     journals: Journals
@@ -71,10 +49,16 @@ class Ledger:
         self._replays = [0] * num_envs
         self._warned = False
 
-    def statistics(self) -> Statistics:
+    def counts(self) -> dict[str, Any]:
+        """The fields of `Statistics` that are about failures."""
         deaths, timeouts = self._counts[WorkerDiedError], self._counts[EnvTimeoutError]
-        exceptions = self._counts.total() - deaths - timeouts
-        return Statistics(exceptions, deaths, timeouts, tuple(self._restarts), tuple(self._replays))
+        return {
+            "exceptions": self._counts.total() - deaths - timeouts,
+            "worker_deaths": deaths,
+            "timeouts": timeouts,
+            "restarts": tuple(self._restarts),
+            "replays": tuple(self._replays),
+        }
 
     def check_steppable(self, env_ids: list[int]) -> None:
         if blocked := [env_id for env_id in env_ids if env_id in self.need_reset]:

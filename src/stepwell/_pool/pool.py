@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from multiprocessing.util import Finalize
+from time import perf_counter
 from types import TracebackType
 from typing import Any, Self, Unpack
 
@@ -16,40 +17,22 @@ from stepwell._pool import assembly
 from stepwell._pool.agents import Agents, KnownAgents, OpenAgents, fold_actions
 from stepwell._pool.batch import Batch
 from stepwell._pool.flights import Flights
-from stepwell._pool.ledger import Statistics
 from stepwell._pool.line import Ticket
 from stepwell._pool.lock_step import LockStep
 from stepwell._pool.multi_agent_batch import MultiAgentBatch
 from stepwell._pool.options import PoolOptions, ResetOptions, resolve
+from stepwell._pool.pending_call import PendingCall
 from stepwell._pool.requests import Requests, Seed, one_each
 from stepwell._pool.selection import EnvIds, Selection, read_only
 from stepwell._pool.shutdown import log_all, shut_down, shut_down_quietly
 from stepwell._pool.spaces import agree_on_spaces
+from stepwell._pool.statistics import Statistics, times
 from stepwell._pool.storage import checkpoint, failure_file
 from stepwell._pool.storage.archive import FilePath
 from stepwell._schema.actions import ActionCodec
 from stepwell._schema.roster import ACTS
 
 EnvFactory = Callable[[], Any]
-
-
-class PendingCall:
-    """A call that is running in the workers. Dropping it abandons its results."""
-
-    def __init__(self, pool: "Pool", tickets: list[Ticket], count: int) -> None:
-        self._pool = pool
-        self._tickets = tickets
-        self._count = count
-
-    def result(self, timeout: float | None = None) -> tuple[Any, ...]:
-        """A value for each environment. After a `TimeoutError` it can be asked for again."""
-        self._pool._check_open()
-        self._pool._crew.wait(self._tickets, timeout)
-        results: list[Any] = [None] * self._count
-        for ticket in self._tickets:
-            for position, result in zip(ticket.share.positions, ticket.result, strict=True):
-                results[position] = result
-        return tuple(results)
 
 
 class Pool:
@@ -99,6 +82,7 @@ class Pool:
         self._flights = Flights(crew)
         self._copy = options["copy"]
         self._lock_step = LockStep(crew, codec)
+        self._built_at, self._waited = perf_counter(), 0.0
         self._need_reset = crew.ledger.need_reset
 
         self._agents: Agents | None = None
@@ -187,11 +171,15 @@ class Pool:
             env_ids: In place of the two counts: wait for just these, which one `send` was given.
         """
         self._check_open()
+        start = perf_counter()
         if env_ids is None:
-            return self._batch(*self._flights.land(min_envs, max_envs, timeout))
-        if min_envs is not None or max_envs is not None:
+            landed = self._flights.land(min_envs, max_envs, timeout)
+        elif min_envs is None and max_envs is None:
+            landed = self._flights.land_one(self._layout.select(env_ids), timeout)
+        else:
             raise ValueError("give recv either env_ids, or min_envs and max_envs")
-        return self._batch(*self._flights.land_one(self._layout.select(env_ids), timeout))
+        self._waited += perf_counter() - start
+        return self._batch(*landed)
 
     @property
     def in_flight(self) -> tuple[int, ...]:
@@ -287,7 +275,11 @@ class Pool:
         return self.call("render", env_ids=env_ids)
 
     def statistics(self) -> Statistics:
-        return self._crew.ledger.statistics()
+        """Counts of failures, and where the time went. Still answers after `close`."""
+        if not self.closed:
+            elapsed = perf_counter() - self._built_at
+            self._times = times(self._table, self._layout.blocks, elapsed, self._waited)
+        return Statistics(**self._crew.ledger.counts(), **self._times)
 
     def save(self, path: FilePath) -> None:
         """Writes every running episode, with its settings and statistics. Needs `journal=True`.
@@ -353,6 +345,8 @@ class Pool:
     def _close(self, patience: float | None) -> list[BaseException]:
         if self.closed or not self._finalizer.still_active():
             return []
+        if hasattr(self, "_built_at"):
+            self.statistics()
         self.closed = True
         for holder_of_shared_memory in ("_table", "_lock_step"):
             vars(self).pop(holder_of_shared_memory, None)
@@ -396,11 +390,13 @@ class Pool:
         return self._finish(selection, tickets)
 
     def _finish(self, selection: Selection, tickets: list[Ticket]) -> Batch:
+        start = perf_counter()
         try:
             self._crew.wait(tickets)
         except Exception as error:
             self._crew.ledger.spoil(selection.env_ids, error)
             raise
+        self._waited += perf_counter() - start
         return self._batch(selection, tickets)
 
     def _send(self, selection: Selection, tickets: list[Ticket]) -> None:
@@ -411,7 +407,11 @@ class Pool:
         selection = self._select(env_ids)
         tickets = write(selection, *what)
         self._crew.submit(tickets)
-        return PendingCall(self, tickets, len(selection.env_ids))
+        return PendingCall(self._wait_for_call, tickets, len(selection.env_ids))
+
+    def _wait_for_call(self, tickets: list[Ticket], timeout: float | None) -> None:
+        self._check_open()
+        self._crew.wait(tickets, timeout)
 
     def _batch(self, selection: Selection, tickets: list[Ticket]) -> Batch:
         extras = []

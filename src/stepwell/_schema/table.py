@@ -19,6 +19,7 @@ from stepwell._schema.tree import Tree
 _CACHE_LINE = 64
 
 _COUNTER: RowType = (), np.dtype(np.int64)
+_SECONDS: RowType = (), np.dtype(np.float64)
 _FLAG: RowType = (), np.dtype(np.bool_)
 
 
@@ -54,6 +55,8 @@ class Schema:
         backups = {f"backup of {name}": state[name] for name in state if self.with_backup}
         results = {"reward": self._reward_type, "has_final": _FLAG}
         results |= {"failure_streak": _COUNTER, "retrying": _FLAG}
+        results |= dict.fromkeys(["busy_seconds", "reset_seconds", "step_seconds"], _SECONDS)
+        results["step_count"] = _COUNTER
         if self.final_type:
             results["final"] = self.final_type
         return results | state | backups

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from time import perf_counter
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,6 +21,7 @@ from stepwell._shard.messages import Event, Extras, Failure, Parcel, Rules
 from stepwell._shard.progress import ACTIVITY, BACKED_UP, IDLE, REQUEST, Progress
 from stepwell._shard.recovery import Recovery
 from stepwell._shard.slot import Slot
+from stepwell._shard.timekeeper import Timekeeper
 from stepwell._supervisor.deadlines import Stage
 from stepwell._supervisor.restarts import Verdict
 
@@ -53,6 +55,8 @@ class Stepper:
         self._events = events
         self._all_rows = range(len(slots))
         self._steps: list[Callable[[Any], _Transition]] = [self._refuse] * len(slots)
+        self._times = Timekeeper(table, self._steps)
+        self._until_sample = 1
         self._suspects: set[int] = set()
         self.recovery = Recovery(slots, table, schema, rules, progress, events, journal)
         keeps_books = journal or rules.record_episodes
@@ -77,8 +81,10 @@ class Stepper:
         self._finals: dict[int, tuple[Any, Any]] = {}
 
     def step(self, subset: list[int] | None, actions: PackedActions) -> Extras | None:
-        rows = self._prepare(subset)
-        steps, words, infos = self._steps, self._progress.words, self._infos
+        start, rows = perf_counter(), self._prepare(subset)
+        self._until_sample -= 1
+        steps = self._steps if self._until_sample else self._times.timed_steps
+        words, infos = self._progress.words, self._infos
         cells, rewards, scalar = self._observation_cells, self._rewards, self._scalar_rewards
         for row, action in zip(rows, self._codec.unpack(actions)):  # noqa: B905
             words[ACTIVITY] = row
@@ -105,14 +111,16 @@ class Stepper:
                 self._write(self._table.observations.write, row, observation)
             if info:
                 infos[row] = info
+        if not self._until_sample:
+            self._until_sample = self._times.next_gap()
         if self._books:
             self._books.after_step(subset, actions)
-        return self._report(subset)
+        return self._report(subset, start)
 
     def reset(
         self, subset: list[int] | None, seeds: list[int | None], options: list[Parcel | None]
     ) -> Extras | None:
-        rows = self._prepare(subset)
+        start, rows = perf_counter(), self._prepare(subset)
         for row, seed, own_options in zip(rows, seeds, options, strict=True):
             observation, self._infos[row] = self._reset(row, seed, own_options)
             self._write(self._table.observations.write, row, observation)
@@ -120,7 +128,7 @@ class Stepper:
         self._invalid += rows
         if self._books:
             self._books.after_reset(subset, options)
-        return self._report(subset)
+        return self._report(subset, start)
 
     def resume(self, row: int, lost: bool) -> None:
         """Goes on from the row in the table: with an instance that has been brought to it, or, if
@@ -179,8 +187,7 @@ class Stepper:
         self, row: int, seed: int | None = None, options: Parcel | None = None, after: Any = ()
     ) -> tuple[Any, Any]:
         """`after` holds the action of a step that this request has just made."""
-        slot = self._slots[row]
-        retried = False
+        slot, start, retried = self._slots[row], perf_counter(), False
         while True:
             try:
                 instance, observation, info = slot.reset(seed, options)
@@ -201,6 +208,7 @@ class Stepper:
                 if self._suspects:
                     self._suspects.discard(row)
                 self._steps[row] = instance.step
+                self._times.resetting[row] += perf_counter() - start
                 if self._books:
                     self._books.begun.append(row)
                 return observation, info
@@ -249,7 +257,7 @@ class Stepper:
             error = ValueError(f"environment {env_id}: its {misfit}")
             self._events.append(Failure(env_id, None, error))
 
-    def _report(self, subset: list[int] | None) -> Extras | None:
+    def _report(self, subset: list[int] | None, start: float) -> Extras | None:
         self._progress.words[ACTIVITY] = IDLE
         infos, invalid, ended = self._infos, self._invalid, self._finals
         rows, recovery = subset or self._all_rows, self.recovery
@@ -261,6 +269,7 @@ class Stepper:
             for row in recovery.unreported.keys() & rows:
                 infos[row] = {**(infos.get(row) or {}), "env_failure": recovery.unreported.pop(row)}
         observations = self._table.observations
+        self._times.busy[rows[0]] += perf_counter() - start
         if not (infos or ended or invalid or observations.vary_in_size):
             return None
         if subset and (invalid or ended):

@@ -1,0 +1,69 @@
+"""What the commands share: their common arguments, a clean standard output, and a progress bar."""
+
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, TextIO
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+
+def finite(value: float) -> float:
+    if not math.isfinite(value):
+        raise typer.BadParameter(f"{value} is not a finite number.")
+    return value
+
+
+EnvName = Annotated[
+    str,
+    typer.Argument(
+        metavar="ENV",
+        help="A registered id, or module:name for an id or else a factory in that module.",
+    ),
+]
+EnvKwargs = Annotated[
+    str, typer.Option(metavar="JSON", help="Keyword arguments for the environment.")
+]
+ThinkMs = Annotated[
+    float,
+    typer.Option(min=0, callback=finite, help="Busy time before each batch, in a policy's place."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not text.")]
+
+
+def plain_console(file: TextIO) -> Console:
+    """Names and error messages are the user's text, in which brackets and colons mean nothing."""
+    return Console(file=file, markup=False, emoji=False, highlight=False)
+
+
+def reserve_stdout() -> TextIO:
+    """Return standard output, and send all else that is written to it to standard error.
+
+    This works on the descriptor and is never undone, as simulators print from C and at exit.
+    """
+    sys.stdout.flush()
+    reserved = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace")
+    os.dup2(2, 1)
+    return reserved
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    console = Console(stderr=True)
+    with Progress(
+        BarColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        auto_refresh=False,  # A thread that redraws would take CPU from whoever is being timed.
+    ) as bar:
+        task = bar.add_task("Starting", total=1.0)
+        yield lambda activity, fraction: bar.update(
+            task, description=activity, completed=fraction, refresh=True
+        )
