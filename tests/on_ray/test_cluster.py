@@ -134,7 +134,7 @@ def test_raise_survives_a_lost_node_once_it_is_reset(cluster, third_node):
         pool.reset()
         cluster.remove_node(third_node, allow_graceful=False)
         with pytest.raises(WorkerDiedError, match="lost with its Ray actor"):
-            play(pool, 3)
+            play(pool, 20_000)  # The actor outlives its node for a moment.
         pool.reset()
         assert pool.step(noop(6)).obs[:, T].tolist() == [1] * 6
 

@@ -69,7 +69,8 @@ class Crew:
             if not ticket.done:
                 line = lines[ticket.share.worker]
                 if not line.ended:
-                    line.collect_one(True)
+                    # A worker with more to do keeps its core from a caller that only yields.
+                    line.collect_one(line.queued == line.answered + 1)
             if not ticket.done or ticket.error:
                 break
         else:
@@ -87,7 +88,10 @@ class Crew:
         interval = self.rules.deadlines.inspection_interval
         slept = False
         while True:
-            progressed = any([line.collect() for line in self.lines if line.busy])
+            progressed = False
+            for line in self.lines:
+                if line.answered < line.queued and not line.ended and line.collect():
+                    progressed = True
             now = monotonic()
             if now >= self._next_inspection or (slept and not progressed):
                 self._next_inspection = now + interval

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from stepwell._pool import assembly
 from stepwell._pool.agents import Agents, KnownAgents, OpenAgents, fold_actions
 from stepwell._pool.batch import Batch
-from stepwell._pool.flights import Flights
+from stepwell._pool.flights import Flights, extras_of
 from stepwell._pool.line import Ticket
 from stepwell._pool.lock_step import LockStep
 from stepwell._pool.multi_agent_batch import MultiAgentBatch
@@ -184,7 +184,7 @@ class Pool:
     @property
     def in_flight(self) -> tuple[int, ...]:
         """The environments that were sent work and not yet received, earliest first."""
-        return tuple(self._flights.of_env)
+        return self._flights.in_order()
 
     def discard(self, env_ids: EnvIds = None) -> None:
         """Forgets work in flight. It still runs, before any that is sent later."""
@@ -311,7 +311,7 @@ class Pool:
         self._crew.wait(tickets)
         if ledger.unrestored:
             raise checkpoint.unrestored_error(path, ledger.unrestored)
-        return self._batch(everyone, tickets)
+        return self._batch(everyone, extras_of(tickets))
 
     def close(self, timeout: float | None = None) -> None:
         """Closes every environment and ends the workers. May be repeated.
@@ -397,7 +397,7 @@ class Pool:
             self._crew.ledger.spoil(selection.env_ids, error)
             raise
         self._waited += perf_counter() - start
-        return self._batch(selection, tickets)
+        return self._batch(selection, extras_of(tickets))
 
     def _send(self, selection: Selection, tickets: list[Ticket]) -> None:
         self._crew.submit(tickets)
@@ -413,11 +413,7 @@ class Pool:
         self._check_open()
         self._crew.wait(tickets, timeout)
 
-    def _batch(self, selection: Selection, tickets: list[Ticket]) -> Batch:
-        extras = []
-        for ticket in tickets:
-            if ticket.result:
-                extras.append((ticket.share.positions, ticket.result))
+    def _batch(self, selection: Selection, extras: list[Any]) -> Batch:
         if not selection.readers:
             selection.readers += self._table.readers(selection.where, self._copy)
         obs, rewards, terminated, truncated, endings = selection.readers

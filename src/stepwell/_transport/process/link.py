@@ -1,5 +1,7 @@
 """What joins a process to a child that serves it. `ring` does so on Linux, `pipe` elsewhere."""
 
+import select
+import sys
 from collections.abc import Sequence
 from enum import IntEnum
 from multiprocessing.connection import Connection, wait
@@ -70,7 +72,17 @@ def sleep_until_reply(awaited: Sequence[tuple[ClientEnd, int]], seconds: float) 
     woken: list[Any] = []
     try:
         if all([end.park(number) for end, number in awaited]):
-            woken = wait([end.connection for end, _ in awaited], seconds)
+            woken = _readable([end.connection for end, _ in awaited], seconds)
     finally:
         for end, _ in awaited:
             end.unpark(end.connection in woken)
+
+
+def _readable(connections: list[Connection], seconds: float) -> list[Any]:
+    if sys.platform != "linux":
+        return wait(connections, seconds)
+    poller = select.poll()  # `wait` takes ten times as long to set up.
+    by_descriptor = {connection.fileno(): connection for connection in connections}
+    for descriptor in by_descriptor:
+        poller.register(descriptor, select.POLLIN)
+    return [by_descriptor[descriptor] for descriptor, _ in poller.poll(seconds * 1000)]
