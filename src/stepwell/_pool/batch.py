@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepwell._schema import finals, info_columns, packed_infos
+from stepwell._schema.info_columns import InfoPart
+from stepwell._schema.info_records import RecordReader
 from stepwell._shard.messages import Extras
 
 
@@ -22,6 +24,11 @@ class Batch:
     """
 
     __module__ = "stepwell"
+
+    # The table's records of infos and of final infos, if it has any, and what reads them.
+    _records: bytes = b""
+    _final_records: bytes = b""
+    _reader: RecordReader
 
     _valid: NDArray[np.bool_] | None = None
     _last_infos: dict[int, Any] | None = None
@@ -71,13 +78,18 @@ class Batch:
     def infos(self) -> dict[Any, Any]:
         """As in Gymnasium: an array under each key, and under `_key` the rows that have it."""
         if self._infos is None:
-            infos, count, last_infos = {}, len(self.env_ids), {}
+            parts: list[InfoPart] = []
+            last_parts: list[InfoPart] = []
             if self._extras:
-                last_infos = self._thaw_finals()
                 parts = [(positions, extras[0]) for positions, extras in self._extras if extras[0]]
-                infos = info_columns.build(parts, count)
+                if last := self._thaw_finals():
+                    last_parts = [(list(last), packed_infos.pack(list(last.values())))]
+            infos = self._columns(self._records, parts) if self._records or parts else {}
             if self._endings:
-                finals.add_columns(infos, self._endings, last_infos, count)
+                final_info = {}
+                if self._final_records or last_parts:
+                    final_info = self._columns(self._final_records, last_parts)
+                finals.add_columns(infos, self._endings, final_info, len(self.env_ids))
             self._infos = infos
         return self._infos
 
@@ -85,19 +97,35 @@ class Batch:
     def info_list(self) -> list[dict[Any, Any]]:
         """A dict for each row."""
         if self._info_list is None:
-            infos: list[dict[Any, Any]] = [{} for _ in range(len(self.env_ids))]
+            infos = self._dicts(self._records)
             for positions, extras in self._extras:
                 if extras[0]:
                     packed_infos.unpack_into([infos[row] for row in positions], extras[0])
-            last_infos = self._thaw_finals()
+            last = self._thaw_finals()
+            recorded = self._reader.dicts(self._final_records) if self._final_records else None
             for row, observation in self._endings:
-                infos[row].update(final_obs=observation, final_info=last_infos.get(row, {}))
+                final_info = last.get(row) or (recorded[row] if recorded else {})
+                infos[row].update(final_obs=observation, final_info=final_info)
             self._info_list = infos
         return self._info_list
 
     @property
     def _all_valid(self) -> bool:
         return not any([extras[2] for _, extras in self._extras])
+
+    def _columns(self, records: bytes, parts: list[InfoPart]) -> dict[Any, Any]:
+        recorded = self._reader.columns(records) if records else {}
+        if not parts and recorded is not None:
+            return recorded
+        count = len(self.env_ids)
+        others = info_columns.build(parts, count)
+        if recorded is not None and recorded.keys().isdisjoint(others):
+            return recorded | others
+        repacked = range(count), packed_infos.pack(self._dicts(records))
+        return info_columns.build([repacked, *parts], count)
+
+    def _dicts(self, records: bytes) -> list[dict[Any, Any]]:
+        return self._reader.dicts(records) if records else [{} for _ in range(len(self.env_ids))]
 
     def _convert_endings(self, convert: Callable[[Any], Any]) -> dict[int, Any]:
         """Returns the final observations as they were, by row."""

@@ -70,7 +70,7 @@ class Crew:
                 line = lines[ticket.share.worker]
                 if not line.ended:
                     # A worker with more to do keeps its core from a caller that only yields.
-                    line.collect_one(line.queued == line.answered + 1)
+                    line.collect_one(timeout is None and line.queued == line.answered + 1)
             if not ticket.done or ticket.error:
                 break
         else:

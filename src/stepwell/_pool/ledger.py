@@ -21,9 +21,10 @@ from stepwell._errors import (
 )
 from stepwell._pool.journals import Journals
 from stepwell._pool.line import Ticket
+from stepwell._schema.info_records import RecordReader
 from stepwell._schema.table import Table
 from stepwell._shard.journal import Episode
-from stepwell._shard.messages import Event, Failure, Replay, Reply, Rules
+from stepwell._shard.messages import Event, Failure, InfoLayout, Replay, Reply, Rules
 from stepwell._shard.slot import History, SavedEnv
 from stepwell._supervisor.restarts import Verdict
 
@@ -40,6 +41,7 @@ class Ledger:
         """The environments that can't be stepped, with the cause if it is a failure."""
         self._decode = decode
         self.write_failure: Callable[[Failure], Path] | None = None
+        self.records = RecordReader()
         self.unrestored: dict[int, str] = {}
         self._journals = rules.journal
         self._max_restarts = rules.restart_policy.max_restarts
@@ -158,7 +160,9 @@ class Ledger:
 
     def _react(self, ticket: Ticket, events: list[Event]) -> None:
         for event in events:
-            if isinstance(event, Failure):
+            if isinstance(event, InfoLayout):
+                self.records.learn(event.fields)
+            elif isinstance(event, Failure):
                 lost = ticket.share.env_ids if event.env_id is None else [event.env_id]
                 error = self.record(event, lost, lost if event.verdict is Verdict.RESTART else [])
                 ticket.error = ticket.error or error

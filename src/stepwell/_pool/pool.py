@@ -83,6 +83,7 @@ class Pool:
         self._copy = options["copy"]
         self._lock_step = LockStep(crew, codec)
         self._built_at, self._waited = perf_counter(), 0.0
+        self._records = crew.ledger.records
         self._need_reset = crew.ledger.need_reset
 
         self._agents: Agents | None = None
@@ -416,10 +417,14 @@ class Pool:
     def _batch(self, selection: Selection, extras: list[Any]) -> Batch:
         if not selection.readers:
             selection.readers += self._table.readers(selection.where, self._copy)
-        obs, rewards, terminated, truncated, endings = selection.readers
+        obs, rewards, terminated, truncated, endings, records, final_records = selection.readers
         rows = Batch(
             selection.array, obs(), rewards(), terminated(), truncated(), endings(), extras
         )
+        if self._records.layouts:
+            rows._reader, rows._records = self._records, records()
+            if extras or rows._endings:
+                rows._final_records = final_records()
         if self._agents is None:
             return rows
         return MultiAgentBatch(rows, self._agents, self.autoreset_mode is AutoresetMode.SAME_STEP)

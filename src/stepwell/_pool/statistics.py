@@ -25,7 +25,7 @@ class Statistics:
             between `send` and `recv`, some of this is counted as waiting for the caller.
         waiting_for_caller: All the rest: the policy, learning, and calls such as `render`.
         seconds_per_step: For each environment, with its resets spread over its steps. For steps
-            under 0.2 ms it comes from a sample.
+            under 2 ms it comes from a sample.
         slowest_env: The one with the most `seconds_per_step`; `None` before any step.
     """
 

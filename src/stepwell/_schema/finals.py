@@ -1,7 +1,7 @@
 """The last observation and info of an episode, which same-step autoreset reports beside the new.
 
 Cheap environments end an episode on most steps of a batch, so these avoid the general route of
-infos. A flat array with an empty info goes into the table, and then needs no reply at all.
+infos. A flat array whose info is empty or a record goes into the table, and needs no reply.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwell._schema import info_columns, packed_infos
 from stepwell._schema.columns import Rows
 from stepwell._schema.snapshot import snapshot
 
@@ -58,15 +57,11 @@ def thaw(frozen: _Frozen) -> Any:
 
 
 def add_columns(
-    infos: dict[Any, Any], endings: list[Ending], last_infos: dict[int, Any], count: int
+    infos: dict[Any, Any], endings: list[Ending], columns: dict[Any, Any], count: int
 ) -> None:
     observations, mask = np.empty(count, object), np.zeros(count, np.bool_)
     for row, observation in endings:
         observations[row] = observation
         mask[row] = True
-    columns = {}
-    if last_infos:
-        packed = packed_infos.pack(list(last_infos.values()))
-        columns = info_columns.build([(list(last_infos), packed)], count)
     infos["final_obs"], infos["_final_obs"] = observations, mask
     infos["final_info"], infos["_final_info"] = columns, mask.copy()

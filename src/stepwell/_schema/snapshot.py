@@ -19,6 +19,8 @@ def snapshot(value: Any) -> Any:
     if kind is np.ndarray and not value.dtype.hasobject:
         return value.copy()
     if kind is dict:
+        if _IMMUTABLE.issuperset(map(type, value.values())):
+            return value.copy()
         return {key: snapshot(item) for key, item in value.items()}
     if kind is list or kind is tuple:
         return kind(map(snapshot, value))

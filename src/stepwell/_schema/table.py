@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from stepwell._schema.columns import ArrayColumn, Rows, RowType, ScalarRewardColumn, copier
 from stepwell._schema.episode_totals import EpisodeTotals
 from stepwell._schema.finals import FinalColumn
+from stepwell._schema.info_records import RECORD_BYTES
 from stepwell._schema.observations import Observations
 from stepwell._schema.roster import Roster
 from stepwell._schema.tree import Tree
@@ -20,6 +21,7 @@ _CACHE_LINE = 64
 
 _COUNTER: RowType = (), np.dtype(np.int64)
 _SECONDS: RowType = (), np.dtype(np.float64)
+_RECORD: RowType = (RECORD_BYTES,), np.dtype(np.uint8)
 _FLAG: RowType = (), np.dtype(np.bool_)
 
 
@@ -56,7 +58,9 @@ class Schema:
         results = {"reward": self._reward_type, "has_final": _FLAG}
         results |= {"failure_streak": _COUNTER, "retrying": _FLAG}
         results |= dict.fromkeys(["busy_seconds", "reset_seconds", "step_seconds"], _SECONDS)
-        results["step_count"] = _COUNTER
+        results |= {"step_count": _COUNTER, "info": _RECORD}
+        if self.with_finals:
+            results["final_info"] = _RECORD
         if self.final_type:
             results["final"] = self.final_type
         return results | state | backups
@@ -123,11 +127,16 @@ class Table:
         self.zero_reward = np.zeros(rewards.shape[1:], rewards.dtype)[()]
 
     def readers(self, where: Rows, copy_observations: bool) -> list[Callable[[], Any]]:
-        """Functions that read the observations, rewards, two flags and endings of these rows."""
+        """Functions that read the observations, rewards, two flags and endings of these rows, and
+        then their records of infos and of final infos."""
         arrays = self.rewards.array, self.terminated, self.truncated
         observations = self.observations.reader(where, copy_observations)
         endings = self.finals.reader(where) if self.finals else list
-        return [observations, *[copier(array, where) for array in arrays], endings]
+        records = [
+            _bytes_reader(self.columns[name], where) if name in self.columns else bytes
+            for name in ("info", "final_info")
+        ]
+        return [observations, *[copier(array, where) for array in arrays], endings, *records]
 
     def back_up(self, rows: list[int] | None) -> None:
         """Saves the state of these rows, in case the writer dies halfway through a new one."""
@@ -141,3 +150,7 @@ class Table:
     def roll_back(self, where: Rows) -> None:
         for live, backup in self._backups:
             live[where] = backup[where]
+
+
+def _bytes_reader(array: NDArray[Any], where: Rows) -> Callable[[], bytes]:
+    return array[where].data.tobytes if isinstance(where, slice) else lambda: array[where].tobytes()

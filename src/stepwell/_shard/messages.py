@@ -8,6 +8,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
 from stepwell._schema.finals import Finals
+from stepwell._schema.info_records import Fields
 from stepwell._schema.packed_infos import PackedInfos
 from stepwell._schema.roster import Roster
 from stepwell._supervisor.deadlines import Deadlines, Stage
@@ -112,7 +113,14 @@ class Replay:
     obstacle: str | None
 
 
-Event: TypeAlias = Failure | PackingHarm | Replay
+@dataclass(frozen=True)
+class InfoLayout:
+    """That of records which this shard has begun to write."""
+
+    fields: Fields
+
+
+Event: TypeAlias = Failure | PackingHarm | Replay | InfoLayout
 
 Request: TypeAlias = tuple[Any, ...]
 """The name of a method, then its arguments."""

@@ -208,7 +208,13 @@ class Shard:
         assert journal is not None
         self._slots[row].replace_history(saved.history)
         recovery.unreported.pop(row, None)
-        for name, value in {**saved.row, "reward": 0, "has_final": 0, "failure_streak": 0}.items():
+        for name, value in {
+            **saved.row,
+            "reward": 0,
+            "has_final": 0,
+            "info": 0,
+            "failure_streak": 0,
+        }.items():
             table.columns[name][row] = value
         journal.forget(row)
         if saved.episode is None:

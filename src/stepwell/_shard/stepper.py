@@ -12,12 +12,13 @@ from gymnasium.vector import AutoresetMode
 from stepwell._schema import finals, packed_infos
 from stepwell._schema.actions import ActionCodec, PackedActions
 from stepwell._schema.columns import MisfitError
+from stepwell._schema.info_records import NO_RECORD, RecordWriter
 from stepwell._schema.snapshot import snapshot
 from stepwell._schema.table import Schema, Table
 from stepwell._shard.bookkeeper import Bookkeeper
 from stepwell._shard.incident import Attempt
 from stepwell._shard.journal import Journal, Start
-from stepwell._shard.messages import Event, Extras, Failure, Parcel, Rules
+from stepwell._shard.messages import Event, Extras, Failure, InfoLayout, Parcel, Rules
 from stepwell._shard.progress import ACTIVITY, BACKED_UP, IDLE, REQUEST, Progress
 from stepwell._shard.recovery import Recovery
 from stepwell._shard.slot import Slot
@@ -74,6 +75,11 @@ class Stepper:
             [row.data for row in table.finals.array] if table.finals else []
         )
         self._flagged = set(self._all_rows)
+        self._record_writer = RecordWriter(lambda fields: events.append(InfoLayout(fields)))
+        self._records: list[Any] = [row.data for row in table.columns["info"]]
+        self._final_records: list[Any] = [row.data for row in table.columns.get("final_info", ())]
+        self._recorded = [True] * len(slots)
+        """Whether each row's record may hold anything."""
 
         # What the current request has to report, by row.
         self._infos: dict[int, Any] = {}
@@ -84,7 +90,8 @@ class Stepper:
         start, rows = perf_counter(), self._prepare(subset)
         self._until_sample -= 1
         steps = self._steps if self._until_sample else self._times.timed_steps
-        words, infos = self._progress.words, self._infos
+        words, records, recorded = self._progress.words, self._records, self._recorded
+        write_record = self._record_writer.write
         cells, rewards, scalar = self._observation_cells, self._rewards, self._scalar_rewards
         for row, action in zip(rows, self._codec.unpack(actions)):  # noqa: B905
             words[ACTIVITY] = row
@@ -109,8 +116,10 @@ class Stepper:
                 cells[row][:] = observation
             except Exception:
                 self._write(self._table.observations.write, row, observation)
-            if info:
-                infos[row] = info
+            if info and write_record(records[row], info):
+                recorded[row] = True
+            elif info or recorded[row]:
+                self._leave_to_reply(row, info)
         if not self._until_sample:
             self._until_sample = self._times.next_gap()
         if self._books:
@@ -122,10 +131,12 @@ class Stepper:
     ) -> Extras | None:
         start, rows = perf_counter(), self._prepare(subset)
         for row, seed, own_options in zip(rows, seeds, options, strict=True):
-            observation, self._infos[row] = self._reset(row, seed, own_options)
+            observation, info = self._reset(row, seed, own_options)
+            self._leave_to_reply(row, info)  # So that it is steps' types that records take.
             self._write(self._table.observations.write, row, observation)
             self._table.rewards.array[row] = 0
         self._invalid += rows
+        self._record_writer.announce_again()  # The reset may follow the loss of a reply.
         if self._books:
             self._books.after_reset(subset, options)
         return self._report(subset, start)
@@ -155,6 +166,8 @@ class Stepper:
             for row in self._flagged.intersection(subset or self._flagged):
                 self._terminated[row] = self._truncated[row] = self._has_final[row] = False
                 self._flagged.remove(row)
+                if self._final_records:
+                    self._final_records[row][:] = NO_RECORD
         if self._infos or self._invalid or self._finals:
             self._infos, self._invalid, self._finals = {}, [], {}
         return subset or self._all_rows
@@ -170,6 +183,10 @@ class Stepper:
         if not self._same_step:
             self._await_reset(row)
             return observation, info
+        if info and self._record_writer.write(self._final_records[row], info):
+            info = None
+        elif info:
+            self._final_records[row][:] = NO_RECORD
         if self._final_cells and not info and type(observation) is np.ndarray:
             try:
                 self._final_cells[row][:] = observation.data
@@ -179,6 +196,12 @@ class Stepper:
         else:
             self._finals[row] = finals.freeze(observation), snapshot(info) if info else None
         return self._reset(row, after=(action,))
+
+    def _leave_to_reply(self, row: int, info: Any) -> None:
+        self._records[row][:] = NO_RECORD
+        self._recorded[row] = False
+        if info:
+            self._infos[row] = info
 
     def _await_reset(self, row: int) -> None:
         self._steps[row] = partial(self._autoreset if self._next_step else self._step_on, row)

@@ -11,7 +11,7 @@ from typing import Any
 
 from stepwell._schema.table import Table
 
-_SLOW_STEP_SECONDS = 200e-6
+_SLOW_STEP_SECONDS = 0.002
 _GAP = 127  # A prime, so that groups of environments that take turns are all sampled.
 
 

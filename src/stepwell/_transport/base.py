@@ -32,7 +32,7 @@ class Worker(Protocol):
     def post(self, number: int, payload: Any) -> None: ...
 
     def reply(self, number: int, spin: bool) -> Any:
-        """`None` if it has not come, and empty if it is `None`. Spinning is brief."""
+        """`None` if it has not come, and empty if it is `None`. With `spin`, waits briefly."""
 
     def death(self) -> Death | None: ...
 

@@ -112,7 +112,7 @@ class _ProcessChannel:
         child, number, give_up_at = self._child, self._received, monotonic() + seconds
         slept = False
         while self._loss is None:
-            if (reply := child.reply(number, False)) is not None:
+            if (reply := child.reply(number, not slept)) is not None:
                 self._received += 1
                 return reply
             if slept:

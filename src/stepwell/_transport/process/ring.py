@@ -15,7 +15,7 @@ import errno
 import os
 import select
 import socket
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from os import sched_yield
 from time import perf_counter
@@ -43,8 +43,8 @@ _REGION = 1 << 36
 _BOOT, _DUMP, _REQUEST_SPILLS, _REPLY_SPILLS = (n * _REGION for n in (1, 2, 3, 3 + WINDOW))
 _LARGEST_KEPT_SPILL = 1 << 20
 
-# A yield takes about a microsecond if nothing else wants the core, and is no waste otherwise.
-_LOOKS = {Spin.NEVER: range(0), Spin.BRIEFLY: range(20), Spin.PATIENTLY: range(2500)}
+# A yield takes under a microsecond if nothing else wants the core, and is no waste otherwise.
+_LOOKS = {Spin.NEVER: range(0), Spin.BRIEFLY: range(20), Spin.PATIENTLY: range(8000)}
 _SHORT_PAUSE_SECONDS = 0.003
 _FIRST_SLEEP_MS = 10
 
@@ -52,6 +52,7 @@ _FIRST_SLEEP_MS = 10
 class _End:
     def __init__(self, connection: Connection, descriptor: int, doorbell: int) -> None:
         self.connection = connection
+        self._socket = connection.fileno()
         self._descriptor = descriptor
         self._doorbell = doorbell
         memory = libc.map_shared(descriptor, _MAPPED_BYTES)
@@ -77,6 +78,8 @@ class RingClient(_End):
     def introduce(self, boot: bytes, spin: Spin, table: int) -> None:
         self._words[_SPIN], self._words[_BOOT_BYTES] = spin, len(boot)
         self._spin = _LOOKS[spin]
+        self._poller = select.poll()
+        self._poller.register(self.connection, select.POLLIN)
         _write_at(self._descriptor, boot, _BOOT)
         self.connection.send(RingServer)
         with _as_socket(self.connection) as channel:
@@ -107,7 +110,8 @@ class RingClient(_End):
                 if words[_ANSWERED] > number:
                     break
             else:
-                return None
+                if not (spin and self._doze(number)):
+                    return None
         if WEAKLY_ORDERED:
             fence()
         slot = number % WINDOW
@@ -115,6 +119,13 @@ class RingClient(_End):
         if length <= _SLOT_BYTES:
             return length and self._replies[slot][:length].tobytes()
         return self._read_spill(number, length, _REPLY_SPILLS)
+
+    def _doze(self, number: int) -> bool:
+        """A short sleep for this child alone. Code runs slowly after a switch of process, and this
+        way has far less of it than the pool's general wait."""
+        woken = self.park(number) and bool(self._poller.poll(_FIRST_SLEEP_MS))
+        self.unpark(woken)
+        return bool(self._words[_ANSWERED] > number)
 
     def park(self, number: int) -> bool:
         self._words[_CLIENT_PARKED] = True
@@ -124,8 +135,10 @@ class RingClient(_End):
     def unpark(self, woken: bool) -> None:
         self._words[_CLIENT_PARKED] = False
         if woken:
-            with suppress(ConnectionError):
-                os.read(self.connection.fileno(), 4096)
+            try:  # noqa: SIM105
+                os.read(self._socket, 4096)
+            except ConnectionError:
+                pass
 
     def stack_dump(self) -> str:
         return os.pread(self._descriptor, 65536, _DUMP).partition(b"\0")[0].decode(errors="replace")
@@ -212,8 +225,10 @@ class RingServer(_End):
             fence()
         if words[_CLIENT_PARKED]:
             words[_CLIENT_PARKED] = False
-            with suppress(ConnectionError):
-                os.write(self.connection.fileno(), b"!")
+            try:  # noqa: SIM105
+                os.write(self._socket, b"!")
+            except ConnectionError:
+                pass
 
     def open_table(self, handle: int) -> memoryview:
         return libc.map_shared(self._table, handle)
