@@ -135,14 +135,20 @@ class Pool:
 
         Several agents' actions are a batch for each agent in a dict, or a dict for each row.
         """
-        if env_ids is None and (tickets := self._start_lock_step(actions)):
-            return self._finish(self._layout.everyone, tickets)
+        if env_ids is None and not (self._need_reset or self._flights.of_env or self.closed):
+            start, tickets = perf_counter(), self._lock_step.run(actions)
+            self._waited += perf_counter() - start
+            if tickets:
+                return self._finish(self._layout.everyone, tickets)
+            if tickets is not None:
+                return self._batch(self._layout.everyone, tickets)
         selection = self._select(env_ids)
         return self._run(selection, self._step_tickets(selection, actions))
 
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """Starts a step, whose results come from `recv`. The actions are copied at once."""
-        if env_ids is None and (tickets := self._start_lock_step(actions)):
+        ordinary = env_ids is None and not (self._need_reset or self._flights.of_env or self.closed)
+        if ordinary and (tickets := self._lock_step.start(actions)):
             self._flights.add(self._layout.everyone, tickets)
             return
         selection = self._select(env_ids)
@@ -380,11 +386,6 @@ class Pool:
             acting = partial(self.agent_mask, selection.env_ids)
             actions = fold_actions(self._agents, actions, selection.env_ids, acting)
         return self._requests.step(selection, actions)
-
-    def _start_lock_step(self, actions: Any) -> list[Ticket] | None:
-        if self._need_reset or self._flights.of_env or self.closed:
-            return None
-        return self._lock_step.start(actions)
 
     def _run(self, selection: Selection, tickets: list[Ticket]) -> Batch:
         self._crew.submit(tickets)

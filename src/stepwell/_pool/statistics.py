@@ -49,7 +49,7 @@ def times(table: Table, blocks: list[range], elapsed: float, waited: float) -> d
     columns, starts = table.columns, [block.start for block in blocks]
     resetting = np.add.reduceat(columns["reset_seconds"], starts)
     busy = np.maximum(np.add.reduceat(columns["busy_seconds"], starts), resetting)
-    for_slowest = np.maximum(waited - busy, 0)
+    for_slowest = np.maximum(waited - busy, 0) * (len(blocks) > 1)
     counts = columns["step_count"]
     own = columns["step_seconds"] + columns["reset_seconds"]
     per_step = np.where(counts > 0, own / np.maximum(counts, 1), 0)
