@@ -1,4 +1,4 @@
-"""Prefetch and first-ready stepping. The MiniHack claims need `pip install minihack minigrid`."""
+"""Prefetch and first-ready stepping. MiniHack needs `pip install minihack minigrid pyyaml`."""
 
 import itertools
 import statistics
@@ -108,6 +108,7 @@ def minihack_eight(args):
         stepwell_contender(),
         stepwell_contender("workers=8", workers=8),
         stepwell_contender("prefetch=1", prefetch=1),
+        stepwell_contender("prefetch=2", prefetch=2),
         peers(workload)[1],
     ]
     report = measure(workload, contenders, Schedule(rounds=args.rounds, turn_seconds=2))

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from stepwell._adapters.fixed_options import require_kind
 from stepwell._pool.pool import Pool
@@ -77,7 +78,8 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
         return self._observations.row(batch.obs, 0), batch.info_list[0]
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        batch = self.pool.step(self._actions.stack([action]))
+        is_numpy = isinstance(action, np.ndarray | np.generic)
+        batch = self.pool.step(action[None] if is_numpy else self._actions.stack([action]))
         reward = batch.rewards[0] if batch.rewards.ndim > 1 else batch.rewards.item()
         flags = batch.terminated.item(), batch.truncated.item()
         return self._observations.row(batch.obs, 0), reward, *flags, batch.info_list[0]

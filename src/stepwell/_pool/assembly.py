@@ -15,6 +15,8 @@ from stepwell._shard.messages import Rules
 from stepwell._supervisor.deadlines import Deadlines
 from stepwell._supervisor.restarts import RestartPolicy
 from stepwell._transport.inline import InlineTransport
+from stepwell._shard.instance import Copies
+from stepwell._transport.process.helper import Helpers
 from stepwell._transport.process.transport import ProcessTransport
 
 
@@ -32,7 +34,8 @@ def checked_factories(env_fns: Iterable[Callable[[], Any]]) -> list[Callable[[],
     return factories
 
 
-def new_crew(num_envs: int, options: PoolOptions) -> Crew:
+def new_crew(factories: list[Callable[[], Any]], options: PoolOptions) -> Crew:
+    num_envs = len(factories)
     rules = Rules(
         AutoresetMode(options["autoreset_mode"]),
         RestartPolicy(options["on_failure"], options["max_restarts"]),
@@ -54,12 +57,17 @@ def new_crew(num_envs: int, options: PoolOptions) -> Crew:
         remote = _ray_transport(num_envs, options, rules.deadlines.inspection_interval)
         return Crew(remote, Layout(num_envs, remote.workers), rules)
 
+    if isinstance(factories[0], Copies):
+        # Its one user never sends work ahead, so a worker would only pass messages on.
+        context = options["context"]
+        transport = InlineTransport(ProcessTransport(context, 1, 1), Helpers(rules, context))
+        return Crew(transport, Layout(num_envs, 1), rules)
+
     import loky  # Slow to import, and of no use to the workers.
 
     cores = loky.cpu_count()
     workers = min(cores if workers == "auto" else workers, num_envs)
-    transport = ProcessTransport(options["context"], workers, cores)
-    return Crew(transport, Layout(num_envs, workers), rules)
+    return Crew(ProcessTransport(options["context"], workers, cores), Layout(num_envs, workers), rules)
 
 
 def _ray_transport(num_envs: int, options: PoolOptions, heartbeat: float) -> Any:

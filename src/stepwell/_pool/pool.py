@@ -59,7 +59,7 @@ class Pool:
         factories = assembly.checked_factories(env_fns)
         if isinstance(options["reset_options"], list | tuple):
             one_each(options["reset_options"], len(factories), "reset_options")
-        self._crew = crew = assembly.new_crew(len(factories), options)
+        self._crew = crew = assembly.new_crew(factories, options)
         # Unlike `weakref.finalize`, this is skipped in forks, and at exit it runs before
         # `multiprocessing` terminates its daemons.
         self._finalizer = Finalize(self, shut_down_quietly, (crew,), exitpriority=10)

@@ -39,12 +39,8 @@ class Requests:
         seeds = _seeds(selection.env_ids, seed, offset=not self._seeds_by_episode)
         parcels = self._options(selection, options)
         histories = [self._ledger.histories[env_id] for env_id in selection.env_ids]
-        roots = [
-            next(
-                root for root in (own, history.root_seed, secrets.randbits(63)) if root is not None
-            )
-            for own, history in zip(seeds, histories, strict=True)
-        ]
+        known = [it.root_seed if own is None else own for own, it in zip(seeds, histories)]  # noqa: B905
+        roots = [secrets.randbits(63) if root is None else root for root in known]
         tickets = self._tickets(selection, "reset", self._encode_builtin, roots, seeds, parcels)
         for history, root in zip(histories, roots, strict=True):
             history.root_seed = root

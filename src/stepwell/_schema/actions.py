@@ -98,7 +98,7 @@ def _checked_values(leaf: Leaf, actions: Any, count: int) -> list[Any]:
     values = list(actions)
     if len(values) != count:
         raise ValueError(f"{label} holds {len(values)} actions for {count} environments")
-    if leaf.shape is not None:
+    if leaf.shape is not None and (leaf.shape or set(map(type, values)) != {int}):
         try:
             shape = np.shape(values)
         except ValueError:

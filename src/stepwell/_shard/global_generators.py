@@ -39,7 +39,9 @@ _GENERATORS = (
 class GlobalGenerators:
     """Makes them differ between workers and repeat in a seeded run, unless a factory seeds them."""
 
-    def __init__(self) -> None:
+    def __init__(self, watched: bool = False) -> None:
+        """Unless they are `watched`, which costs time at every seeded reset, `used` is wrong."""
+        self._watched = watched
         self._ours = list(_GENERATORS)
         self._used: str | None = None
         for generator in _GENERATORS:
@@ -62,12 +64,14 @@ class GlobalGenerators:
 
     def follow(self, seed: int, env_id: int) -> None:
         """Seeds them for a reset with `seed`, on streams that no environment is given."""
-        self.used()
+        if self._watched:
+            self.used()
         words = np.random.SeedSequence([seed, env_id, 0x57E9]).generate_state(len(_GENERATORS))
         for generator, word in zip(_GENERATORS, words.tolist(), strict=True):
             if generator in self._ours:
                 generator.seed(word)
-        self._remember()
+        if self._watched:
+            self._remember()
 
     def used(self) -> str | None:
         """The name of one that an environment has used since its construction."""

@@ -11,6 +11,8 @@ from stepwell._shard.instance import Builder
 from stepwell._shard.messages import Loose, Parcel, Reply, Request, ShardSpec, read_raw_step
 from stepwell._shard.progress import Progress
 from stepwell._shard.shard import Host, Shard
+from stepwell._transport.process.helper import Helpers
+from stepwell._transport.process.transport import ProcessTransport
 from stepwell._transport.threads import on_thread
 
 
@@ -27,11 +29,11 @@ class _Copied:
 class InlineWorker:
     window = 1
 
-    def __init__(self, spec: ShardSpec) -> None:
+    def __init__(self, spec: ShardSpec, helpers: Helpers | None) -> None:
         self.progress = Progress()
         self.progress.clear()
         builder = Builder(spec.rules.vector_rewards)
-        build = partial(on_thread, builder) if spec.rules.prefetch else builder
+        build = helpers or (partial(on_thread, builder) if spec.rules.prefetch else builder)
         self._shard: Shard | None = Shard(spec, Host(self.progress, build, memoryview))
         self._posted = 0
         self._reply: Any = ()
@@ -70,14 +72,19 @@ class InlineWorker:
 
 
 class InlineTransport:
+    def __init__(self, processes: ProcessTransport | None = None, helpers: Helpers | None = None) -> None:
+        """With both, each instance has a process, and gets its values as a worker would."""
+        self._processes = processes
+        self._helpers = helpers
+
     def wrap(self, value: Any) -> Parcel:
-        return _Copied(snapshot(value))
+        return self._processes.wrap(value) if self._processes else _Copied(snapshot(value))
 
     def wrap_factory(self, factory: Any) -> Parcel:
-        return Loose(factory)
+        return self._processes.wrap_factory(factory) if self._processes else Loose(factory)
 
     def start(self, index: int, spec: ShardSpec) -> InlineWorker:
-        return InlineWorker(spec)
+        return InlineWorker(spec, self._helpers)
 
     def allocate(self, schema: Schema) -> tuple[memoryview, Any]:
         buffer = bytearray(schema.nbytes)
@@ -98,4 +105,5 @@ class InlineTransport:
         """Every reply is there as soon as its request is posted."""
 
     def close(self) -> None:
-        """The table is ordinary memory."""
+        for holder in filter(None, [self._processes, self._helpers]):
+            holder.close()

@@ -23,6 +23,7 @@ from stepwell._supervisor.closing import GRACE, SHORT_GRACE
 from stepwell._supervisor.deadlines import Deadlines
 from stepwell._transport import losses, pickling, registry
 from stepwell._transport.process.child import Child, new_medium
+from stepwell._transport.process.cores import woken_on
 from stepwell._transport.process.link import ServerEnd, Spin, sleep_until_reply
 from stepwell._transport.process.serve import Handler
 
@@ -52,17 +53,21 @@ class _TenantService:
 
 
 class Helpers:
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, context: str | None = _CONTEXT) -> None:
         self._rules = rules
+        self._context = context
         self._medium = new_medium()
-        self._registered = {} if _CONTEXT == "fork" else registry.export()
+        self._registered = {} if context == "fork" else registry.export()
 
     def __call__(self, env_id: int, factory: Parcel, copy: int) -> Proxy:
         service = _TenantService(env_id, factory, copy, self._rules, self._registered)
         # Python objects to forking beside a thread. Ours only waits, and holds no lock.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            child = Child(service, self._medium, _CONTEXT, Spin.NEVER)
+            child = Child(service, self._medium, self._context, Spin.NEVER)
         return Proxy(_ProcessChannel(child, range(env_id, env_id + 1), self._rules.deadlines))
+
+    def close(self) -> None:
+        self._medium.close()
 
 
 class _ProcessChannel:
@@ -72,12 +77,22 @@ class _ProcessChannel:
         self._deadlines = deadlines
         self._interval = deadlines.inspection_interval
         self._sent = self._received = 0
+        self._payload, self._was_ahead = b"", False
         self._loss: BaseException | None = None
 
     def send(self, request: Request) -> None:
+        if self._received < self._sent and self._loss is None:  # Its asker was interrupted.
+            self._child.post(self._received, self._payload)
+            self._await_reply(math.inf)
         if self._loss is None:
-            self._child.post(self._sent, _encode(request))
+            ahead, self._payload = request[0] == "prepare", _encode(request)
             self._sent += 1
+            if ahead or self._was_ahead:
+                with woken_on(self._child.pid, our_core=not ahead):
+                    self._child.post(self._received, self._payload)
+            else:
+                self._child.post(self._received, self._payload)
+            self._was_ahead = ahead
 
     def ready(self) -> bool:
         return self._loss is not None or self._child.reply(self._received, False) is not None

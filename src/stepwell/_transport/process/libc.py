@@ -53,3 +53,7 @@ def fence() -> None:
     """Keeps memory accesses before this call ahead of those after it, as semaphores must."""
     _instant.sem_post(_private_semaphore)
     _instant.sem_trywait(_private_semaphore)
+
+
+def current_core() -> int:
+    return int(_instant.sched_getcpu())

@@ -33,8 +33,9 @@ class _ShardService:
         if self.spec.rules.isolates(self.spec.block):
             helpers = Helpers(self.spec.rules)
             return Shard(self.spec, Host(progress, helpers, link.open_table)).handle
-        generators = GlobalGenerators()
-        watch = PackingWatch(generators) if len(self.spec.block) > 1 else None
+        packed = len(self.spec.block) > 1
+        generators = GlobalGenerators(watched=packed)
+        watch = PackingWatch(generators) if packed else None
         build = Builder(self.spec.rules.vector_rewards, generators, pickling.clone)
 
         def open_table(handle: Any) -> memoryview:
