@@ -83,11 +83,11 @@ def ours(copies, make_env):
 
 
 def minihack_one(args):
-    layouts = [(2, 2), (3, 2), (4, 2), (4, 4), (8, 2)]
+    layouts = [(2, 2), (4, 2), (4, 4)]
     originals = [single(f"{c} copies, {t} threads", partial(theirs, c, t)) for c, t in layouts]
     own = [single(f"{copies} factories", partial(ours, copies)) for copies in (2, 4)]
     own += [single(f"{copies} built", partial(ours_built, copies)) for copies in (2, 4)]
-    schedule = Schedule(rounds=args.rounds, turn_seconds=1.5)
+    schedule = Schedule(rounds=args.rounds, turn_seconds=1)
     report = measure(resolve(MINIHACK).workload(1), originals + own, schedule)
     best = max(report.results[: len(layouts)], key=lambda result: result.share.median)
     lines = [
@@ -111,7 +111,7 @@ def minihack_eight(args):
         stepwell_contender("prefetch=2", prefetch=2),
         peers(workload)[1],
     ]
-    report = measure(workload, contenders, Schedule(rounds=args.rounds, turn_seconds=2))
+    report = measure(workload, contenders, Schedule(rounds=args.rounds, turn_seconds=1.5))
     shares = [f"{result.name} {result.share:.2f}" for result in report.results if result.share]
     return f"Shares of the limit: {'; '.join(shares)}. Target: 0.90."
 

@@ -12,11 +12,12 @@ pytest.importorskip("mpe2")
 with warnings.catch_warnings(action="ignore"):
     from mpe2 import simple_speaker_listener_v4, simple_spread_v4
     from pettingzoo.test.example_envs import generated_agents_parallel_v0
+    from pettingzoo.utils import BaseParallelWrapper
 
 from stepwell import AsyncVectorEnv, MultiAgentVectorEnv, Pool, evaluate
 from tests.agents.relay import Relay, relays
 from tests.support.compare import assert_identical
-from tests.support.envs import break_down, counters, when
+from tests.support.envs import Counter, break_down, counters, when
 from tests.support.faults import kill, once
 
 ENVS = {
@@ -231,3 +232,38 @@ def test_sb3_trains_a_shared_policy():
         rows = Sb3VecEnvWrapper(envs.agents_as_rows())
         model = sb3.PPO("MlpPolicy", rows, n_steps=64, n_epochs=1, device="cpu").learn(64)
     assert {episode["l"] for episode in model.ep_info_buffer} == {2, 4, 7}
+
+
+def test_agents_as_rows_keep_their_infos_and_statistics(mode):
+    options = {"autoreset_mode": mode, "record_episodes": True, "workers": 0}
+    with MultiAgentVectorEnv(relays(1, alike=True), **options) as envs:
+        view = envs.agents_as_rows()
+        view.reset()
+        infos = [view.step(np.zeros(3, int))[4] for _ in range(7)]
+    assert (infos[0]["t"][0], infos[0]["_t"].tolist()) == (1, [True, False, False])
+    assert infos[6]["final_info"]["t"][0] == 7
+    assert infos[6]["episode"]["r"].tolist() == [28, 16, 22]
+
+
+def test_what_else_pettingzoo_allows():
+    class Extras(BaseParallelWrapper):
+        scale = 1
+
+        def reset(self, seed=None, options=None):
+            obs, _ = self.env.reset(seed=seed)
+            return {**obs, "common": self.scale}, {"a": {"action_mask": [1, 0, 1]}}
+
+    with MultiAgentVectorEnv([lambda: BaseParallelWrapper(Extras(Relay()))], workers=0) as envs:
+        envs.set_attr("scale", 5)
+        obs, infos = envs.reset()
+        assert infos["common"]["obs"].tolist() == [5]
+        assert envs.action_masks(obs, infos)["a"].tolist() == [[True, False, True]]
+
+
+def test_a_helper_with_rllibs_name_does_not_make_an_environment_multi_agent():
+    class Helpful(Counter):
+        def get_observation_space(self):
+            return self.observation_space
+
+    with Pool([Helpful], workers=0) as pool:
+        assert pool.possible_agents is None

@@ -72,3 +72,7 @@ def hang(actions):
 
 
 gymnasium.register("Corridor-v0", Corridor, vector_entry_point=raising_vector_env)
+
+
+class Pendulum(Corridor):
+    """Has the name of a registered id."""

@@ -23,11 +23,11 @@ def _beside_the_test_environments(monkeypatch):
         ("CartPole-v1", "CartPole-v1"),
         ("CartPole", "CartPole-v1"),
         ("cli_envs:Corridor-v0", "Corridor-v0"),
-        ("cli_envs:Corridor", "Corridor-v0"),
+        ("cli_envs:Pendulum", None),
         ("cli_envs:make_corridor", None),
     ],
 )
-def test_an_id_comes_before_a_factory(name, env_id):
+def test_a_full_id_comes_first_and_then_a_factory(name, env_id):
     assert resolve(name).env_id == env_id
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from stepwell import Pool
 from tests.support import strategies
 from tests.support.compare import assert_identical
-from tests.support.envs import counters, noop
+from tests.support.envs import counters, noop, staggered
 
 
 def reporting_pool(options):
@@ -120,3 +120,34 @@ def test_an_info_is_read_before_the_environment_changes_it(quick_transport):
         pool.step([2] * 4)
     assert batch.infos["history"].tolist() == [[1]] * 4
     assert list(batch.info_list) == [{"history": [1]}] * 4
+
+
+numbers = st.sampled_from([True, 3, 2**70, 0.5, np.float32(0.1), np.float64(2), np.uint8(7), None])
+
+
+@given(script=st.lists(st.dictionaries(st.sampled_from("abc"), numbers), min_size=31, max_size=31))
+def test_numbers_keep_their_types_however_keys_come_and_go(script, quick_transport):
+    def inform(env):
+        return dict(script[(7 * env.index + 3 * env.episode + env.t) % 31])
+
+    env_fns = staggered(inform=inform)
+    plain = [make_env() for make_env in env_fns]
+    with Pool(env_fns, autoreset_mode="SameStep", **quick_transport) as pool:
+        assert_identical(pool.reset().info_list, [env.reset()[1] for env in plain])
+        for _ in range(9):
+            batch, expected, finals = pool.step(noop()), [], []
+            for env in plain:
+                *_, terminated, _, info = env.step(0)
+                finals.append(info if terminated else {})
+                expected.append(env.reset()[1] if terminated else info)
+            for columns, rows in (batch.infos, expected), (batch.infos.get("final_info"), finals):
+                for key in "abc":
+                    having = [row for row in range(4) if key in rows[row]]
+                    assert np.flatnonzero((columns or {}).get(f"_{key}", [])).tolist() == having
+                    assert (key in (columns or {})) == bool(having)
+                    assert [columns[key][row] for row in having] == [
+                        rows[row][key] for row in having
+                    ]
+            for info, own, final in zip(batch.info_list, expected, finals, strict=True):
+                info.pop("final_obs", None)
+                assert_identical((info.pop("final_info", {}), info), (final, own))

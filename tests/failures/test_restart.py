@@ -166,3 +166,40 @@ def test_recycling_keeps_the_random_numbers(workers):
             return [pool.step(noop(2)).rewards.tolist() for _ in range(8)]
 
     assert run(recycle_after=1) == run()
+
+
+@pytest.mark.parametrize("prefetch", [0, 1])
+def test_a_setting_that_needs_a_first_reset_reaches_new_instances(prefetch, tmp_path):
+    def aim(env):
+        env.goal = 7 + env.seeds.index(env.seeds[0])
+
+    env_fns = counters(1, on_step=once(tmp_path / "done", break_down))
+    with Pool(env_fns, prefetch=prefetch, **OPTIONS) as pool:
+        pool.reset()
+        pool.broadcast("run", (aim,))
+        for _ in range(9):
+            pool.step(noop(1))
+        assert (pool.get_attr("goal"), pool.statistics().restarts) == ((7,), (1,))
+
+
+@pytest.mark.parametrize("hook", [break_down, kill])
+def test_a_seed_that_always_fails_is_given_up(hook):
+    with Pool(
+        counters(1, on_reset=lambda env: env.seeds[-1] == 5 and hook(env)), **OPTIONS
+    ) as pool:
+        assert "env_failure" in pool.reset(seed=5).infos
+
+
+def test_dropping_a_setting_is_logged_once(caplog):
+    with Pool(counters(2), workers=0) as pool:
+        for level in range(200):
+            pool.broadcast("run", (setattr, f"weight_{level}", 1))
+    assert caplog.text.count("only the last 128 different broadcasts of 'run'") == 1
+
+
+def test_an_instance_may_lose_its_process_before_the_first_reset():
+    with Pool(counters(1), prefetch=1, **OPTIONS) as pool:
+        os.kill(pool.map(pid)[0], signal.SIGKILL)
+        pool.set_attr("goal", 3)
+        pool.reset()
+        assert pool.get_attr("goal") == (3,)

@@ -18,7 +18,8 @@ from hypothesis.extra import numpy as arrays
 from stepwell import Pool, ReplayError
 from stepwell._pool.storage import archive
 from tests.support.compare import assert_identical
-from tests.support.envs import Counter, Words, counters, noop, staggered
+from tests.support.envs import Counter, Words, break_down, counters, noop, staggered, when
+from tests.support.faults import once
 from tests.support.runs import SENSITIVE, play
 
 DATA = Path(__file__).parent / "data"
@@ -220,3 +221,26 @@ plain = st.recursive(
 def test_plain_data_comes_back_exactly(value, tmp_path):
     archive.write(tmp_path / "file", "checkpoint", {"value": [value, value]})
     assert_identical(archive.read(tmp_path / "file", "checkpoint")["value"], [value, value])
+
+
+def test_a_checkpoint_right_after_a_restart(mode, tmp_path):
+    env_fns = counters(2, 9, on_step=when(once(tmp_path / "done", break_down), t=2), **SENSITIVE)
+    options = {"journal": True, "on_failure": "restart", "autoreset_mode": mode, "workers": 0}
+    with Pool(env_fns, **options) as first, Pool(env_fns, **options) as second:
+        play(first, 2, seed=0)
+        first.save(tmp_path / "run")
+        assert_identical(second.restore(tmp_path / "run").obs, first.observe())
+        assert_identical(play(second, 5), play(first, 5))
+
+
+def test_a_handler_of_ctrl_c_can_save_without_workers(tmp_path):
+    def interrupt(env):
+        raise KeyboardInterrupt
+
+    on_step = when(once(tmp_path / "done", interrupt), index=2, t=3)
+    with Pool(counters(4, 9, on_step=on_step, **SENSITIVE), journal=True, workers=0) as pool:
+        before = play(pool, 2, seed=0)[-1][0]
+        with pytest.raises(KeyboardInterrupt):
+            pool.step(noop())
+        pool.save(tmp_path / "run")
+        assert_identical(pool.restore(tmp_path / "run").obs, before)

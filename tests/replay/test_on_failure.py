@@ -203,3 +203,35 @@ def test_an_episode_past_the_limit_is_restarted_and_the_user_is_told(monkeypatch
         assert caplog.text.count("outgrown the journal's limit of 100 steps") == 1
         kill_process_of(0, pool)
         assert "outgrown" in pool.step(noop(1)).info_list[0]["env_failure"]
+
+
+@pytest.mark.parametrize("form", [np.array, list])
+def test_an_environment_may_change_its_action(form, quick_transport, tmp_path):
+    def double(env):
+        env.actions[-1] *= 2
+        when(once(tmp_path / "done", break_down), t=3)(env)
+
+    config = {"action_space": gym.spaces.Box(0, 9, (1,)), "pay": lambda env: env.actions[-1]}
+    with Pool(
+        counters(1, 9, on_step=double, **config), on_failure="replay", **quick_transport
+    ) as pool:
+        pool.reset()
+        assert [pool.step(form([np.ones(1)])).rewards[0] for _ in range(4)] == [2] * 4
+
+
+def test_a_failed_seeded_reset_is_checked_against_the_episode_before(tmp_path):
+    on_reset = when(once(tmp_path / "done", break_down), episode=2)
+    env_fns = [lambda: gym.wrappers.NormalizeReward(Counter(on_reset=on_reset, **SENSITIVE))]
+    with Pool(env_fns, seeding="episode", **REPLAYING) as pool:
+        play(pool, 9, seed=0)
+        assert (pool.statistics().restarts, pool.statistics().replays) == ((1,), (0,))
+
+
+def test_a_death_that_no_environment_causes_falls_back_to_a_restart():
+    class Deadly:
+        def __reduce__(self):
+            kill(None)
+
+    env_fns = counters(1, inform=lambda env: {"it": Deadly()} if env.t == 2 else {})
+    with Pool(env_fns, **REPLAYING) as pool:
+        assert play(pool, 2, seed=0)[-1][3].tolist() == [True]

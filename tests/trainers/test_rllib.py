@@ -93,6 +93,14 @@ def test_a_base_env_with_one_agent(quick_transport):
         assert env.try_render(1)[0, 0, 0] == 1
 
 
+def test_sub_environments_can_be_used_while_they_step():
+    with PoolBaseEnv(counters(2), workers=2, context="fork") as env:
+        poll_all(env, 2)
+        env.send_actions({0: {"agent0": 0}, 1: {"agent0": 0}})
+        assert [each.run(lambda env: env.t) for each in env.get_sub_environments()] == [1, 1]
+        assert [obs["agent0"][T] for obs in env.poll()[0].values()] == [1, 1]
+
+
 def test_poll_does_not_wait_for_a_slow_environment(tmp_path):
     env_fns = counters(2, on_reset=when(wait_for(tmp_path / "go"), index=0))
     with PoolBaseEnv(env_fns, workers=2, context="fork") as env:

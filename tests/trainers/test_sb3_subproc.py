@@ -167,3 +167,14 @@ def test_ppo_learns_the_same_weights_though_a_worker_is_killed():
     broken = weights_after_training(envs, Assassin())
     assert envs.pool.statistics().worker_deaths == 2
     assert_identical(broken, weights_after_training(make_vec_env(SHORT_CARTPOLE, 4)))
+
+
+def test_a_subclass_can_override_step_wait():
+    class Scaled(SubprocVecEnv):
+        def step_wait(self):
+            obs, rewards, dones, infos = super().step_wait()
+            return obs, 10 * rewards, dones, infos
+
+    with Scaled(counters(1), workers=0) as envs:
+        envs.reset()
+        assert envs.step(noop(1))[1].tolist() == [10]

@@ -208,3 +208,21 @@ def test_a_next_step_env_without_masked_resets_is_refused():
 def test_a_single_environment_is_refused():
     with pytest.raises(ValueError, match="no batched simulator: it lacks num_envs"):
         Sb3VecEnvWrapper(gym.make("CartPole-v1"))
+
+
+def test_attributes_reach_the_members_of_a_vector_env():
+    vector_env = SyncVectorEnv(counters(3))
+    envs = Sb3VecEnvWrapper(vector_env)
+    envs.set_attr("goal", 5, indices=[0, 2])
+    assert envs.get_attr("goal") == [env.goal for env in vector_env.envs] == [5, 0, 5]
+    assert envs.env_method("run", lambda env: env.index) == [0, 1, 2]
+
+
+def test_ignoring_the_mask_is_found_out_though_one_step_changes_nothing():
+    class IgnoresMask(VectorWrapper):
+        def reset(self, *, seed=None, options=None):
+            return self.env.reset(seed=seed)
+
+    coarse = staggered(observe=lambda env: np.full(3, env.t // 2, np.float32))
+    with pytest.raises(ValueError, match="ignores reset_mask"):
+        run(Sb3VecEnvWrapper(IgnoresMask(SyncVectorEnv(coarse))), 3, noop())

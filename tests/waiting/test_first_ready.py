@@ -147,3 +147,14 @@ def test_a_failure_costs_only_the_request_that_it_was_in(quick_transport):
         with pytest.raises(SimulatorError):
             pool.recv()
         assert pool.recv().obs[:, T].tolist() == [1, 1, 1]
+
+
+def test_reset_is_enough_after_a_failure_in_recv(quick_transport):
+    with Pool(counters(on_step=when(break_down, index=3, episode=0)), **quick_transport) as pool:
+        pool.reset()
+        for half in ([2, 3], [0, 1]):
+            pool.send(noop(2), half)
+        with pytest.raises(SimulatorError):
+            pool.recv()
+        pool.reset()
+        assert pool.step(noop()).valid.all()

@@ -187,3 +187,10 @@ def test_spares_have_global_generators_of_their_own():
     first = run()
     assert len(set(first)) == 8
     assert run() == first
+
+
+def test_rebuild_replaces_the_spares_too():
+    with Pool(counters(1), prefetch=1, context="fork") as pool:
+        before = {(pool.reset(), pool.map(pid))[1] for _ in range(2)}
+        pool.rebuild()
+        assert before.isdisjoint({(pool.reset(), pool.map(pid))[1] for _ in range(2)})

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stepwell import Pool
+from stepwell import AsyncVectorEnv, Pool
 from tests.support.envs import counters, noop
 
 
@@ -86,3 +86,10 @@ def test_an_environment_cannot_use_up_its_reset_options(quick_transport):
 def test_options_that_cannot_work_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         Pool(counters(), **options)
+
+
+def test_a_masked_reset_gets_the_reset_options():
+    with AsyncVectorEnv(counters(2), reset_options={"level": 7}, workers=0) as envs:
+        envs.reset()
+        envs.reset(options={"reset_mask": np.array([True, False])})
+        assert envs.get_attr("options")[0] == [{"level": 7}] * 2

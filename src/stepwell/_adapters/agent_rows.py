@@ -7,7 +7,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from stepwell._pool.pool import Pool
+from stepwell._schema import info_columns, packed_infos
+from stepwell._schema.snapshot import snapshot
 from stepwell._schema.tree import Tree
+
+_OF_THE_ENVIRONMENT = "episode", "env_failure"
 
 
 class AgentRows(VectorEnv[Any, Any, Any]):
@@ -41,11 +45,15 @@ class AgentRows(VectorEnv[Any, Any, Any]):
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._observations = Tree(self.single_observation_space)
         self._actions = Tree(self.single_action_space)
+        self._obs, self._present = self._current()
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        self.pool.reset(seed=seed, options=options)
-        obs, present = self._current()
-        return obs, {"agent_present": present}
+        if "reset_mask" in (options or ()):
+            raise ValueError("agents share their environment, so a row can't be reset alone")
+        batch = self.pool.reset(seed=seed, options=options)
+        self._obs, self._present = self._current()
+        infos = self._columns(self._by_row(batch.info_list))
+        return snapshot(self._obs), {**infos, "agent_present": self._present.copy()}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         tree, count = self._actions, len(self._agents)
@@ -55,22 +63,26 @@ class AgentRows(VectorEnv[Any, Any, Any]):
                 for index, agent in enumerate(self._agents)
             }
         )
-        last = self._rows(batch.obs)
-        if batch.ended.any() and self.pool.autoreset_mode is not AutoresetMode.SAME_STEP:
-            self.pool.reset(np.flatnonzero(batch.ended))
-        obs, present = self._current()
+        before, acted = self._obs, self._present
+        if (self._join(batch.valid) & ~acted).any():
+            raise ValueError("agents that take turns can't be rows, which act on every step")
+        outcomes = list(batch.by_env())
+        each = self._with_new_episodes(batch, outcomes)
+        self._obs, self._present = self._current()
         terminated, truncated = self._join(batch.terminated), self._join(batch.truncated)
-        took_part = self._join(batch.valid) | truncated
-        terminated |= present & ~took_part
-        infos: dict[str, Any] = {"agent_present": took_part}
-        if (ended := terminated | truncated).any():
-            infos["final_obs"], infos["_final_obs"] = np.full(self.num_envs, None), ended
-            for row in np.flatnonzero(ended).tolist():
-                env_id, index = divmod(row, count)
-                own = self._observations.row(last, row)
-                final = batch.info_list[env_id].get("final_obs", {})
-                infos["final_obs"][row] = final.get(self._agents[index], own)
-        return obs, self._join(batch.rewards), terminated, truncated, infos
+        terminated |= self._present & ~acted
+
+        by_row, ended = self._by_row(each), terminated | truncated
+        final_obs = np.full(self.num_envs, None)
+        for row in np.flatnonzero(ended).tolist():
+            info, agent = each[row // count], self._agents[row % count]
+            last = info.get("final_obs", outcomes[row // count].obs) if acted[row] else {}
+            final_obs[row] = last[agent] if agent in last else self._observations.row(before, row)
+            by_row[row] = {**by_row[row], "final_info": info.get("final_info", info).get(agent, {})}
+        infos = {**self._columns(by_row), "agent_present": acted}
+        if ended.any():
+            infos["final_obs"], infos["_final_obs"] = final_obs, ended
+        return snapshot(self._obs), self._join(batch.rewards), terminated, truncated, infos
 
     def render(self) -> tuple[Any, ...]:
         return self.pool.render()
@@ -80,6 +92,32 @@ class AgentRows(VectorEnv[Any, Any, Any]):
 
     def __del__(self) -> None:
         """The pool may have other users, and closes itself once it has none."""
+
+    def _with_new_episodes(self, batch: Any, outcomes: list[Any]) -> list[dict[Any, Any]]:
+        """Each environment's infos, as they are under same-step autoreset."""
+        each: list[dict[Any, Any]] = list(batch.info_list)
+        if batch.ended.any() and self.pool.autoreset_mode is not AutoresetMode.SAME_STEP:
+            ended = np.flatnonzero(batch.ended).tolist()
+            for env_id, new in zip(ended, self.pool.reset(ended).info_list, strict=True):
+                old = each[env_id]
+                own = {key: old[key] for key in _OF_THE_ENVIRONMENT if key in old}
+                each[env_id] = {**new, **own, "final_obs": outcomes[env_id].obs, "final_info": old}
+        return each
+
+    def _by_row(self, each: list[dict[Any, Any]]) -> list[dict[Any, Any]]:
+        rows = []
+        for info in each:
+            for agent in self._agents:
+                own = {key: info[key] for key in _OF_THE_ENVIRONMENT if key in info}
+                if totals := own.get("episode"):
+                    own["episode"] = {**totals, "r": totals["r"][agent], "dr": totals["dr"][agent]}
+                rows.append({**info.get(agent, {}), **own})
+        return rows
+
+    def _columns(self, by_row: list[dict[Any, Any]]) -> dict[Any, Any]:
+        return info_columns.build(
+            [(range(self.num_envs), packed_infos.pack(by_row))], self.num_envs
+        )
 
     def _current(self) -> tuple[Any, Any]:
         obs, present = self._rows(self.pool.observe()), self._join(self.pool.agent_mask())

@@ -3,6 +3,7 @@
 Workers import this module to answer them, so it imports no trainer.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,9 +18,11 @@ class EnvProxy:
 
     _pool: Pool
     _env_ids: list[int]
+    _settle: Callable[[], None]
 
-    def __init__(self, pool: Pool, env_id: int) -> None:
-        vars(self).update(_pool=pool, _env_ids=[env_id])
+    def __init__(self, pool: Pool, env_id: int, settle: Callable[[], None] = lambda: None) -> None:
+        """`settle` is called before each use, to land any work that is in flight."""
+        vars(self).update(_pool=pool, _env_ids=[env_id], _settle=settle)
 
     @property
     def unwrapped(self) -> "EnvProxy":
@@ -29,12 +32,16 @@ class EnvProxy:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
+        self._settle()
         ((is_method, value),) = self._pool.map(partial(_fetch, name), env_ids=self._env_ids)
-        if not is_method:
-            return value
-        return lambda *args, **kwargs: self._pool.call(name, args, kwargs, env_ids=self._env_ids)[0]
+        return partial(self._call, name) if is_method else value
+
+    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        self._settle()
+        return self._pool.call(name, args, kwargs, env_ids=self._env_ids)[0]
 
     def __setattr__(self, name: str, value: Any) -> None:
+        self._settle()
         self._pool.set_attr(name, [value], env_ids=self._env_ids)
 
     def __repr__(self) -> str:

@@ -51,7 +51,7 @@ class MultiAgentVectorEnv(AsyncVectorEnv):
     def action_masks(self, obs: Mapping[Any, Any], infos: Mapping[Any, Any]) -> dict[Any, Any]:
         """Each agent's `action_mask`, whether its environment puts it in observations or infos."""
         return {
-            agent: source["action_mask"].astype(np.bool_)
+            agent: _as_bools(source["action_mask"])
             for agent in obs
             for source in (infos.get(agent), obs[agent])
             if isinstance(source, dict) and "action_mask" in source
@@ -61,3 +61,10 @@ class MultiAgentVectorEnv(AsyncVectorEnv):
         """A single-agent vector environment with a row for each agent of each environment, for
         agents that are alike. `stepwell.sb3.Sb3VecEnvWrapper` hands it to SB3."""
         return AgentRows(self.pool)
+
+
+def _as_bools(column: NDArray[Any]) -> NDArray[np.bool_]:
+    if column.dtype != object:
+        return column.astype(np.bool_)
+    none = np.zeros_like(next(mask for mask in column if mask is not None))
+    return np.array([none if mask is None else mask for mask in column], np.bool_)

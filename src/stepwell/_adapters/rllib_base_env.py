@@ -43,6 +43,7 @@ class PoolBaseEnv(BaseEnv):  # type: ignore[misc]
         self._unstarted = set(range(self.num_envs))
         self._finished: set[int] = set()
         self._held: dict[int, dict[Any, tuple[Any, bool, bool]]] = defaultdict(dict)
+        self._landed: dict[int, tuple[EnvResult, bool, bool]] = {}
         self._first_reset: dict[str, Any] = {}
         self._last: tuple[_Nested, ...] = ({}, {}, {}, {}, {})
 
@@ -73,23 +74,23 @@ class PoolBaseEnv(BaseEnv):  # type: ignore[misc]
         if self._unstarted:
             self._send_reset(sorted(self._unstarted), **self._first_reset)
         results: tuple[_Nested, ...] = ({}, {}, {}, {}, {})
-        if self.pool.in_flight:
-            batch = self.pool.recv(min_envs=1)
-            for row, result in enumerate(self._split(batch)):
-                env_id = int(batch.env_ids[row])
-                flags = batch.per_env if isinstance(batch, MultiAgentBatch) else batch
-                ends = bool(flags.terminated[row]), bool(flags.truncated[row])
-                for nested, own in zip(results, self._release(env_id, result, *ends), strict=True):
-                    nested[env_id] = own
+        if not self._landed:
+            self._land(min_envs=1)
+        landed, self._landed = self._landed, {}
+        for env_id, outcome in landed.items():
+            for nested, own in zip(results, self._release(env_id, *outcome), strict=True):
+                nested[env_id] = own
         self._last = results
         return *results, {}
 
     def send_actions(self, action_dict: Mapping[int, Mapping[Any, Any]]) -> None:
-        busy = {*self._finished, *self.pool.in_flight}
+        busy = {*self._finished, *self._landed, *self.pool.in_flight}
         # RLlib also lists, with no actions, environments that it has only asked to reset.
         given = {key: own for key, own in action_dict.items() if own or key not in busy}
         for env_id in self._finished.intersection(given):
             raise ValueError(f"environment {env_id} has finished its episode; call try_reset")
+        for env_id in self._landed.keys() & given:
+            raise ValueError(f"environment {env_id} has results that have not been polled")
         if not given:
             return
         if self.pool.possible_agents is not None:
@@ -119,7 +120,7 @@ class PoolBaseEnv(BaseEnv):  # type: ignore[misc]
 
     def get_sub_environments(self, as_dict: bool = False) -> Any:
         """Stand-ins, through which the environments' attributes and methods can be used."""
-        proxies = [EnvProxy(self.pool, env_id) for env_id in range(self.num_envs)]
+        proxies = [EnvProxy(self.pool, env_id, self._land) for env_id in range(self.num_envs)]
         return dict(enumerate(proxies)) if as_dict else proxies
 
     def last(self) -> tuple[_Nested, ...]:
@@ -179,6 +180,16 @@ class PoolBaseEnv(BaseEnv):  # type: ignore[misc]
         self._finished.difference_update(env_ids)
         for env_id in env_ids:
             self._held.pop(env_id, None)
+            self._landed.pop(env_id, None)
+
+    def _land(self, min_envs: int | None = None) -> None:
+        if self.pool.in_flight:
+            batch = self.pool.recv(min_envs)
+            flags = batch.per_env if isinstance(batch, MultiAgentBatch) else batch
+            rows = zip(
+                self._split(batch), flags.terminated.tolist(), flags.truncated.tolist(), strict=True
+            )
+            self._landed.update(zip(batch.env_ids.tolist(), rows, strict=True))
 
     def _split(self, batch: Batch) -> Iterable[EnvResult]:
         if isinstance(batch, MultiAgentBatch):

@@ -77,6 +77,8 @@ class SubprocVecEnv(ClosingVecEnv):
         return batch.obs
 
     def step(self, actions: np.ndarray[Any, Any]) -> VecEnvStepReturn:
+        if type(self) is not SubprocVecEnv:  # A subclass may override either half.
+            return super().step(actions)
         return self._translate(self.pool.step(actions))
 
     def step_async(self, actions: np.ndarray[Any, Any]) -> None:

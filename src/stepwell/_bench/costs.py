@@ -3,9 +3,10 @@
 import itertools
 from contextlib import closing
 from dataclasses import dataclass
-from time import perf_counter, process_time
+from time import perf_counter
 
 from stepwell._bench.workload import Workload
+from stepwell._shard.packing_watch import cpu_seconds
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def measure_costs(workload: Workload, seconds: float = 1.0) -> Costs:
         env.reset()
         built = perf_counter()
         env.reset()
-        construction, lone_reset, cpu = built - start, perf_counter() - built, process_time()
+        construction, lone_reset, cpu = built - start, perf_counter() - built, cpu_seconds()
         while stepping + resetting < seconds:
             start = perf_counter()
             _, _, terminated, truncated, _ = env.step(next(actions))
@@ -47,7 +48,7 @@ def measure_costs(workload: Workload, seconds: float = 1.0) -> Costs:
             if terminated or truncated:
                 env.reset()
                 endings, resetting = endings + 1, resetting + perf_counter() - stepped
-        cpu = process_time() - cpu
+        cpu = cpu_seconds() - cpu
     return Costs(
         step=stepping / steps,
         reset=resetting / endings if endings else lone_reset,

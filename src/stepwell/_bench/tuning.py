@@ -4,8 +4,6 @@ Measured costs give a short list. Its members take turns, and the slower ones ar
 time runs out, so that most of it goes to telling the best apart.
 """
 
-import math
-import statistics
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -40,7 +38,7 @@ class Layout(NamedTuple):
 class Trial:
     layout: Layout
     rate: float
-    """Steps a second: the geometric mean of its turns."""
+    """Steps a second."""
     turns: int
 
 
@@ -92,18 +90,23 @@ def race(
                 stepper = build_stepwell(own, workers=layout.workers, prefetch=layout.prefetch)
                 built.callback(stepper.close)
                 steppers[layout] = stepper
-        logs: dict[Layout, list[float]] = {layout: [] for layout in steppers}
+        turns: dict[Layout, list[tuple[int, float]]] = {layout: [] for layout in steppers}
         running, began = list(steppers), report("Racing")
+        stage_share = (1 - _CLOSING_SHARE - began) / _STAGES
         for stage in range(1, _STAGES + 1):
-            until = began + (1 - _CLOSING_SHARE - began) * stage / _STAGES
-            while not logs[running[0]] or report(f"Racing {len(running)} layouts") < until:
-                for layout in turn_order(running, len(logs[running[0]])):
-                    rate = steppers[layout].take_turn(_turn_seconds(layout, costs), think_seconds)
-                    logs[layout].append(math.log(rate))
-            running.sort(key=lambda layout: -statistics.fmean(logs[layout]))
+            # Spares fill up between turns, and a turn must be long beside that head start.
+            wanted = 10 * costs.reset * max(it.prefetch * it.num_envs for it in running)
+            length = max(min(wanted, stage_share * seconds / len(running) / 1.2), _TURN_SECONDS)
+            round_share = length * len(running) / seconds
+            while not turns[running[0]] or (
+                report(f"Racing {len(running)} layouts") + round_share < began + stage * stage_share
+            ):
+                for layout in turn_order(running, len(turns[running[0]])):
+                    turns[layout].append(steppers[layout].run(length, think_seconds))
+            running.sort(key=lambda layout: -_rate(turns[layout]))
             del running[max(3, (len(running) + 1) // 2) :]
 
-    trials = {it: Trial(it, math.exp(statistics.fmean(own)), len(own)) for it, own in logs.items()}
+    trials = {layout: Trial(layout, _rate(own), len(own)) for layout, own in turns.items()}
     good = [it for it in running if trials[it].rate >= _NEAR_ENOUGH * trials[running[0]].rate]
     choice = trials.pop(min(good, key=lambda layout: (layout.prefetch, layout.num_envs)))
     return [choice, *sorted(trials.values(), key=lambda trial: -trial.rate)]
@@ -115,6 +118,6 @@ def _build_seconds(layout: Layout, costs: Costs) -> float:
     return (0.4 * layout.workers + instances * costs.construction) / at_once
 
 
-def _turn_seconds(layout: Layout, costs: Costs) -> float:
-    """Spares fill up between turns, and a turn must be long beside that head start."""
-    return max(_TURN_SECONDS, 10 * layout.prefetch * layout.num_envs * costs.reset / usable_cores())
+def _rate(turns: list[tuple[int, float]]) -> float:
+    """Of the totals, so that the few turns with a slow reset count in full."""
+    return sum(steps for steps, _ in turns) / sum(seconds for _, seconds in turns)

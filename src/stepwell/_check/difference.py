@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+_DEEPEST = 8
+
 
 class Difference(NamedTuple):
     where: str
@@ -17,6 +19,8 @@ class Difference(NamedTuple):
 
 def differences(one: Any, other: Any, where: str = "") -> Iterator[Difference]:
     """In order. Of an array, only the first differing element is given."""
+    if where.count("[") > _DEEPEST:
+        return  # Objects that refer to each other.
     if isinstance(one, Mapping) and isinstance(other, Mapping):
         for key in {**one, **other}:
             inner = f"{where}[{key!r}]" if where else str(key)
@@ -27,7 +31,9 @@ def differences(one: Any, other: Any, where: str = "") -> Iterator[Difference]:
     elif _is_numeric(one) and _is_numeric(other):
         a, b = np.asarray(one), np.asarray(other)
         if a.shape != b.shape:
-            yield Difference(f"the shape of {where}", a.shape, b.shape)
+            yield Difference(f"{where}.shape", a.shape, b.shape)
+        elif a.dtype != b.dtype and a.ndim:
+            yield Difference(f"{where}.dtype", a.dtype.name, b.dtype.name)
         elif (unequal := (a != b) & ~((a != a) & (b != b))).any():
             first = tuple(np.argwhere(unequal)[0].tolist())
             yield Difference(f"{where}{list(first) or ''}", a[first].item(), b[first].item())

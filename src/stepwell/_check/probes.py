@@ -124,7 +124,10 @@ def _outside(workload: Workload, obs: Any, number: int) -> str | None:
         if workload.multi_agent and leaf.path[0] not in obs:
             continue
         where = f"after {number} calls, {leaf.label('obs')}"
-        value = leaf.pick(obs)
+        try:
+            value = leaf.pick(obs)
+        except (LookupError, TypeError):
+            return f"{where} is missing"
         if value in leaf.space:
             continue
         if not isinstance(leaf.space, gymnasium.spaces.Box):

@@ -105,11 +105,12 @@ def resolve(name: str, kwargs: Mapping[str, Any] | None = None) -> Environment:
 
     module_name, _, member = name.partition(":")
     module = _import(module_name)
+    factory = getattr(module, member, None)
+    # Before an id without its version, or a user's class Pendulum would be taken for Gymnasium's.
+    if callable(factory) and member not in gymnasium.registry:
+        return Environment(name, partial(factory, **kwargs), None, kwargs)
     if env_id := _registered(member):
         return _from_id(name, module_name, env_id, kwargs)
-    factory = getattr(module, member, None)
-    if callable(factory):
-        return Environment(name, partial(factory, **kwargs), None, kwargs)
     factories = [key for key, value in vars(module).items() if callable(value)]
     raise CommandError(
         f"{member!r} is neither a registered id nor a factory in {module_name!r}. "

@@ -11,11 +11,11 @@ from stepwell._pool.options import PoolOptions
 from stepwell._pool.selection import Layout
 from stepwell._pool.spaces import Spaces
 from stepwell._schema.table import Schema
+from stepwell._shard.instance import Copies
 from stepwell._shard.messages import Rules
 from stepwell._supervisor.deadlines import Deadlines
 from stepwell._supervisor.restarts import RestartPolicy
 from stepwell._transport.inline import InlineTransport
-from stepwell._shard.instance import Copies
 from stepwell._transport.process.helper import Helpers
 from stepwell._transport.process.transport import ProcessTransport
 
@@ -67,7 +67,9 @@ def new_crew(factories: list[Callable[[], Any]], options: PoolOptions) -> Crew:
 
     cores = loky.cpu_count()
     workers = min(cores if workers == "auto" else workers, num_envs)
-    return Crew(ProcessTransport(options["context"], workers, cores), Layout(num_envs, workers), rules)
+    return Crew(
+        ProcessTransport(options["context"], workers, cores), Layout(num_envs, workers), rules
+    )
 
 
 def _ray_transport(num_envs: int, options: PoolOptions, heartbeat: float) -> Any:

@@ -19,6 +19,8 @@ from stepwell._supervisor.restarts import Verdict
 from stepwell._transport import losses
 from stepwell._transport.base import Transport
 
+_BLAMELESS_REPLAYS = 2
+
 
 class Crew:
     def __init__(self, transport: Transport, layout: Layout, rules: Rules) -> None:
@@ -157,7 +159,7 @@ class Crew:
             failure = self._settle_accounts(failure, unanswered)
             if self.rules.restart_policy.on_failure == "replay":
                 failed_again = failure.verdict is Verdict.RESTART
-                restarted = [each for each in block if failed_again and each == failure.env_id]
+                restarted = [it for it in block if failed_again and failure.env_id in (it, None)]
 
         error = self.ledger.record(failure, block, restarted)
         if error is None:
@@ -179,6 +181,10 @@ class Crew:
             failure = replace(failure, incident=incident)
         if failure.stage is Stage.RESET and failure.verdict is not Verdict.REPLAY:
             ledger.table.episodes[failure.env_id] += 1  # That seed is not tried again.
+            for ticket in unanswered[:1] if failure.streak > 1 else ():
+                if ticket.request[0] == "reset" and failure.env_id in ticket.share.env_ids:
+                    ticket.request[3][ticket.share.env_ids.index(failure.env_id)] = None
+                    ticket.payload = self.transport.encode_builtin(ticket.request)
         return failure
 
     def _judge(self, index: int, failure: Failure) -> Failure:
@@ -192,6 +198,7 @@ class Crew:
         elif self._attachment and self.lines[index].answered > 2:
             streaks[index] = 0  # It had done more than attach and take over.
         streak = int(streaks[index]) + 1
+        retried |= culprit is None and streak > _BLAMELESS_REPLAYS
         verdict = self.rules.restart_policy.decide(streak, retried)
         streaks[index] = 0 if verdict is Verdict.RAISE else streak
         if culprit is not None:

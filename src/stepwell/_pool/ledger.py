@@ -25,6 +25,7 @@ from stepwell._schema.info_records import RecordReader
 from stepwell._schema.table import Table
 from stepwell._shard.journal import Episode
 from stepwell._shard.messages import Event, Failure, InfoLayout, Replay, Reply, Rules
+from stepwell._shard.settings import MAX_CALLS_PER_NAME
 from stepwell._shard.slot import History, SavedEnv
 from stepwell._supervisor.restarts import Verdict
 
@@ -50,6 +51,7 @@ class Ledger:
         self._restarts = [0] * num_envs
         self._replays = [0] * num_envs
         self._warned = False
+        self._overflowed: set[str] = set()
 
     def counts(self) -> dict[str, Any]:
         """The fields of `Statistics` that are about failures."""
@@ -87,10 +89,10 @@ class Ledger:
                 self.table.observations.write_variable(env_ids, result[1])
             if ticket.error:
                 self.spoil(env_ids, ticket.error)
-            elif method == "reset":
+            elif method == "reset" and result:
                 for env_id in env_ids:
                     self.need_reset.pop(env_id, None)
-            elif method == "restore":
+            elif method == "restore" and result:
                 self._resume(env_ids, ticket.request[2])
         elif method == "apply":
             failures = [event for event in events if isinstance(event, Failure)]
@@ -99,7 +101,8 @@ class Ledger:
                 if env_id not in refused:
                     if self._journals:
                         self.journals.note_setting(env_id, setting)
-                    self.histories[env_id].settings.add(setting)
+                    if self.histories[env_id].settings.add(setting):
+                        self._warn_of_eviction(setting.name)
 
     def record(
         self, failure: Failure, lost: Sequence[int], restarted: Sequence[int]
@@ -136,6 +139,12 @@ class Ledger:
             )
         return original
 
+    def _warn_of_eviction(self, name: str) -> None:
+        if name not in self._overflowed:
+            self._overflowed.add(name)
+            message = "New instances will get only the last %d different broadcasts of %r."
+            log.warning(message, MAX_CALLS_PER_NAME, name)
+
     def _file_away(self, failure: Failure) -> str:
         """Writes the failing episode, and notes on the error where it is or why it is nowhere."""
         if self.write_failure is None or failure.incident is None:
@@ -156,6 +165,8 @@ class Ledger:
         for env_id, own in zip(env_ids, saved, strict=True):
             if isinstance(own.episode, Episode) and env_id not in self.unrestored:
                 self.journals.adopt(env_id, own.episode)
+                self.need_reset.pop(env_id, None)
+            elif own.last_observation:
                 self.need_reset.pop(env_id, None)
 
     def _react(self, ticket: Ticket, events: list[Event]) -> None:

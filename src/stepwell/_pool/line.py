@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stepwell._pool.selection import Share
-from stepwell._transport.base import Worker
+from stepwell._transport.base import CUT_SHORT, Worker
 
 
 class Ticket:
@@ -59,7 +59,7 @@ class Line:
         if reply is None:
             return False
         ticket = self._tickets[number]
-        if self.note and self._noted < number:
+        if self.note and self._noted < number and reply is not CUT_SHORT:
             self._noted = number
             self.note(ticket)
         if reply:

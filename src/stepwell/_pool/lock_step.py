@@ -62,7 +62,11 @@ class LockStep:
 
     def _fits(self, actions: Any) -> bool:
         return type(actions) is np.ndarray and (
-            (actions.dtype is self._dtype and actions.shape == self._shape and self._lines == self._crew.lines)
+            (
+                actions.dtype is self._dtype
+                and actions.shape == self._shape
+                and self._lines == self._crew.lines
+            )
             or self._prepare(actions)
         )
 
@@ -86,7 +90,9 @@ class LockStep:
         shares = self._crew.layout.everyone.shares
         self._tickets = [Ticket(share, ("step",), None) for share in shares]
         lines = self._crew.lines
-        self._posts = [(line, line.worker.post, own) for line, own in zip(lines, parts, strict=True)]
+        self._posts = [
+            (line, line.worker.post, own) for line, own in zip(lines, parts, strict=True)
+        ]
         self._replies = [(line, line.worker.reply) for line in lines]
         self._header = raw_step(code)
         self._dtype, self._shape, self._lines = actions.dtype, actions.shape, list(self._crew.lines)

@@ -127,6 +127,8 @@ class Pool:
                 seed `seed + i`. With `"episode"` seeding, these are roots from which seeds come.
             options: A dict for all of them, or one for each, in place of `reset_options`.
         """
+        if self._flights.of_env and any(self._need_reset.values()):
+            self.discard(env_ids)  # After a failure in `recv`, others may still be in flight.
         selection = self._select(env_ids)
         return self._run(selection, self._requests.reset(selection, seed, options))
 

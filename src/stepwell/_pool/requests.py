@@ -23,6 +23,7 @@ class Requests:
         self._wrap = crew.transport.wrap
         self._encode = crew.transport.encode
         self._encode_builtin = crew.transport.encode_builtin
+        self._prefetches = crew.rules.prefetch > 0
         self._pack = codec.pack
         self._seeds_by_episode = crew.rules.seeds_by_episode
 
@@ -39,6 +40,10 @@ class Requests:
         seeds = _seeds(selection.env_ids, seed, offset=not self._seeds_by_episode)
         parcels = self._options(selection, options)
         histories = [self._ledger.histories[env_id] for env_id in selection.env_ids]
+        for position, own in enumerate(self._each(selection, options)):
+            # An empty dict is what Gymnasium's `reset_mask` leaves. It overrides nothing.
+            if not own and (self._prefetches or histories[position].settings.reset_options):
+                parcels[position] = None
         known = [it.root_seed if own is None else own for own, it in zip(seeds, histories)]  # noqa: B905
         roots = [secrets.randbits(63) if root is None else root for root in known]
         tickets = self._tickets(selection, "reset", self._encode_builtin, roots, seeds, parcels)
@@ -82,10 +87,14 @@ class Requests:
     def _apply(self, selection: Selection, settings: list[Setting]) -> list[Ticket]:
         return self._tickets(selection, "apply", self._encode_builtin, settings)
 
-    def _options(self, selection: Selection, options: ResetOptions) -> list[Parcel | None]:
+    def _each(self, selection: Selection, options: ResetOptions) -> Sequence[Any]:
         count = len(selection.env_ids)
         each = options if isinstance(options, list | tuple) else [options] * count
-        for own in one_each(each, count, "options"):
+        return one_each(each, count, "options")
+
+    def _options(self, selection: Selection, options: ResetOptions) -> list[Parcel | None]:
+        each = self._each(selection, options)
+        for own in each:
             if not (own is None or isinstance(own, Mapping)):
                 raise TypeError(f"options must be a dict, or one for each environment: {own!r}")
         parcels = self._parcels(each)

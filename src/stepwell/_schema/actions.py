@@ -25,7 +25,9 @@ _RAW_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))
 
 
 class ActionCodec:
-    def __init__(self, space: Space[Any]) -> None:
+    def __init__(self, space: Space[Any], packed_is_kept: bool = False) -> None:
+        """If `packed_is_kept`, as by a journal, environments get copies that they may change."""
+        self._packed_is_kept = packed_is_kept
         self._tree = Tree(space)
         self._only_leaf = self._tree.leaves[0] if self._tree.is_flat else None
         self._is_discrete = isinstance(space, Discrete)
@@ -55,6 +57,8 @@ class ActionCodec:
 
     def unpack(self, packed: Any) -> Any:
         """An iterable of one action per environment."""
+        if self._packed_is_kept and (type(packed) is list or type(packed[0]) is int):
+            packed = snapshot(packed)
         if self._only_leaf is not None:
             if self._is_discrete and type(packed) is tuple and packed[0] == _INT64:
                 return map(self._int64, memoryview(packed[1]).cast(_INT64))

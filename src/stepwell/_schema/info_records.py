@@ -24,8 +24,14 @@ _MOST_SIGNATURES = 256
 
 # Their codes for `struct`. `np.bool_` is left out, because Gymnasium keeps those as objects.
 _CODES: dict[type, str] = {
-    bool: "?", int: "q", float: "d",
-    np.float64: "d", np.float32: "f", np.int64: "q", np.int32: "i", np.uint8: "B",
+    bool: "?",
+    int: "q",
+    float: "d",
+    np.float64: "d",
+    np.float32: "f",
+    np.int64: "q",
+    np.int32: "i",
+    np.uint8: "B",
 }
 
 Fields: TypeAlias = tuple[tuple[str, type], ...]

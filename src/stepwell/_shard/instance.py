@@ -1,7 +1,7 @@
 """One environment object, and the interface behind which it may live in another process."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -185,3 +185,13 @@ class LocalInstance:
 
     def close(self) -> None:
         self._env.close()
+
+
+def bring_up_to_date(instance: Instance, settings: Iterable[Setting]) -> None:
+    """For an instance that is about to be reset."""
+    for setting in settings:
+        try:
+            instance.apply(setting)
+        except Exception:
+            instance.reset(None, None)  # Some make their simulator only in their first reset.
+            instance.apply(setting)

@@ -23,6 +23,8 @@ from stepwell._shard.settings import Setting, Settings
 MAX_STEPS = 250_000
 MAX_ACTION_BYTES = 32 << 20
 
+NO_EPISODE = "it has had no reset since it was built or failed"
+
 _FIRST_TRIM = 512
 
 # A start: a serial number, its kind, whether the caller gave options, and then either a seed or
@@ -145,7 +147,7 @@ class Journal:
     def _obstacle(self, row: int) -> str | None:
         serial, kind, *_ = _START.unpack_from(self._starts[row])
         if kind == _ABSENT:
-            return "it has had no reset since it was built or failed"
+            return NO_EPISODE
         known_serial, episode = self._written_out.get(row, (None, None))
         changes = len(episode.changes) if episode and known_serial == serial else 0
         if max(self._steps[row], changes) > self._max_steps:

@@ -1,5 +1,6 @@
 """Notices environments that are harmed by sharing a process, from a sample of their steps."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,12 @@ _FIRST_SAMPLES = 16
 _LONGEST_GAP = 4096
 _EVIDENCE_SECONDS = 0.05
 _EVIDENCE_SAMPLES = 3
+
+
+def cpu_seconds() -> float:
+    """With that of finished subprocesses, since waiting for one is no idleness."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
 
 
 class PackingWatch:
@@ -31,9 +38,9 @@ class PackingWatch:
     @contextmanager
     def sampling(self, env_count: int) -> Iterator[None]:
         switches = self._process.num_ctx_switches().voluntary
-        wall, cpu = time.perf_counter(), time.process_time()
+        wall, cpu = time.perf_counter(), cpu_seconds()
         yield
-        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+        wall, cpu = time.perf_counter() - wall, cpu_seconds() - cpu
         # A process that lacks a core is slow too, but does not give the core up of its own will.
         slept = self._process.num_ctx_switches().voluntary - switches >= env_count
         self._samples += 1

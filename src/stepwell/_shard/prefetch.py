@@ -16,7 +16,7 @@ from stepwell._shard.journal import Start
 from stepwell._shard.messages import Description, Parcel, Rules
 from stepwell._shard.proxy import Proxy
 from stepwell._shard.settings import Setting
-from stepwell._shard.slot import History, Slot
+from stepwell._shard.slot import Slot
 from stepwell._supervisor.deadlines import Stage
 
 _MOST_OWED = 1024
@@ -92,12 +92,11 @@ class PrefetchingSlot(Slot):
         observation, info = incoming.proxy.result()
         return incoming.proxy, observation, info
 
-    def replace_history(self, history: History) -> None:
+    def discard_all(self) -> None:
         self._behind.discard(self)
         for spare in self._spares.values():
             self._drop(spare)
         self.discard()
-        super().replace_history(history)
 
     def begin_again(self, settings: list[Setting]) -> Instance:
         self.discard()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from stepwell._shard.instance import Instance
+from stepwell._shard.instance import Instance, bring_up_to_date
 from stepwell._shard.messages import Description, GeneratorState, Parcel, Request
 from stepwell._shard.progress import Progress
 from stepwell._shard.settings import Setting
@@ -97,8 +97,8 @@ class Tenant:
             self._instance = self._build()
         if method == "prepare":
             settings, *arguments = arguments
-            for setting in settings:
-                self(("apply", setting))
+            self._begin(0, Stage.RESET)
+            bring_up_to_date(self._instance, settings)
             method = "reset"
         self._begin(0, _STAGES.get(method, Stage.CALL))
         return getattr(self._instance, method)(*arguments)

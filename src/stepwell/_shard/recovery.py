@@ -2,6 +2,7 @@
 
 from functools import cached_property, partial
 
+from stepwell._schema.snapshot import snapshot
 from stepwell._schema.table import Schema, Table
 from stepwell._shard.incident import Attempt, Incident, reconstruct
 from stepwell._shard.journal import Episode, Journal
@@ -126,11 +127,13 @@ class Recovery:
     def _prepare_again(self, row: int, attempt: Attempt, cause: str) -> bool:
         slot = self._slots[row]
         assert self._journal is not None
-        if attempt.reset is not None and slot.seed_for(attempt.reset.seed) is not None:
-            slot.discard()  # A seeded reset owes nothing to the episode before it.
+        episode = self._journal.episodes({row: slot.history.settings})[row]
+        seeded = attempt.reset is not None and slot.seed_for(attempt.reset.seed) is not None
+        # The episode before a seeded reset is replayed only to find state that outlives it.
+        if seeded and (self._rules.prefetch or isinstance(episode, str)):
+            slot.discard()
             self._events.append(Replay(slot.env_id, None))
         else:
-            episode = self._journal.episodes({row: slot.history.settings})[row]
             if not self.replay(row, episode, cause):
                 return False
             if attempt.reset is not None and not self._repeat_last_step(row, attempt, cause):
@@ -143,7 +146,7 @@ class Recovery:
         try:
             for action in attempt.actions:
                 self._progress.begin(row, Stage.STEP)
-                self._slots[row].live().step(action)
+                self._slots[row].live().step(snapshot(action))
         except Exception:
             self.restart(row, cause)
             return False

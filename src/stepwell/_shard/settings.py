@@ -56,10 +56,11 @@ class Settings:
         twin._latest, twin.reset_options = dict(self._latest), self.reset_options
         return twin
 
-    def add(self, setting: Setting) -> None:
+    def add(self, setting: Setting) -> bool:
+        """Returns whether an older one of another topic had to go."""
         if setting.method == "reset_options":
             self.reset_options = None if setting.payload == _NOTHING else setting.payload
-            return
+            return False
         key = (setting.method, setting.name, setting.topic)
         self._latest.pop(key, None)
         self._latest[key] = setting
@@ -67,6 +68,8 @@ class Settings:
             namesakes = [other for other in self._latest if other[:2] == key[:2]]
             if len(namesakes) > MAX_CALLS_PER_NAME:
                 del self._latest[namesakes[0]]
+                return True
+        return False
 
 
 def _topic(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:

@@ -179,7 +179,12 @@ class Shard:
         ]
 
     def discard(self, subset: list[int] | None) -> list[None]:
-        return [self._guarded(row, self._slots[row].discard) for row in self._rows(subset)]
+        return [self._guarded(row, self._slots[row].discard_all) for row in self._rows(subset)]
+
+    def take_back(self, subset: list[int] | None) -> None:
+        """After an interrupt, so that a checkpoint holds the state from before the request."""
+        if self._journal:
+            self._stepper.take_back(subset)
 
     def close(self) -> None:
         for row, slot in enumerate(self._slots):
@@ -217,6 +222,10 @@ class Shard:
         }.items():
             table.columns[name][row] = value
         journal.forget(row)
+        for observation in saved.last_observation:
+            table.observations.write(row, observation)
+            self._slots[row].discard()
+            self._stepper.resume(row, lost=True)
         if saved.episode is None:
             return
         if isinstance(saved.episode, Episode):
@@ -255,7 +264,7 @@ class Shard:
                 stage = activity.stage if activity else None
                 # An instance's own process is gone, and with it a running episode.
                 lost = isinstance(error, WorkerDiedError | EnvTimeoutError)
-                if not (lost and stage is not Stage.CLOSE and slot.history.root_seed is not None):
+                if not lost or stage is Stage.CLOSE:
                     self._events.append(Failure(slot.env_id, stage, error))
                     return None
                 if not self._stepper.survives(row, error):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepwell._errors import log
-from stepwell._shard.instance import Instance
+from stepwell._shard.instance import Instance, bring_up_to_date
 from stepwell._shard.journal import Episode, Start
 from stepwell._shard.messages import Description, Parcel, Rules
 from stepwell._shard.settings import Setting, Settings
@@ -39,6 +39,8 @@ class SavedEnv:
     """Or the reason why the journal lacked it; `None` if it was waiting for a reset."""
     row: dict[str, Any]
     """Values for the table, by column."""
+    last_observation: list[Any]
+    """Holds one if a failure has cut the episode short, which leaves nothing to replay."""
 
 
 class Slot:
@@ -106,7 +108,7 @@ class Slot:
 
     def replace_history(self, history: History) -> None:
         if self.history.root_seed is not None or [*self.history.settings, *history.settings]:
-            self.discard()
+            self.discard_all()
         self.history = History(history.root_seed, copy.copy(history.settings))
 
     def begin_again(self, settings: list[Setting]) -> Instance:
@@ -134,6 +136,10 @@ class Slot:
         instance, self._instance = self._instance, None
         self._let_go(instance)
 
+    def discard_all(self) -> None:
+        """Spares too."""
+        self.discard()
+
     def close(self) -> None:
         instance, self._instance = self._instance, None
         if instance is not None:
@@ -154,8 +160,7 @@ class Slot:
         self._instance = instance = self._build(self._copy)
         self._resets_of_instance = 0
         try:
-            for setting in self.history.settings if settings is None else settings:
-                instance.apply(setting)
+            bring_up_to_date(instance, self.history.settings if settings is None else settings)
         except Exception:
             self.discard()
             raise

@@ -48,7 +48,7 @@ class Stepper:
     ) -> None:
         self._slots = slots
         self._table = table
-        self._codec = ActionCodec(schema.action_space)
+        self._codec = ActionCodec(schema.action_space, packed_is_kept=rules.journal)
         self._same_step = rules.autoreset_mode is AutoresetMode.SAME_STEP
         self._next_step = rules.autoreset_mode is AutoresetMode.NEXT_STEP
         self._backs_up = rules.restart_policy.restarts or rules.journal
@@ -88,7 +88,7 @@ class Stepper:
 
     def step(self, subset: list[int] | None, actions: PackedActions) -> Extras | None:
         start, rows = perf_counter(), self._prepare(subset)
-        self._until_sample -= 1
+        self._actions, self._until_sample = (rows, actions), self._until_sample - 1
         steps = self._steps if self._until_sample else self._times.timed_steps
         words, records, recorded = self._progress.words, self._records, self._recorded
         write_record = self._record_writer.write
@@ -99,9 +99,7 @@ class Stepper:
                 observation, reward, terminated, truncated, info = steps[row](action)
                 going_on = not (terminated or truncated)
             except Exception as error:
-                observation, reward, terminated, truncated, info = self._step_failed(
-                    row, error, action
-                )
+                observation, reward, terminated, truncated, info = self._step_failed(row, error)
                 going_on = not (terminated or truncated)
             try:
                 if scalar:
@@ -111,7 +109,7 @@ class Stepper:
             except Exception:
                 self._write(self._table.rewards.write, row, reward)
             if not going_on:
-                observation, info = self._end(row, action, observation, terminated, truncated, info)
+                observation, info = self._end(row, observation, terminated, truncated, info)
             try:
                 cells[row][:] = observation
             except Exception:
@@ -150,6 +148,11 @@ class Stepper:
         else:
             self._steps[row] = partial(self._cut_short if lost else self._step_on, row)
 
+    def take_back(self, subset: list[int] | None) -> None:
+        """Undoes, in the table, a request that an interrupt has cut short."""
+        self._table.roll_back(subset or slice(None))
+        self._flagged.update(subset or self._all_rows)
+
     def survives(self, row: int, error: Exception) -> bool:
         """Deals with the loss of an instance's own process between two steps."""
         verdict = self._judge(row, error, Attempt([], None))
@@ -173,7 +176,7 @@ class Stepper:
         return subset or self._all_rows
 
     def _end(
-        self, row: int, action: Any, observation: Any, terminated: Any, truncated: Any, info: Any
+        self, row: int, observation: Any, terminated: Any, truncated: Any, info: Any
     ) -> tuple[Any, Any]:
         self._flagged.add(row)
         self._terminated[row] = terminated
@@ -195,7 +198,7 @@ class Stepper:
                 self._finals[row] = finals.freeze(observation), None
         else:
             self._finals[row] = finals.freeze(observation), snapshot(info) if info else None
-        return self._reset(row, after=(action,))
+        return self._reset(row, after_step=True)
 
     def _leave_to_reply(self, row: int, info: Any) -> None:
         self._records[row][:] = NO_RECORD
@@ -207,9 +210,12 @@ class Stepper:
         self._steps[row] = partial(self._autoreset if self._next_step else self._step_on, row)
 
     def _reset(
-        self, row: int, seed: int | None = None, options: Parcel | None = None, after: Any = ()
+        self,
+        row: int,
+        seed: int | None = None,
+        options: Parcel | None = None,
+        after_step: bool = False,
     ) -> tuple[Any, Any]:
-        """`after` holds the action of a step that this request has just made."""
         slot, start, retried = self._slots[row], perf_counter(), False
         while True:
             try:
@@ -220,7 +226,9 @@ class Stepper:
                     self._suspects.remove(row)
                     slot.discard()
                 else:
-                    attempt = Attempt(list(after), Start(seed, None, options))
+                    attempt = Attempt(
+                        self._action_of(row) if after_step else [], Start(seed, None, options)
+                    )
                     verdict = self._judge(row, error, attempt)
                     if verdict is Verdict.RAISE:
                         return self._table.observations.read_one(row), {}
@@ -236,15 +244,22 @@ class Stepper:
                     self._books.begun.append(row)
                 return observation, info
 
-    def _step_failed(self, row: int, error: Exception, action: Any) -> _Transition:
-        while (verdict := self._judge(row, error, Attempt([action], None))) is Verdict.REPLAY:
+    def _step_failed(self, row: int, error: Exception) -> _Transition:
+        attempt = Attempt(self._action_of(row), None)
+        while (verdict := self._judge(row, error, attempt)) is Verdict.REPLAY:
             try:
+                (action,) = self._action_of(row)
                 observation, reward, terminated, truncated, info = self._step_on(row, action)
                 return observation, reward, bool(terminated), bool(truncated), info
             except Exception as again:
                 error = again
         observation = self._table.observations.read_one(row)
         return self._filler(row, observation, {}, truncated=verdict is Verdict.RESTART)
+
+    def _action_of(self, row: int) -> list[Any]:
+        """Unpacked afresh, since the environment may have changed the one that it was given."""
+        rows, packed = self._actions
+        return [list(self._codec.unpack(packed))[rows.index(row)]]
 
     def _judge(self, row: int, error: Exception, attempt: Attempt) -> Verdict:
         verdict = self.recovery.judge(row, error, attempt)

@@ -33,7 +33,8 @@ def is_multi_agent(env: Any) -> bool:
             f"{env} is a turn-based (AEC) environment, and Stepwell steps parallel ones. Use its "
             "parallel_env(), or pettingzoo.utils.conversions.turn_based_aec_to_parallel(env)"
         )
-    return is_pettingzoo(env) or hasattr(env.unwrapped, "get_observation_space")
+    of_rllib = "possible_agents", "get_observation_space", "get_action_space"
+    return is_pettingzoo(env) or all(hasattr(env.unwrapped, name) for name in of_rllib)
 
 
 def is_pettingzoo(env: Any) -> bool:
@@ -98,12 +99,14 @@ class Team:
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         obs, infos = self._env.reset(seed=seed, options=options)
+        obs, infos = self._set_aside(obs, infos)
         self._alive = self._acting = list(self._env.agents if self._pettingzoo else obs)
         return self._fold_observation(Turn(obs, self._statuses(obs), {}, {})), _filled(infos)
 
     def step(self, actions: Any) -> tuple[Any, Any, bool, bool, Any]:
         wanted = {agent: actions[agent] for agent in self._acting}
         obs, rewards, terminated, truncated, infos = self._env.step(wanted)
+        obs, infos = self._set_aside(obs, infos)
         outcomes = dict.fromkeys(self._alive, TOOK_PART)
         gone = set()
         for flags, bit in (terminated, TERMINATED), (truncated, TRUNCATED):
@@ -126,6 +129,13 @@ class Team:
         turn = Turn(obs, self._statuses(obs), rewards, outcomes)
         reward = self._fold_rewards(turn)
         return self._fold_observation(turn), reward, finished, cut_short, _filled(infos)
+
+    def _set_aside(self, obs: Any, infos: Any) -> tuple[Any, Any]:
+        """PettingZoo allows observations that are no agent's, such as "common". They become infos."""
+        if not (self._pettingzoo and self._roster) or obs.keys() <= self._blanks.keys():
+            return obs, infos
+        others = {key: {**infos.get(key, {}), "obs": obs[key]} for key in obs.keys() - self._blanks}
+        return {key: obs[key] for key in obs if key not in others}, {**infos, **others}
 
     def _statuses(self, obs: dict[Agent, Any]) -> dict[Agent, int]:
         statuses = dict.fromkeys(self._alive, ALIVE)

@@ -8,6 +8,9 @@ from stepwell._schema.table import Schema
 from stepwell._shard.messages import Parcel, Reply, Request, ShardSpec
 from stepwell._shard.progress import Activity, Progress
 
+CUT_SHORT: Reply = (None, [])
+"""The reply to a request that ran in the caller, and that a KeyboardInterrupt ended."""
+
 
 @dataclass(frozen=True)
 class Death:

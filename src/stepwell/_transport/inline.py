@@ -11,6 +11,7 @@ from stepwell._shard.instance import Builder
 from stepwell._shard.messages import Loose, Parcel, Reply, Request, ShardSpec, read_raw_step
 from stepwell._shard.progress import Progress
 from stepwell._shard.shard import Host, Shard
+from stepwell._transport.base import CUT_SHORT
 from stepwell._transport.process.helper import Helpers
 from stepwell._transport.process.transport import ProcessTransport
 from stepwell._transport.threads import on_thread
@@ -41,13 +42,19 @@ class InlineWorker:
     def post(self, number: int, payload: Any) -> None:
         if number < self._posted or self._shard is None:
             return
-        self._posted, self._reply = number + 1, ()
+        self._posted, self._reply = number + 1, CUT_SHORT
         request = read_raw_step(payload) if type(payload) is bytes else payload
-        if reply := self._shard.handle(request):
-            # Infos may hold objects that their environments go on to change.
-            if request[0] in ("step", "reset") and reply[0] and reply[0][0]:
-                reply = (snapshot(reply[0][0]), *reply[0][1:]), reply[1]
-            self._reply = reply
+        writes_rows = request[0] in ("step", "reset")
+        try:
+            reply = self._shard.handle(request)
+        except BaseException:
+            if writes_rows:
+                self._shard.take_back(request[1])
+            raise
+        # Infos may hold objects that their environments go on to change.
+        if writes_rows and reply and reply[0] and reply[0][0]:
+            reply = (snapshot(reply[0][0]), *reply[0][1:]), reply[1]
+        self._reply = reply or ()
 
     def reply(self, number: int, spin: bool) -> Any:
         return self._reply if number < self._posted else None
@@ -72,7 +79,9 @@ class InlineWorker:
 
 
 class InlineTransport:
-    def __init__(self, processes: ProcessTransport | None = None, helpers: Helpers | None = None) -> None:
+    def __init__(
+        self, processes: ProcessTransport | None = None, helpers: Helpers | None = None
+    ) -> None:
         """With both, each instance has a process, and gets its values as a worker would."""
         self._processes = processes
         self._helpers = helpers

@@ -50,6 +50,7 @@ class Simulator:
         self.observation_space = self._pick(whole)
         self._device = self.find("device")
         self._changed_settings: dict[str, Any] = {}
+        self._on_trust = False
         self._reset_rows = self._choose_reset()
 
     def find(self, name: str) -> Any:
@@ -69,6 +70,8 @@ class Simulator:
         if len(ended) and self._reset_rows:
             final_obs, extras = take(obs, ended), plain(extras)
             fresh, reset_extras = self._reset_rows(dones.copy())
+            if self._on_trust and not _same_rows(obs, to_numpy(self._pick(fresh)), ~dones):
+                raise ValueError(f"{self.env!r} ignores reset_mask, and has reset every row")
             map_leaves(lambda a, b: a.__setitem__(ended, b), obs, take(self._pick(fresh), ended))
         elif len(ended):
             final_obs = self._reported_final_obs(extras, ended)
@@ -147,9 +150,20 @@ class Simulator:
             after = to_numpy(self._pick(self._masked_reset(np.arange(self.num_envs) == 0)[0]))
         except Exception as error:
             return f"a masked reset raises {error!r}"
-        same: list[bool] = []
-        map_leaves(lambda a, b: same.append(np.array_equal(a[1:], b[1:])), before, after)
-        return None if all(same) else "a masked reset changes the other environments' rows"
+        self._on_trust = True  # One step may have changed nothing, so each later reset is checked.
+        if _same_rows(before, after, np.arange(self.num_envs) > 0):
+            return None
+        return "a masked reset changes the other environments' rows"
+
+
+def _same_rows(one: Any, other: Any, mask: NDArray[np.bool_]) -> bool:
+    same: list[bool] = []
+
+    def compare(a: NDArray[Any], b: NDArray[Any]) -> None:
+        same.append(a.shape == b.shape and a[mask].tobytes() == b[mask].tobytes())
+
+    map_leaves(compare, one, other)
+    return all(same)
 
 
 def _takes(function: Callable[..., Any], parameter: str) -> bool:

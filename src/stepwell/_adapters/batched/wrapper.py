@@ -117,13 +117,21 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
         rows = self._rows(indices)
         if attr_name == "render_mode":
             return [self._simulator.find(attr_name)] * len(rows)
+        if self._is_of_members(attr_name):
+            values = self.unwrapped.get_attr(attr_name)
+            return [values[row] for row in rows]
         value = getattr(self._owner(attr_name), attr_name)
         return list(take(value, rows)) if has_rows(value, self.num_envs) else [value] * len(rows)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         """Sets those rows of a tensor or array with a row per environment, or else the whole."""
         rows, owner = self._rows(indices), self._owner(attr_name)
-        if has_rows(current := getattr(owner, attr_name, None), self.num_envs):
+        if self._is_of_members(attr_name):
+            whole = len(set(rows)) == self.num_envs
+            values = [value] * self.num_envs if whole else self.unwrapped.get_attr(attr_name)
+            changed = [value if row in rows else own for row, own in enumerate(values)]
+            self.unwrapped.set_attr(attr_name, changed)
+        elif has_rows(current := getattr(owner, attr_name, None), self.num_envs):
             current[rows] = getattr(current, "new_tensor", np.asarray)(plain(value))  # type: ignore[index]
         elif len(set(rows)) == self.num_envs:
             setattr(owner, attr_name, value)
@@ -134,6 +142,10 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **kwargs: Any
     ) -> list[Any]:
         """Makes one call, and splits its result like an attribute. `indices` is passed on."""
+        if self._is_of_members(method_name):
+            if indices is not None:
+                raise ValueError("a vector env calls a method of all its environments or none")
+            return list(self.unwrapped.call(method_name, *method_args, **kwargs))
         if indices is not None and method_name != "render":
             kwargs["indices"] = indices
         result = getattr(self._owner(method_name), method_name)(*method_args, **kwargs)
@@ -146,6 +158,10 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
     def get_images(self) -> Sequence[Any]:
         frames = plain(self.env.render())
         return [frames] if getattr(frames, "ndim", None) == 3 else list(frames)
+
+    def _is_of_members(self, name: str) -> bool:
+        """Whether it is to be looked for in the separate environments of a vector env."""
+        return hasattr(self.unwrapped, "call") and not hasattr(self._owner(name), name)
 
     def _owner(self, name: str) -> Any:
         return self.env if hasattr(self.env, name) else self._simulator.core

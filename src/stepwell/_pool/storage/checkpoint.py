@@ -1,6 +1,7 @@
 """`Pool.save` and `Pool.restore`."""
 
 import time
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ from stepwell._pool.storage.plain_data import NotPlainError
 from stepwell._schema.episode_totals import EpisodeTotals
 from stepwell._schema.table import Schema
 from stepwell._schema.tree import Tree
-from stepwell._shard.journal import Episode
+from stepwell._shard.journal import NO_EPISODE, Episode
+from stepwell._shard.messages import Loose
+from stepwell._shard.rehearsal import Rehearsal
 from stepwell._shard.settings import Settings, reset_options_setting
 from stepwell._shard.slot import History, SavedEnv
 
@@ -88,7 +91,15 @@ def _store(
     totals = {name: columns[name][env_id].copy() for name in _names_of_totals(schema)}
     if totals:
         totals["elapsed"] = time.time() - totals.pop("start_time")
+    cut_short = None
+    if episode == NO_EPISODE:
+        with suppress(NotPlainError):
+            last = crew.ledger.table.observations.read_one(env_id)
+            flags = {name: bool(columns[name][env_id]) for name in ("terminated", "truncated")}
+            cut_short = {"observation": episodes.store_value(Loose(last), "it"), **flags}
+            episode = None
     return {
+        "cut_short": cut_short,
         "root_seed": history.root_seed,
         "episode_number": int(columns["episode"][env_id]),
         "settings": episodes.store_settings(history.settings),
@@ -112,12 +123,16 @@ def _load(stored: Any, crew: Crew, schema: Schema) -> SavedEnv:
         for name in ["episode", *_names_of_totals(schema)]
     }
     history = History(episodes.whole(stored["root_seed"]), settings)
+    if (cut_short := stored["cut_short"]) and history.root_seed is not None:
+        Rehearsal(schema).table.observations.write(0, cut_short["observation"])  # Does it fit?
+        row |= {name: np.array(bool(cut_short[name])) for name in ("terminated", "truncated")}
+        return SavedEnv(history, None, row, [cut_short["observation"]])
     if stored["episode"] is None:
-        return SavedEnv(history, stored["obstacle"] and str(stored["obstacle"]), row)
+        return SavedEnv(history, stored["obstacle"] and str(stored["obstacle"]), row, [])
     episode = episodes.load_episode(stored["episode"], wrap)
     if history.root_seed is None or episode.digest is None:
         raise ValueError("an episode lacks its seed or its digest")
-    return SavedEnv(history, episode, row)
+    return SavedEnv(history, episode, row, [])
 
 
 def _names_of_totals(schema: Schema) -> list[str]:

@@ -56,6 +56,7 @@ class Helpers:
     def __init__(self, rules: Rules, context: str | None = _CONTEXT) -> None:
         self._rules = rules
         self._context = context
+        self._channels: set[_ProcessChannel] = set()
         self._medium = new_medium()
         self._registered = {} if context == "fork" else registry.export()
 
@@ -64,14 +65,20 @@ class Helpers:
         # Python objects to forking beside a thread. Ours only waits, and holds no lock.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             child = Child(service, self._medium, self._context, Spin.NEVER)
-        return Proxy(_ProcessChannel(child, range(env_id, env_id + 1), self._rules.deadlines))
+        return Proxy(
+            _ProcessChannel(child, range(env_id, env_id + 1), self._rules.deadlines, self._channels)
+        )
 
     def close(self) -> None:
         self._medium.close()
 
 
 class _ProcessChannel:
-    def __init__(self, child: Child, block: range, deadlines: Deadlines) -> None:
+    def __init__(
+        self, child: Child, block: range, deadlines: Deadlines, siblings: "set[_ProcessChannel]"
+    ) -> None:
+        siblings.add(self)
+        self._siblings = siblings
         self._child = child
         self._block = block
         self._deadlines = deadlines
@@ -87,7 +94,8 @@ class _ProcessChannel:
         if self._loss is None:
             ahead, self._payload = request[0] == "prepare", _encode(request)
             self._sent += 1
-            if ahead or self._was_ahead:
+            # With several resets running there is no free core to steer towards.
+            if (ahead or self._was_ahead) and not self._others_are_resetting():
                 with woken_on(self._child.pid, our_core=not ahead):
                     self._child.post(self._received, self._payload)
             else:
@@ -111,6 +119,7 @@ class _ProcessChannel:
         return self.receive()
 
     def close(self) -> None:
+        self._siblings.discard(self)
         grace = 0.0
         try:
             if self._received < self._sent and self._await_reply(_LONGEST_UNWANTED_RESET) is None:
@@ -121,6 +130,10 @@ class _ProcessChannel:
                 grace = GRACE - 1
         finally:
             self._child.dismiss(grace)
+
+    def _others_are_resetting(self) -> bool:
+        others = (each for each in self._siblings if each is not self and each._was_ahead)
+        return any(each._received < each._sent and not each.ready() for each in others)
 
     def _await_reply(self, seconds: float) -> Any:
         """`None` if the process is lost, or the time is up."""

@@ -79,9 +79,14 @@ class _Lane:
     def accept(self, post: Post) -> None:
         if post.number == self.received:  # An interrupted caller may send one twice.
             self.received += 1
-            self.queue.append(post if post.rows is None else self._attachment(post))
-            if len(self.queue) == 1:
-                self.child.post(post.number, self.queue[0].payload)
+            self.queue.append(post)
+            try:
+                if post.rows is not None:
+                    self.queue[-1] = post = self._attachment(post)
+                if len(self.queue) == 1:
+                    self.child.post(post.number, post.payload)
+            except Exception as error:
+                self.death = Death(f"could not be given its request on its node ({error})")
 
     def advance(self) -> None:
         self.death = self.child.death()
@@ -103,7 +108,8 @@ class _Lane:
     def report(self, now: float) -> Report:
         answers = [answer for answer in self.answers if answer.number >= self.reported]
         self.reported = self.received - len(self.queue)
-        return Report(answers, *self.child.current_call(self.reported, now), self.death)
+        call = self.child.current_call(self.reported, now) if self.queue else (None, 0.0)
+        return Report(answers, *call, self.death)
 
     def close(self, grace: float) -> None:
         self.child.dismiss(grace)

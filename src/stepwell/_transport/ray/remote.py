@@ -44,9 +44,6 @@ class RemoteNode:
             reports: dict[int, Report] = ray.get(self.calls[0], timeout=seconds)
         except ray.exceptions.GetTimeoutError:
             self.silence += seconds
-        except ray.exceptions.RayTaskError:
-            self.calls.popleft()
-            raise
         except ray.exceptions.RayError as error:
             self._lose(type(error).__name__)
         else:
