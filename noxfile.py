@@ -1,4 +1,7 @@
-"""Every check. `nox` runs them all; `nox -s tests -- -k autoreset` passes arguments to pytest."""
+"""Every check. `nox` runs all that need only Python and pip; `nox -l` lists them.
+
+`nox -s tests -- -k autoreset` passes arguments to pytest.
+"""
 
 import json
 import tempfile
@@ -16,8 +19,25 @@ PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TORCH = "torch==2.13.0"
 
 
+AGAINST_GYMNASIUM = "tests/contract", "tests/adapters"
+
+# Workers are fresh interpreters, and start twice as slowly if they may keep no bytecode.
+KEEP_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}
+
+
 def groups(*names: str) -> tuple[str, ...]:
     return nox.project.dependency_groups(PROJECT, *names)
+
+
+def install(session: nox.Session, *requirements: str, torch: bool = False) -> None:
+    """Most of these packages' modules are never imported, so compiling them would be a waste."""
+    if torch:
+        session.install("--no-compile", TORCH)
+    session.install("--no-compile", *[TORCH] * torch, *requirements)
+
+
+def pytest(session: nox.Session, *arguments: str, **variables: str) -> None:
+    session.run("pytest", "-q", *session.posargs or arguments, env=KEEP_BYTECODE | variables)
 
 
 @nox.session
@@ -31,7 +51,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def static(session: nox.Session) -> None:
     """Check the types of the source, and that its imports follow the layers."""
-    session.install("-e", ".", *groups("static"))
+    install(session, "-e", ".[plot]", *groups("static"))
     session.run("mypy")
     session.run("lint-imports")
 
@@ -39,18 +59,40 @@ def static(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Test on the newest Gymnasium, with every real environment and peer."""
-    session.install(TORCH)
-    session.install("-e", ".", *groups("test", "envs", "peers"))
-    session.run("pytest", *session.posargs)
+    optional = groups("test", "envs", "agents", "peers", "trainers")
+    install(session, "-e", ".[plot,sb3,video]", *optional, torch=True)
+    install(session, "--no-deps", "rockrl")  # Only its example of an environment is used.
+    pytest(session, "-n", "auto", "--dist", "worksteal")
 
 
 @nox.session
-@nox.parametrize("version", ["1.2.0", "1.2.2"], ids=["1.2.0", "1.2.2"])
-def older_gymnasium(session: nox.Session, version: str) -> None:
-    """Test, without optional packages, on the versions that NLE and RLlib pin."""
-    session.install("-e", ".", f"gymnasium=={version}", *groups("test"))
-    # These tests expect the peers' rows in the table.
-    session.run("pytest", "--ignore=tests/cli/test_bench_command.py", *session.posargs)
+def minihack(session: nox.Session) -> None:
+    """Test on Gymnasium 1.2.0, which MiniHack pins, and with MiniHack itself."""
+    install(session, "-e", ".", "gymnasium==1.2.0", "minihack", "minigrid", *groups("test"))
+    pytest(session, "-n", "auto", *AGAINST_GYMNASIUM, "tests/waiting/test_minihack.py")
+
+
+@nox.session
+def ray(session: nox.Session) -> None:
+    """Test on Gymnasium 1.2.2, which RLlib pins; with RLlib; and on a cluster of two nodes."""
+    optional = groups("test", "agents")
+    install(session, "-e", ".[rllib]", "gymnasium==1.2.2", *optional, torch=True)
+    pytest(session, "-n", "auto", "--dist", "loadfile", "tests/trainers/test_rllib.py", "tests/test_docs.py", *AGAINST_GYMNASIUM)
+    pytest(session, "tests/on_ray", "tests/contract", STEPWELL_TEST_BACKEND="ray")
+
+
+@nox.session(default=False)
+def morl(session: nox.Session) -> None:
+    """Run the MORL-Baselines example. Installing it needs a C compiler and GMP's headers."""
+    install(session, "-e", ".", "morl-baselines>=1.3", "setuptools", *groups("test"), torch=True)
+    pytest(session, "tests/trainers/test_examples.py", "-k", "morl")
+
+
+@nox.session(default=False)
+def mjlab(session: nox.Session) -> None:
+    """Test with mjlab, which is large and holds MuJoCo back."""
+    install(session, "-e", ".[sb3]", "mjlab>=1.6", *groups("test"), torch=True)
+    pytest(session, "tests/trainers/test_mjlab.py")
 
 
 @nox.session(reuse_venv=False)
@@ -60,14 +102,14 @@ def packaging(session: nox.Session, source: str) -> None:
     with tempfile.TemporaryDirectory() as elsewhere:
         if source == "wheel":
             session.run("pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", elsewhere, ROOT)
-            session.install(*map(str, Path(elsewhere).glob("*.whl")))
+            install(session, *map(str, Path(elsewhere).glob("*.whl")))
         else:
-            session.install(f"git+{ROOT.as_uri()}")  # The last commit, not the working tree.
+            install(session, f"git+{ROOT.as_uri()}")  # The last commit, not the working tree.
 
         output = Path(elsewhere, "bench.json")
         with session.chdir(elsewhere), output.open("w") as file:
             command = ("stepwell", "bench", "Acrobot-v1", "--rounds=1", "--json")
-            session.run(*command, stdout=file, stderr=None)
+            session.run(*command, stdout=file, stderr=None, env=KEEP_BYTECODE)
         statuses = {row["name"]: row["status"] for row in json.loads(output.read_text())["results"]}
 
     if statuses["Stepwell"] != "ok":

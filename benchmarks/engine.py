@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 
 from bare_lock_step import BARE_LOCK_STEP
-from tables import print_cells, print_header
+from matplotlib.figure import Figure
 
 from stepwell._bench import (
     Report,
@@ -50,6 +50,15 @@ def measure_row(row: Row, schedule: Schedule, *, with_peers: bool) -> Report:
     return measure(workload, contenders, schedule)
 
 
+def print_cells(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_header(*headings):
+    print_cells(*headings)
+    print_cells(*["---"] * len(headings))
+
+
 def print_against_targets(row: Row, report: Report) -> None:
     share = report.results[0].share
     met = "goal" if share.median >= row.goal else "yes" if share.median >= row.at_least else "NO"
@@ -82,11 +91,38 @@ def print_peers(reports: dict[Row, Report]) -> None:
                 print(f"{row}, {result.name}: {result.note}", file=sys.stderr)
 
 
+def plot(reports: dict[Row, Report], path: str) -> None:
+    """Those that run the user's own code, with the faster of Gymnasium's async set-ups."""
+    bars = {
+        "Stepwell": ("Stepwell", "#0b6e8a"),
+        "Gymnasium sync": (" sync", "#7d868e"),
+        "Gymnasium async": (" async", "#b4bbc1"),
+        "SB3 SubprocVecEnv": ("SB3", "#e0c9a6"),
+    }
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for offset, (label, (part, colour)) in enumerate(bars.items()):
+        shares = [
+            max([it.share.median for it in report.results if part in it.name and it.share], default=0)
+            for report in reports.values()
+        ]
+        places = [index + (offset - 1.5) * 0.21 for index in range(len(reports))]
+        drawn = axes.bar(places, shares, 0.2, label=label, color=colour)
+        axes.bar_label(drawn, [f"{share:.2f}"[1:] for share in shares], fontsize=7)
+    names = [f"{row.env_id.rpartition('-v')[0]}\nx{row.num_envs}" for row in reports]
+    axes.set_xticks(range(len(reports)), [name.replace("-DoorKey-8x8", "") for name in names])
+    axes.set(ylim=(0, 1), ylabel=f"Share of the limit on {usable_cores()} cores")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(ncols=len(bars), loc="outside upper center", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--turn-seconds", type=float, default=Schedule.turn_seconds)
+    parser.add_argument("--rounds", type=int, default=41)
+    parser.add_argument("--turn-seconds", type=float, default=0.1)
+    parser.add_argument("--plot", metavar="OUT.png", help="draw the README's chart")
     parser.add_argument("--no-peers", action="store_true", help="only Stepwell and the limit")
     args = parser.parse_args()
     if args.rounds < 1:
@@ -104,6 +140,8 @@ def main() -> None:
     if not args.no_peers:
         print()
         print_peers(reports)
+    if args.plot:
+        plot(reports, args.plot)
 
 
 if __name__ == "__main__":

@@ -147,7 +147,7 @@ def _in_order(legs: list[_Leg]) -> list[tuple[_Leg, int]]:
     return rows
 
 
-def _some_extras(ticket: Ticket, position_of_row: dict[int, int]) -> tuple[list[int], Extras]:
+def _some_extras(ticket: Ticket, position_of_row: dict[int, int]) -> tuple[Sequence[int], Extras]:
     extras: Extras = ticket.result
     count = len(ticket.share.env_ids)
     if len(position_of_row) < count:

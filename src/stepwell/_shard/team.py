@@ -131,7 +131,7 @@ class Team:
         return self._fold_observation(turn), reward, finished, cut_short, _filled(infos)
 
     def _set_aside(self, obs: Any, infos: Any) -> tuple[Any, Any]:
-        """PettingZoo allows observations that are no agent's, such as "common". They become infos."""
+        """Observations that are no agent's, such as PettingZoo's "common", become infos."""
         if not (self._pettingzoo and self._roster) or obs.keys() <= self._blanks.keys():
             return obs, infos
         others = {key: {**infos.get(key, {}), "obs": obs[key]} for key in obs.keys() - self._blanks}

@@ -1,1 +1,1 @@
-"""Files of episodes: checkpoints, and those that reproduce a failure. docs/file-format.md."""
+"""Checkpoints, and files that reproduce a failure. See docs/replay.md."""
