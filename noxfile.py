@@ -19,6 +19,7 @@ PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TORCH = "torch==2.13.0"
 
 
+WITH_TORCH = "tests/trainers", "tests/agents", "tests/test_docs.py"
 AGAINST_GYMNASIUM = "tests/contract", "tests/adapters"
 
 # Workers are fresh interpreters, and start twice as slowly if they may keep no bytecode.
@@ -62,7 +63,11 @@ def tests(session: nox.Session) -> None:
     optional = groups("test", "envs", "agents", "peers", "trainers")
     install(session, "-e", ".[plot,sb3,video]", *optional, torch=True)
     install(session, "--no-deps", "rockrl")  # Only its example of an environment is used.
-    pytest(session, "-n", "auto", "--dist", "worksteal")
+    parallel = "-n", "auto", "--dist", "worksteal"
+    # Apart, because a process that has imported torch is slow to fork.
+    pytest(session, *parallel, *[f"--ignore={path}" for path in WITH_TORCH])
+    if not session.posargs:
+        pytest(session, *parallel, *WITH_TORCH)
 
 
 @nox.session

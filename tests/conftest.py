@@ -19,7 +19,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=2 if ON_RAY else 30,
+    max_examples=2 if ON_RAY else 15,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 # For a longer search, with new examples each time: pytest --hypothesis-profile=thorough

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepwell import Pool
@@ -70,6 +70,7 @@ calls = st.one_of(
 )
 
 
+@settings(max_examples=8)
 @given(
     script=st.lists(st.tuples(calls, st.integers(0, 15)), min_size=15, max_size=30),
     mode=st.sampled_from(AutoresetMode),

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from time import monotonic
 from typing import Any
 
@@ -214,6 +215,8 @@ class Crew:
         if self._attachment:
             where = slice(block.start, block.stop)
             in_use = [env_id for env_id in block if env_id not in ledger.need_reset]
+            resetting = [it.share.env_ids for it in unanswered if it.request[0] == "reset"]
+            in_use += set(restarted).intersection(chain(*resetting)).difference(in_use)
             replayed = set(in_use).difference(restarted)
             episodes = ledger.journals.episodes(replayed) if replayed else {}
             lost = {env_id - block.start: episodes.get(env_id) for env_id in in_use}
