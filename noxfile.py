@@ -82,7 +82,16 @@ def ray(session: nox.Session) -> None:
     """Test on Gymnasium 1.2.2, which RLlib pins; with RLlib; and on a cluster of two nodes."""
     optional = groups("test", "agents")
     install(session, "-e", ".[rllib]", "gymnasium==1.2.2", *optional, torch=True)
-    pytest(session, "-n", "auto", "--dist", "loadfile", "tests/trainers/test_rllib.py", "tests/test_docs.py", *AGAINST_GYMNASIUM)
+    pytest(
+        session,
+        "-n",
+        "auto",
+        "--dist",
+        "loadfile",
+        "tests/trainers/test_rllib.py",
+        "tests/test_docs.py",
+        *AGAINST_GYMNASIUM,
+    )
     pytest(session, "tests/on_ray", "tests/contract", STEPWELL_TEST_BACKEND="ray")
 
 

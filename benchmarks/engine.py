@@ -103,7 +103,10 @@ def plot(reports: dict[Row, Report], path: str) -> None:
     axes = figure.subplots()
     for offset, (label, (part, colour)) in enumerate(bars.items()):
         shares = [
-            max([it.share.median for it in report.results if part in it.name and it.share], default=0)
+            max(
+                [it.share.median for it in report.results if part in it.name and it.share],
+                default=0,
+            )
             for report in reports.values()
         ]
         places = [index + (offset - 1.5) * 0.21 for index in range(len(reports))]

@@ -38,7 +38,7 @@ class MultiAgentBatch(Batch):
         self.per_env = rows
         self.env_ids = rows.env_ids
         self._agents = agents
-        self._ended = ended = rows.ended
+        self._ended = rows.ended
         finals = rows._convert_endings(lambda row: agents.one(row)[0])
         self.obs, statuses = agents.observations(rows.obs)
         self.rewards, outcomes = agents.results(rows.obs, rows.rewards, finals)
@@ -53,7 +53,7 @@ class MultiAgentBatch(Batch):
         self.terminated = _where(outcomes, TERMINATED)
         self.truncated = _where(outcomes, TRUNCATED)
         self._outcomes, self._statuses = outcomes, statuses
-        self._acts = ACTS if same_step else ACTS * ~ended
+        self._same_step = same_step
 
     @property
     def ended(self) -> NDArray[np.bool_]:
@@ -66,7 +66,7 @@ class MultiAgentBatch(Batch):
 
     @property
     def agent_mask(self) -> ByAgent:
-        return _where(self._statuses, self._acts)
+        return _where(self._statuses, ACTS if self._same_step else ACTS * ~self._ended)
 
     @property
     def observed(self) -> ByAgent:

@@ -65,7 +65,7 @@ class ActionCodec:
             return _unpack_leaf(self._only_leaf, packed)
         count, by_leaf = packed
         columns = list(map(_unpack_leaf, self._tree.leaves, by_leaf))
-        return [self._tree.join([column[row] for column in columns]) for row in range(count)]
+        return map(self._tree.join, zip(*columns, strict=True) if columns else [()] * count)
 
 
 def _pick(leaf: Leaf, actions: Any) -> Any:

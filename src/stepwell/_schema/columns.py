@@ -52,6 +52,7 @@ class ArrayColumn:
         self._label = label
         self._shape = array.shape[1:]
         self._dtype = array.dtype
+        self._holds_any_index = array.ndim == 1 and array.dtype == np.int64
 
     def cells(self) -> list[Any]:
         """For each row, something that takes its value as `cell[:] = value`, or raises.
@@ -68,6 +69,9 @@ class ArrayColumn:
             self.array[row] = value
             return
         try:
+            if self._holds_any_index and type(value) in (int, np.int64):
+                self.array[row] = value
+                return
             self.array[row] = self._checked(value)
         except (ValueError, TypeError, OverflowError) as error:
             raise MisfitError(f"{self._label} {error}") from None
@@ -115,6 +119,9 @@ class ObjectColumn:
         self.values: list[Any] = [None] * count
         self._space = space
         self._batches_itself = concatenate.dispatch(type(space)) is not concatenate.dispatch(Space)
+
+    def cells(self) -> list[Any]:
+        return [Cell(self.write, row) for row in range(len(self.values))]
 
     def write(self, row: int, value: Any) -> None:
         self.values[row] = snapshot(value)

@@ -30,7 +30,8 @@ class Digest:
         width = sum(part.shape[1] for part in self._parts)
         self._keys = _keys(width)
         self._scratch = np.empty((len(self.values), width), np.uint64)
-        self._steps_part = list(self._scratch[:, : self._words_of_step])
+        self._steps_part: list[Any] = [row[: self._words_of_step].data for row in self._scratch]
+        self._zeros = np.zeros(self._words_of_step, np.uint64).data
 
     def update(self, subset: list[int] | None, begun: list[int]) -> None:
         """Takes in the table's rows. Those in `begun` start an episode: only they observe."""
@@ -44,7 +45,7 @@ class Digest:
         else:
             scratch[subset] = np.concatenate([part[subset] for part in self._parts], 1)
         for row in begun:
-            self._steps_part[row].fill(0)
+            self._steps_part[row][:] = self._zeros
         if subset is None:
             scratch.dot(self._keys, self.values)
         else:

@@ -10,6 +10,17 @@ from stepwell._schema.columns import ArrayColumn, Cell, MisfitError, ObjectColum
 from stepwell._schema.tree import Tree
 
 
+class _DictCell:
+    __slots__ = ("_cells",)
+
+    def __init__(self, cells: list[tuple[Any, Any]]) -> None:
+        self._cells = cells
+
+    def __setitem__(self, everything: slice, observation: Any) -> None:
+        for key, cell in self._cells:
+            cell[everything] = observation[key]
+
+
 class Observations:
     def __init__(self, tree: Tree, arrays: Iterable[NDArray[Any]], count: int) -> None:
         """`arrays` has an entry for each fixed-size leaf."""
@@ -33,6 +44,9 @@ class Observations:
         """See `ArrayColumn.cells`."""
         if isinstance(self._only_array, ArrayColumn):
             return self._only_array.cells()
+        if keys := self._tree.keys:
+            by_row = zip(*[column.cells() for column in self._columns], strict=True)
+            return [_DictCell(list(zip(keys, cells, strict=True))) for cells in by_row]
         return [Cell(self.write, row) for row in range(self._count)]
 
     def write(self, row: int, observation: Any) -> None:

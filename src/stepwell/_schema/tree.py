@@ -34,9 +34,16 @@ class Tree:
         self.space = space
         self.leaves = tuple(_leaves(space, ()))
         self.is_flat = not isinstance(space, spaces.Dict | spaces.Tuple)
+        one_level = isinstance(space, spaces.Dict) and [(key,) for key in space] == [
+            leaf.path for leaf in self.leaves
+        ]
+        self.keys = [leaf.path[0] for leaf in self.leaves] if one_level else None
+        """If it is a dict of leaves, the commonest nesting."""
 
     def join(self, values: Sequence[Any]) -> Any:
         """Nests one value per leaf in the shape of the space."""
+        if self.keys:
+            return dict(zip(self.keys, values))  # noqa: B905
         return values[0] if self.is_flat else _nest(self.space, iter(values))
 
     def row(self, batch: Any, row: int) -> Any:

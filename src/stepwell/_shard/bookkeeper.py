@@ -38,7 +38,7 @@ class Bookkeeper:
                 self._steps[subset] += 1
             self._digest.update(subset, self.begun)
             for row in self.begun:
-                self._journal.begin(row, self._slots[row].start, False)
+                self._journal.begin(row, *self._slots[row].start, False)
             self._journal.note_step(subset, actions)
 
     def after_reset(self, subset: list[int] | None, options: list[Parcel | None]) -> None:
@@ -46,7 +46,7 @@ class Bookkeeper:
             given = dict(zip(subset or range(len(self._slots)), options, strict=True))
             self._digest.update(subset, self.begun)
             for row in self.begun:
-                self._journal.begin(row, self._slots[row].start, given[row] is not None)
+                self._journal.begin(row, *self._slots[row].start, given[row] is not None)
             self._journal.note_options(given, options)
 
     def finish(

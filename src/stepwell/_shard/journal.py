@@ -59,6 +59,7 @@ class Episode:
 class Journal:
     def __init__(self, table: Table, schema: Schema, first_id: int, warns: bool) -> None:
         self._steps, self._digests = table.columns["steps"], table.columns["digest"]
+        self._step_cells: Any = self._steps.data
         self._backed_up_steps = table.backups.get("steps", self._steps)
         self._starts = [row.data for row in table.columns["start"]]
         self._codec = ActionCodec(schema.action_space)
@@ -96,8 +97,9 @@ class Journal:
             if setting.method != "reset_options" and len(episode.changes) <= self._max_steps:
                 episode.changes.append((int(self._steps[row]), setting))
 
-    def begin(self, row: int, start: Start, options_were_given: bool) -> None:
-        seed, generator, _ = start
+    def begin(
+        self, row: int, seed: int | None, generator: GeneratorState, options_were_given: bool
+    ) -> None:
         fields = _UNKNOWN, options_were_given, b"", b"", 0, 0
         if seed is not None:
             if seed.bit_length() <= 256:
@@ -110,7 +112,7 @@ class Journal:
             fields = _CONTINUED, options_were_given, state, increment, *spare
         self._serial += 1
         _START.pack_into(self._starts[row], 0, self._serial, *fields)
-        self._steps[row] = 0
+        self._step_cells[row] = 0
 
     def forget(self, row: int) -> None:
         """Its episode has been cut short."""

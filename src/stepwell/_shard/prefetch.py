@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, cast
 
 from stepwell._errors import log
 from stepwell._shard.instance import Instance
-from stepwell._shard.journal import Start
 from stepwell._shard.messages import Description, Parcel, Rules
 from stepwell._shard.proxy import Proxy
 from stepwell._shard.settings import Setting
@@ -86,8 +85,7 @@ class PrefetchingSlot(Slot):
         self._instance, self._resets_of_instance = incoming.proxy, incoming.resets
         self.top_up()
         if self._journals:
-            options = options or self.history.settings.reset_options
-            self.start = Start(self._fresh_seed(), None, options)
+            self.start = self._fresh_seed(), None
         self._begin(Stage.RESET)
         observation, info = incoming.proxy.result()
         return incoming.proxy, observation, info

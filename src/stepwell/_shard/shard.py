@@ -229,7 +229,7 @@ class Shard:
         if saved.episode is None:
             return
         if isinstance(saved.episode, Episode):
-            journal.begin(row, saved.episode.start, options_were_given=True)
+            journal.begin(row, *saved.episode.start[:2], options_were_given=True)
             table.columns["steps"][row] = len(saved.episode.actions)
         if obstacle := recovery.rehearse(row, saved.episode):
             self._events.append(Replay(self._slots[row].env_id, obstacle))

@@ -9,8 +9,8 @@ import numpy as np
 
 from stepwell._errors import log
 from stepwell._shard.instance import Instance, bring_up_to_date
-from stepwell._shard.journal import Episode, Start
-from stepwell._shard.messages import Description, Parcel, Rules
+from stepwell._shard.journal import Episode
+from stepwell._shard.messages import Description, GeneratorState, Parcel, Rules
 from stepwell._shard.settings import Setting, Settings
 from stepwell._supervisor.deadlines import Stage
 
@@ -46,8 +46,8 @@ class SavedEnv:
 class Slot:
     """Builds an instance whenever one is needed and there is none."""
 
-    start: Start
-    """With a journal: what the latest reset was given."""
+    start: tuple[int | None, GeneratorState]
+    """With a journal: the latest reset's seed, or else the generator's state before it."""
 
     def __init__(
         self,
@@ -98,7 +98,7 @@ class Slot:
         self._resets_of_instance += 1
         self._begin(_RESET)
         if self._journals:
-            self.start = Start(seed, instance.generator_state() if seed is None else None, options)
+            self.start = seed, instance.generator_state() if seed is None else None
         observation, info = instance.reset(seed, options)
         return instance, observation, info
 

@@ -25,6 +25,8 @@ from stepwell._shard.messages import Description
 
 ALL = "__all__"
 
+_NUMBERS = frozenset({int, float, np.float32, np.float64})
+
 
 def is_multi_agent(env: Any) -> bool:
     """Goes by what `env` offers, so that neither library is imported."""
@@ -157,17 +159,22 @@ class Team:
         if roster is None:
             return sum(turn.rewards.values())
         self._check_known(turn.rewards)
+        outcomes = [turn.outcomes.get(agent, 0) for agent in roster.agents]
+        if roster.reward_space is None and _NUMBERS.issuperset(map(type, turn.rewards.values())):
+            return np.array(
+                [turn.rewards.get(it, 0) for it in roster.agents] + outcomes, np.float64
+            )
         vector = np.zeros(roster.outcomes.stop)
         for agent, reward in turn.rewards.items():
             place = roster.reward_places[agent]
             size = place.stop - place.start
-            if (1 if isinstance(reward, float | int) else np.size(reward)) != size:
+            if np.size(reward) != size:
                 advice = "" if roster.reward_space else "; for vectors, pass vector_rewards=True"
                 raise ValueError(
                     f"the reward of {agent!r}, {reward}, is not of size {size}{advice}"
                 )
-            vector[place] = reward if size == 1 else np.ravel(reward)
-        vector[roster.outcomes] = [turn.outcomes.get(agent, 0) for agent in roster.agents]
+            vector[place] = np.ravel(reward)
+        vector[roster.outcomes] = outcomes
         return vector
 
     def _check_known(self, by_agent: dict[Agent, Any]) -> None:

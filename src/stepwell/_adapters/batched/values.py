@@ -14,7 +14,7 @@ def to_numpy(value: Any) -> Any:
 
 def take(batch: Any, rows: Any) -> Any:
     """Copies just these rows, so that little crosses from a GPU."""
-    return map_leaves(lambda leaf: _copy_leaf(leaf[rows]), batch)
+    return map_leaves(lambda leaf: _take_from_leaf(leaf, rows), batch)
 
 
 def map_leaves(function: Callable[..., Any], value: Any, *alike: Any) -> Any:
@@ -40,5 +40,20 @@ def has_rows(value: Any, count: int) -> bool:
 def _copy_leaf(leaf: Any) -> Any:
     if not isinstance(leaf, torch.Tensor):
         return np.array(leaf)
-    dtype = torch.float32 if leaf.dtype is torch.bfloat16 else leaf.dtype  # NumPy lacks it.
-    return leaf.detach().to("cpu", dtype, copy=True).numpy()
+    if leaf.dtype is torch.bfloat16:  # NumPy lacks it.
+        leaf = leaf.float()
+    array = leaf.numpy(force=True)
+    return array.copy() if leaf.is_cpu else array
+
+
+def _take_from_leaf(leaf: Any, rows: Any) -> Any:
+    if isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.dtype is not torch.bfloat16:
+        return leaf.numpy(force=True)[rows]  # NumPy indexes faster.
+    return _copy_leaf(leaf[rows])
+
+
+def unstack(batch: Any) -> list[Any]:
+    if not isinstance(batch, Mapping):
+        return list(batch)
+    rows = zip(*map(unstack, batch.values()), strict=True)
+    return [dict(zip(batch, row, strict=True)) for row in rows]

@@ -1,6 +1,5 @@
 """A drop-in replacement for Isaac Lab's `Sb3VecEnvWrapper`, for any batched simulator."""
 
-import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 
 from stepwell._adapters.batched.simulator import FINAL_OBS_KEYS, Simulator, Step
 from stepwell._adapters.batched.spaces import ObservationFormat, bounded
-from stepwell._adapters.batched.values import has_rows, map_leaves, plain, take
+from stepwell._adapters.batched.values import has_rows, plain, take, unstack
 from stepwell._adapters.sb3_subproc import ClosingVecEnv
 from stepwell._schema.episode_totals import EpisodeTotals
 
@@ -89,7 +88,9 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
         return self._format(obs)
 
     def step_async(self, actions: Any) -> None:
-        array = np.array(plain(actions), self.action_space.dtype)
+        array = np.array(
+            actions if type(actions) is np.ndarray else plain(actions), self.action_space.dtype
+        )
         if array.shape != (expected := (self.num_envs, *(self.action_space.shape or ()))):
             raise ValueError(f"the actions have shape {array.shape}, not {expected}")
         self._actions = array
@@ -183,15 +184,20 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
             if isinstance(step.extras.get("final_info"), Mapping):
                 last_infos = self._split(step.extras["final_info"])
         present = step.extras.get("agent_present")  # An agent's absence is no episode.
-        for position, row in enumerate(step.ended.tolist()):
+        columns = step.ended, self._totals.returns[step.ended], self._totals.lengths[step.ended]
+        rows = zip(
+            *[it.tolist() for it in (*columns, ~step.terminated[step.ended])],
+            unstack(final),
+            strict=True,
+        )
+        for row, total, length, timed_out, observation in rows:
             if reset_infos:
                 self.reset_infos[row] = reset_infos[row]
             info = infos[row] = last_infos[row] if last_infos else infos[row]
-            totals = {"r": self._totals.returns.item(row), "l": self._totals.lengths.item(row)}
             if present is None or present[row]:
-                info["episode"] = {**log, **totals}
-            info["TimeLimit.truncated"] = not step.terminated[row]
-            info["terminal_observation"] = map_leaves(operator.itemgetter(position), final)
+                info["episode"] = {**log, "r": total, "l": length}
+            info["TimeLimit.truncated"] = timed_out
+            info["terminal_observation"] = observation
         self._totals.begin(step.ended)
 
     def _split(self, extras: Mapping[str, Any], hidden: Sequence[str] = _NOT_FOR_INFOS) -> Any:

@@ -43,8 +43,8 @@ _REGION = 1 << 36
 _BOOT, _DUMP, _REQUEST_SPILLS, _REPLY_SPILLS = (n * _REGION for n in (1, 2, 3, 3 + WINDOW))
 _LARGEST_KEPT_SPILL = 1 << 20
 
-# A yield takes under a microsecond if nothing else wants the core, and is no waste otherwise.
-_LOOKS = {Spin.NEVER: range(0), Spin.BRIEFLY: range(20), Spin.PATIENTLY: range(8000)}
+# A yield takes about a microsecond if nothing else wants the core, and is no waste otherwise.
+_LOOKS = {Spin.NEVER: range(0), Spin.BRIEFLY: range(20), Spin.PATIENTLY: range(2500)}
 _SHORT_PAUSE_SECONDS = 0.003
 _FIRST_SLEEP_MS = 10
 

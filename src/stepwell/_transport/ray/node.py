@@ -6,11 +6,12 @@ import sys
 from collections import deque
 from dataclasses import dataclass, replace
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
-from stepwell._schema.table import Table
+from stepwell._schema.table import Schema, Table
 from stepwell._shard.messages import ShardSpec
 from stepwell._shard.progress import Activity
 from stepwell._transport import registry
@@ -23,30 +24,32 @@ WINDOW = 8
 
 # Calls are served one at a time. Waiting for a straggler would keep work from the idle workers.
 _LEAST_PATIENCE = 0.01
+_LARGEST_INLINE_BYTES = 16 << 10  # Ray has a fixed cost for each array, but then copies it less.
 
 
-class Post(NamedTuple):
-    worker: int
+Rows: TypeAlias = list[NDArray[Any]] | NDArray[np.uint8] | bytes | None
+"""For a subset, those of each column. For a whole block, the memory of its table, in one piece."""
+
+# Plain tuples, because a node may have dozens of workers and named ones are slow to pickle.
+Post: TypeAlias = tuple[int, int, bytes, bool, list[int] | None, Rows]
+"""The worker; the request's number and payload; whether it writes rows, and which; and with the
+request to attach, what the table starts with."""
+Answer: TypeAlias = tuple[int, bytes, list[int] | None, Rows]
+"""The request's number, the reply, and the rows that were written."""
+Report: TypeAlias = tuple[list[Answer], Activity | None, float, Death | None]
+"""With the current call, and for how many seconds it has been running."""
+
+
+class _Request(NamedTuple):
     number: int
     payload: bytes
     writes_rows: bool
     subset: list[int] | None
-    rows: list[NDArray[Any]] | None
-    """With the request to attach: what each column of the table starts with."""
 
 
-class Answer(NamedTuple):
-    number: int
-    payload: bytes
-    subset: list[int] | None
-    rows: list[NDArray[Any]] | None
-
-
-class Report(NamedTuple):
-    answers: list[Answer]
-    activity: Activity | None
-    seconds: float
-    death: Death | None
+def schema_of_block(schema: Schema, size: int) -> Schema:
+    """The caller's table is the backup, since it takes only the rows of finished requests."""
+    return replace(schema, num_envs=size, with_backup=False)
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class _Lane:
 
     def __init__(self, transport: ProcessTransport, place: int, spec: ShardSpec) -> None:
         self.child = transport.start(place, spec)
-        self.queue: deque[Post] = deque()
+        self.queue: deque[_Request] = deque()
         self.received = self.reported = 0
         self.answers: deque[Answer] = deque(maxlen=WINDOW)
         self.death: Death | None = None
@@ -76,53 +79,59 @@ class _Lane:
     def busy(self) -> bool:
         return bool(self.queue) and self.death is None
 
-    def accept(self, post: Post) -> None:
-        if post.number == self.received:  # An interrupted caller may send one twice.
+    def accept(self, number: int, payload: bytes, writes: bool, subset: Any, rows: Any) -> None:
+        if number == self.received:  # An interrupted caller may send one twice.
             self.received += 1
-            self.queue.append(post)
             try:
-                if post.rows is not None:
-                    self.queue[-1] = post = self._attachment(post)
-                if len(self.queue) == 1:
-                    self.child.post(post.number, post.payload)
+                if rows is not None:
+                    payload = self._attachment(payload, rows)
+                if not self.queue:
+                    self.child.post(number, payload)
             except Exception as error:
                 self.death = Death(f"could not be given its request on its node ({error})")
+            self.queue.append(_Request(number, payload, writes, subset))
 
     def advance(self) -> None:
-        self.death = self.child.death()
         while self.queue and (reply := self.child.reply(self.queue[0].number, False)) is not None:
-            post, rows = self.queue.popleft(), None
-            if post.writes_rows:
-                rows = [
-                    each if post.subset is None else each[post.subset] for each in self._columns
-                ]
-                if self.queue and post.subset is None:
-                    rows = [each.copy() for each in rows]
-            self.answers.append(Answer(post.number, reply or b"", post.subset, rows))
+            served = self.queue.popleft()
+            rows = self._read(served.subset) if served.writes_rows else None
+            self.answers.append((served.number, reply or b"", served.subset, rows))
             if self.queue:
                 self.child.post(self.queue[0].number, self.queue[0].payload)
+
+    def look_for_death(self) -> None:
+        if death := self.child.death():
+            self.advance()
+            self.death = death
 
     def has_news(self) -> bool:
         return self.received - len(self.queue) > self.reported
 
     def report(self, now: float) -> Report:
-        answers = [answer for answer in self.answers if answer.number >= self.reported]
+        answers = [answer for answer in self.answers if answer[0] >= self.reported]
         self.reported = self.received - len(self.queue)
         call = self.child.current_call(self.reported, now) if self.queue else (None, 0.0)
-        return Report(answers, *call, self.death)
+        return answers, *call, self.death
 
     def close(self, grace: float) -> None:
         self.child.dismiss(grace)
         self._transport.close()
 
-    def _attachment(self, post: Post) -> Post:
-        # The caller's table is the backup, since it takes only the rows of finished requests.
-        schema = replace(pickle.loads(post.payload)[1], num_envs=self._size, with_backup=False)
+    def _read(self, subset: list[int] | None) -> Rows:
+        if subset is not None:
+            return [column[subset] for column in self._columns]
+        if self._memory.size <= _LARGEST_INLINE_BYTES:
+            return self._memory.tobytes()
+        return self._memory.copy() if self.queue else self._memory
+
+    def _attachment(self, payload: bytes, rows: list[NDArray[Any]]) -> Any:
+        schema = schema_of_block(pickle.loads(payload)[1], self._size)
         buffer, handle = self._transport.allocate(schema)
+        self._memory = np.frombuffer(buffer, np.uint8)
         self._columns = list(Table(schema, buffer, range(self._size)).columns.values())
-        for column, rows in zip(self._columns, post.rows or (), strict=True):
-            column[...] = rows
-        return post._replace(payload=self._transport.encode(("attach", schema, handle)), rows=None)
+        for column, own in zip(self._columns, rows, strict=True):
+            column[...] = own
+        return self._transport.encode(("attach", schema, handle))
 
 
 class Node:
@@ -154,25 +163,35 @@ class Node:
         `wanted` has, by worker, the number of the first answer that the caller has not got.
         """
         start, lanes = monotonic(), self._lanes
-        for post in posts:
-            if post.worker in lanes:
-                lanes[post.worker].accept(post)
+        for worker, *request in posts:
+            if worker in lanes:
+                lanes[worker].accept(*request)  # type: ignore[arg-type]
         for worker in wanted.keys() & lanes.keys():
             lanes[worker].reported = wanted[worker]
         deadline = start + seconds
-        given_work = [lanes[worker] for worker in {post.worker for post in posts} & lanes.keys()]
+        given_work = [lanes[worker] for worker in {post[0] for post in posts} & lanes.keys()]
+        watched: list[_Lane] = []
         while True:
             for lane in lanes.values():
-                if lane.busy:
+                if lane.queue and not lane.death:
                     lane.advance()
+            if all([lane.busy for lane in watched]):  # It was no reply that ended the sleep.
+                for lane in watched:
+                    lane.look_for_death()
             now, busy = monotonic(), [lane for lane in lanes.values() if lane.busy]
+            awaited = [lane for lane in given_work or busy if lane.busy]
             if len(busy) < len(lanes):
                 deadline = min(deadline, now + max(now - start, _LEAST_PATIENCE))
             news = not posts and any([lane.has_news() for lane in lanes.values()])
-            if news or now >= deadline or not any([lane.busy for lane in given_work or busy]):
+            if news or now >= deadline or not awaited:
+                for lane in busy:
+                    lane.look_for_death()
                 return {worker: lane.report(now) for worker, lane in lanes.items()}
-            awaited = [(lane.child.link, lane.queue[0].number) for lane in busy]
-            sleep_until_reply(awaited, deadline - now)
+            # Once the deadline has been drawn in, only the last to finish matters.
+            watched = awaited[-1:] if posts and len(busy) < len(lanes) else busy
+            sleep_until_reply(
+                [(it.child.link, it.queue[0].number) for it in watched], deadline - now
+            )
 
     def stack(self, worker: int) -> str:
         return self._lanes[worker].child.stack()

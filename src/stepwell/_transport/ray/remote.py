@@ -4,10 +4,10 @@ from collections import deque
 from typing import Any
 
 import ray
-from numpy.typing import NDArray
 
 from stepwell._shard.progress import Activity, Progress
 from stepwell._transport.base import Death
+from stepwell._transport.ray.mirror import Mirror
 from stepwell._transport.ray.node import WINDOW, Answer, Post, Report
 
 _ERRAND_SECONDS = 30.0
@@ -35,7 +35,7 @@ class RemoteNode:
     def listen(self, wanted: dict[int, int]) -> None:
         """Makes sure that a call is on its way, to bring answers that earlier ones did not."""
         self.flush()
-        if not self.calls:
+        if self.reachable() and not self.calls:
             self._exchange([], wanted)
 
     def receive(self, seconds: float) -> None:
@@ -91,55 +91,55 @@ class RemoteWorker:
 
     window = WINDOW
 
-    def __init__(self, node: RemoteNode, key: int, block: range, table: list[NDArray[Any]]) -> None:
-        """`table` is shared with the transport, which puts the columns in it once there are any."""
+    def __init__(self, node: RemoteNode, key: int, block: range, mirror: Mirror) -> None:
         self.node = node
         self.key = key
         self.progress = Progress()
         self.progress.clear()
         self.answers: dict[int, Answer] = {}
-        self._block = slice(block.start, block.stop)
-        self._table = table
+        self._block = block
+        self._mirror = mirror
         self._posted = 0
-        self._latest = Report([], None, 0.0, None)
+        self._call: tuple[Activity | None, float] = None, 0.0
+        self._death: Death | None = None
         node.workers[key] = self
 
     def post(self, number: int, payload: Any) -> None:
         if number < self._posted:
             return
         method, subset, data = ("step", None, payload) if type(payload) is bytes else payload
-        rows = [column[self._block] for column in self._table] if method == "attach" else None
+        rows = self._mirror.read(self._block) if method == "attach" else None
         writes_rows = method in ("step", "reset", "restore")
-        self.node.outbox.append(Post(self.key, number, data, writes_rows, subset, rows))
+        self.node.outbox.append((self.key, number, data, writes_rows, subset, rows))
         self._posted = number + 1
 
     def take(self, report: Report) -> None:
-        self.answers.update({answer.number: answer for answer in report.answers})
-        self._latest = report._replace(answers=[])
-        self.progress.show(report.activity)
+        answers, activity, seconds, self._death = report
+        for answer in answers:
+            self.answers[answer[0]] = answer
+        self._call = activity, seconds
+        self.progress.show(activity)
 
     def reply(self, number: int, spin: bool) -> Any:
-        answer = self.answers.get(number)
-        if answer is None:
+        if number not in self.answers:
             return None
+        _, payload, subset, rows = self.answers[number]
         self.answers.pop(number - 1, None)
-        if answer.rows is not None:
-            where = slice(None) if answer.subset is None else answer.subset
-            for column, rows in zip(self._table, answer.rows, strict=True):
-                column[self._block][where] = rows
-            self.answers[number] = answer._replace(rows=None)  # Frees Ray's shared memory.
-        return answer.payload
+        if rows is not None:
+            self._mirror.write(self._block, subset, rows)
+            self.answers[number] = number, payload, None, None  # Frees Ray's shared memory.
+        return payload
 
     def death(self) -> Death | None:
-        if self._latest.death is None and not self.node.reachable():
+        if self._death is None and self.node.loss:
             self.progress.show(None)  # Whichever environment was running is not to blame.
-        return self._latest.death or self.node.loss
+        return self._death or self.node.loss
 
     def current_call(self, awaited: int, now: float) -> tuple[Activity | None, float]:
         """As timed on the node, since news that has been on its way would overstate it."""
         if self.node.silence > _SUSPICIOUS_SILENCE:
             return None, self.node.silence
-        return self._latest.activity, self._latest.seconds
+        return self._call
 
     def stack(self) -> str:
         return self.node.ask("stack", self.key) or ""

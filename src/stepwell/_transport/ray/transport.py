@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import ray
-from numpy.typing import NDArray
 
-from stepwell._schema.table import Schema, Table
+from stepwell._schema.table import Schema
 from stepwell._shard.messages import Parcel, Request, ShardSpec
 from stepwell._transport import pickling
 from stepwell._transport.ray.cluster import Cluster
+from stepwell._transport.ray.mirror import Mirror
 from stepwell._transport.ray.remote import RemoteNode, RemoteWorker
 
 _WAIT_IF_OTHERS_REMAIN = 1.0
@@ -39,7 +38,7 @@ class RayTransport:
         self._nodes = list(shares)
         self._homes = [node for node, count in shares.items() for _ in range(count)]
         self._keys = itertools.count()
-        self._table: list[NDArray[Any]] = []
+        self._mirror = Mirror()
         self.decode = pickle.loads
 
     def wrap(self, value: Any) -> Parcel:
@@ -56,12 +55,10 @@ class RayTransport:
             node = self._homes[index]
             node.ask("start", key, index, spec)
             if node.reachable():
-                return RemoteWorker(node, key, spec.block, self._table)
+                return RemoteWorker(node, key, spec.block, self._mirror)
 
     def allocate(self, schema: Schema) -> tuple[memoryview, Any]:
-        buffer = np.zeros(schema.nbytes, np.uint8).data
-        self._table += Table(schema, buffer, range(schema.num_envs)).columns.values()
-        return buffer, None
+        return self._mirror.allocate(schema), None
 
     def encode(self, request: Request) -> Any:
         return *_address(request), pickling.for_worker(request)
@@ -97,7 +94,7 @@ class RayTransport:
     def close(self) -> None:
         for node in self._nodes:
             node.close()
-        self._table.clear()
+        self._mirror.clear()
         self._cluster.leave()
 
     def _rehouse(self, lost: RemoteNode) -> None:
