@@ -2,7 +2,18 @@
 
 import argparse
 
-from stepwell._bench import usable_cores
+from stepwell._bench import Schedule, measure, paired_ratio, stepwell_contender, usable_cores
+from stepwell._cli.environments import resolve
+
+
+def against_defaults(options, workloads, pairs):
+    """For each id and count: the rate with these options over the rate without."""
+    contenders, results = [stepwell_contender(), stepwell_contender("Other", **options)], []
+    for env_id, count in workloads.items():
+        schedule = Schedule(rounds=pairs, turn_seconds=0.05)
+        plain, other = measure(resolve(env_id).workload(count), contenders, schedule).results
+        results.append(f"{env_id} x{count} {paired_ratio(other.rates, plain.rates):.3f}")
+    return results
 
 
 def run(description, *claims, rounds=11, **defaults):

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 import stepwell
-from stepwell._bench import Schedule, measure, median, paired_ratio, stepwell_contender
+from stepwell._bench import median
 from stepwell._cli.environments import resolve
 
 LENGTH = 5
@@ -137,12 +137,8 @@ def recovery(args):
 
 def overhead(args):
     guarded = {"on_failure": "restart", "step_timeout": 10, "reset_timeout": 10}
-    contenders = [stepwell_contender(), stepwell_contender("Guarded", **guarded)]
-    results = []
-    for env_id, count in [("CartPole-v1", 64), ("HalfCheetah-v5", 32), ("ALE/Pong-v5", 16)]:
-        schedule = Schedule(rounds=args.pairs, turn_seconds=0.05)
-        plain, ready = measure(resolve(env_id).workload(count), contenders, schedule).results
-        results.append(f"{env_id} x{count} {paired_ratio(ready.rates, plain.rates):.3f}")
+    workloads = {"CartPole-v1": 64, "HalfCheetah-v5": 32, "ALE/Pong-v5": 16}
+    results = claims.against_defaults(guarded, workloads, args.pairs)
     return (
         f'Rate with deadlines and "restart" over the rate without, in {args.pairs} pairs: '
         f"{'; '.join(results)}. Target: above 0.97."

@@ -11,19 +11,14 @@ import claims
 from gymnasium.utils.env_checker import data_equivalence
 
 import stepwell
-from stepwell._bench import Schedule, measure, paired_ratio, stepwell_contender
 from stepwell._cli.environments import resolve
 
 KILLED = {"CartPole-v1": 16, "HalfCheetah-v5": 8, "MiniGrid-DoorKey-8x8-v0": 8, "ALE/Pong-v5": 4}
 
 
 def overhead(args):
-    contenders = [stepwell_contender(), stepwell_contender("Journal", journal=True)]
-    results = []
-    for env_id, count in [("CartPole-v1", 64), ("HalfCheetah-v5", 32)]:
-        schedule = Schedule(rounds=args.pairs, turn_seconds=0.05)
-        plain, noting = measure(resolve(env_id).workload(count), contenders, schedule).results
-        results.append(f"{env_id} x{count} {paired_ratio(noting.rates, plain.rates):.3f}")
+    workloads = {"CartPole-v1": 64, "HalfCheetah-v5": 32}
+    results = claims.against_defaults({"journal": True}, workloads, args.pairs)
     return (
         f"Rate with the journal over the rate without, in {args.pairs} pairs: "
         f"{'; '.join(results)}. Targets: above 0.90 and 0.97."

@@ -19,8 +19,9 @@ from tests.support.envs import (
     counters,
     log_to,
     sample_observation,
+    when,
 )
-from tests.support.faults import once
+from tests.support.faults import once, sleep_for_ever
 from tests.waiting.test_seeding import expected_seed
 
 pytestmark = pytest.mark.timeout(30)
@@ -104,3 +105,12 @@ def test_num_threads_bounds_the_resets_and_steps_stay_on_the_callers_thread():
 def test_anything_but_a_list_of_one_kind_is_refused(envs):
     with pytest.raises(TypeError, match="a list of environments, or of factories"):
         CachedEnvWrapper(envs)
+
+
+def test_closing_returns_though_an_instance_blocks(tmp_path):
+    def on_close(env):
+        log_to(tmp_path / "log", lambda env: env.index)(env)
+        when(sleep_for_ever, index=0)(env)
+
+    CachedEnvWrapper(counters(2, on_close=on_close), context="fork", reset_timeout=0.5).close()
+    assert sorted((tmp_path / "log").read_text().split()) == ["0", "1"]

@@ -1,8 +1,8 @@
-"""A process for one instance, started by the worker that steps it.
+"""A process for one instance, started by the shard that steps it.
 
 Spares need one so that a reset written in Python can run beside a step, and `recycle_after` so
-that what a simulator leaks goes with it. Such a worker builds no environment itself, which makes
-it safe, and quick, to fork.
+that what a simulator leaks goes with it. A worker with such a shard builds no environment itself,
+which makes it safe, and quick, to fork.
 """
 
 import math
@@ -20,7 +20,7 @@ from stepwell._shard.messages import Parcel, Request, Rules
 from stepwell._shard.progress import Progress
 from stepwell._shard.proxy import Proxy, Tenant
 from stepwell._supervisor.closing import GRACE, SHORT_GRACE
-from stepwell._supervisor.deadlines import Deadlines
+from stepwell._supervisor.deadlines import Deadlines, Stage
 from stepwell._transport import losses, pickling, registry
 from stepwell._transport.process.child import Child, new_medium
 from stepwell._transport.process.cores import woken_on
@@ -109,10 +109,7 @@ class _ProcessChannel:
         reply = self._await_reply(math.inf)
         if not reply:
             raise self._loss or InterruptedError("the call was interrupted")
-        result, failures = pickle.loads(reply)
-        if failures:
-            raise failures[0].error
-        return result
+        return _result(reply)
 
     def ask(self, request: Request) -> Any:
         self.send(request)
@@ -126,8 +123,10 @@ class _ProcessChannel:
                 self._child.interrupt()
                 self._await_reply(SHORT_GRACE)
             if self._received == self._sent and self._loss is None and not self._child.death():
-                self.ask(("close",))
-                grace = GRACE - 1
+                self.send(("close",))
+                if reply := self._await_reply(self._deadlines.limit(Stage.CLOSE) or GRACE):
+                    grace = GRACE - 1
+                    _result(reply)
         finally:
             self._child.dismiss(grace)
 
@@ -153,6 +152,13 @@ class _ProcessChannel:
             sleep_until_reply([(child.link, number)], self._interval)
             slept = True
         return None
+
+
+def _result(reply: bytes) -> Any:
+    result, failures = pickle.loads(reply)
+    if failures:
+        raise failures[0].error
+    return result
 
 
 def _encode(request: Request) -> bytes:
