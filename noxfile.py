@@ -52,7 +52,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def static(session: nox.Session) -> None:
     """Check the types of the source, and that its imports follow the layers."""
-    install(session, "-e", ".[plot]", *groups("static"))
+    install(session, "-e", ".[plot,sb3]", *groups("static"), torch=True)
     session.run("mypy")
     session.run("lint-imports")
 
