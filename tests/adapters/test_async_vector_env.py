@@ -62,9 +62,13 @@ def test_a_custom_worker_is_refused():
 
 
 def test_the_autoreset_mode_shows_as_a_member_even_if_given_as_a_string(mode):
-    with AsyncVectorEnv(counters(), autoreset_mode=mode.value, workers=0) as envs:
+    class Untouched(Counter):
+        # Not Counter's, into which the SyncVectorEnv of Gymnasium 1.2 writes its own mode.
+        metadata = {}  # noqa: RUF012
+
+    with AsyncVectorEnv([Untouched] * 2, autoreset_mode=mode.value, workers=0) as envs:
         assert envs.autoreset_mode is envs.metadata["autoreset_mode"] is mode
-    assert "autoreset_mode" not in Counter.metadata
+    assert Untouched.metadata == {}
 
 
 def test_the_default_mode_is_next_step(envs):
