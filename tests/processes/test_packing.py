@@ -1,7 +1,9 @@
 """Sharing a process either does environments no harm, or is not silent about it."""
 
+import importlib
 import pickle
 import random
+import sys
 import threading
 import time
 import warnings
@@ -80,6 +82,39 @@ def test_the_calling_process_needs_no_warning(draw):
 def test_busy_environments_with_their_own_generators_need_no_warning():
     env_fns = counters(on_step=lambda env: env.np_random.random(100_000))
     assert warnings_from_a_run(env_fns, workers=2, context="fork") == []
+
+
+class Importing:
+    """A factory whose unpickling imports a module, as any that refers to one does."""
+
+    def __init__(self, folder, code, **config):
+        (folder / "eager.py").write_text(f"import random, numpy\n{code}")
+        self.folder, self.config = folder, config
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        self.load()
+
+    def __call__(self):
+        return Counter(**self.config)
+
+    def load(self):
+        sys.path.append(str(self.folder))
+        importlib.import_module("eager")
+
+
+def test_an_import_that_draws_needs_no_warning(tmp_path):
+    factory = Importing(tmp_path, "random.random(), numpy.random.random()")
+    assert warnings_from_a_run([factory] * 4, workers=2) == []
+    lazy = counters(on_reset=lambda env: factory.load())
+    assert warnings_from_a_run(lazy, workers=2, context="fork") == []
+
+
+def test_an_import_that_seeds_does_not_make_workers_alike(draw, tmp_path):
+    factory = Importing(tmp_path, "random.seed(0), numpy.random.seed(0)", pay=draw)
+    with Pool([factory] * 2, workers=2) as pool:
+        pool.reset()
+        assert np.unique(pool.step(noop(2)).rewards).size == 2
 
 
 def draws(draw, seed, **config):

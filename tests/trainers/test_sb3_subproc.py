@@ -117,6 +117,13 @@ def test_another_autoreset_mode_is_refused():
         SubprocVecEnv(counters(), autoreset_mode="NextStep")
 
 
+def test_make_vec_env_runs_without_a_warning_in_workers_that_must_import_sb3():
+    packed = partial(SubprocVecEnv, workers=1)
+    with make_vec_env("CartPole-v1", 2, vec_env_cls=packed) as envs:
+        envs.reset()
+        assert envs.step(np.zeros(2, int))[1].tolist() == [1, 1]
+
+
 def test_eval_callback_reads_the_monitors_episodes():
     build = partial(make_vec_env, Counter, 4, vec_env_cls=SubprocVecEnv, vec_env_kwargs=FORKED)
     with build() as judges:

@@ -1,6 +1,7 @@
 """Looks after `random` and `numpy.random` in a process that belongs to Stepwell."""
 
 import random
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -44,12 +45,17 @@ class GlobalGenerators:
         self._watched = watched
         self._ours = list(_GENERATORS)
         self._used: str | None = None
-        for generator in _GENERATORS:
-            generator.seed(None)  # A fork starts with its parent's state.
+        self._fresh = False
         self._remember()
 
     @contextmanager
     def constructing(self) -> Iterator[None]:
+        if not self._fresh:
+            # A fork starts with its parent's state, and the factory's imports may have seeded.
+            for generator in _GENERATORS:
+                generator.seed(None)
+            self._fresh = True
+            self._remember()
         self.used()
         before = self._states
         try:
@@ -75,15 +81,17 @@ class GlobalGenerators:
 
     def used(self) -> str | None:
         """The name of one that an environment has used since its construction."""
-        known = self._states
+        known, modules = self._states, self._modules
         self._remember()
         for name, state in self._states.items():
-            if state != known[name]:
+            # Importing torch draws too. An environment that does will be seen to do so again.
+            if state != known[name] and modules == self._modules:
                 self._used = name
         return self._used
 
     def _remember(self) -> None:
         self._states = {generator.name: generator.state() for generator in _GENERATORS}
+        self._modules = len(sys.modules)
 
 
 def _only_drew(before: _State, after: _State) -> bool:
