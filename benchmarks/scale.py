@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import itertools
+import sys
 import time
 
 import claims
@@ -16,6 +17,7 @@ from stepwell._bench import (
     measure,
     median,
     paired_ratio,
+    peers,
     stepwell_contender,
     usable_cores,
 )
@@ -135,8 +137,22 @@ def many_workers(args: argparse.Namespace) -> str:
     return f"{workers} workers for 64 environments reach {against_default(crowded, args.rounds)}"
 
 
+def busy_neighbour(args: argparse.Namespace) -> str:
+    workload = cartpoles(64)
+    contenders = [stepwell_contender(), peers(workload)[0]]
+    hog = psutil.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        ours, loop = measure(workload, contenders, Schedule(rounds=args.rounds)).results
+    finally:
+        hog.kill()
+        hog.wait()
+    return (
+        f"Beside a process that never rests, 64 environments reach {ours.share:.2f} of what is "
+        f"left of the limit, and {loop.name} {loop.share:.2f}. Target: no collapse."
+    )
+
+
 if __name__ == "__main__":
     # Those that count this process's memory come first, before the others have made it grow.
-    claims.run(
-        __doc__, startup, memory, growth, idle, many_envs, two_pools, many_workers, calls=1_000_000
-    )
+    alone, crowded = (startup, memory, growth, idle), (two_pools, many_workers, busy_neighbour)
+    claims.run(__doc__, *alone, many_envs, *crowded, calls=1_000_000)

@@ -18,13 +18,14 @@ import socket
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from os import sched_yield
-from time import perf_counter
+from time import perf_counter, perf_counter_ns
 from typing import Any
 
 import psutil
 
 from stepwell._shard import progress
 from stepwell._transport.process import libc
+from stepwell._transport.process.backoff import LATE_NS, Backoff
 from stepwell._transport.process.libc import WEAKLY_ORDERED, fence
 from stepwell._transport.process.link import Spin
 
@@ -36,14 +37,14 @@ _MAPPED_BYTES = _HEADER_BYTES + 2 * _RING_BYTES
 
 # Words of the header. Those that different sides write lie on different cache lines.
 _SPIN, _BOOT_BYTES, _CLIENT_PARKED, _CHILD_PARKED = 16, 17, 24, 32
-_REQUESTED, _REQUEST_LENGTHS = 47, 48
-_ANSWERED, _REPLY_LENGTHS = 79, 80
+_REQUEST_TIME, _REQUESTED, _REQUEST_LENGTHS = 46, 47, 48
+_REPLY_TIME, _ANSWERED, _REPLY_LENGTHS = 78, 79, 80
 
 _REGION = 1 << 36
 _BOOT, _DUMP, _REQUEST_SPILLS, _REPLY_SPILLS = (n * _REGION for n in (1, 2, 3, 3 + WINDOW))
 _LARGEST_KEPT_SPILL = 1 << 20
 
-# A yield takes about a microsecond if nothing else wants the core, and is no waste otherwise.
+# A yield takes about a microsecond if nothing else wants the core.
 _LOOKS = {Spin.NEVER: range(0), Spin.BRIEFLY: range(20), Spin.PATIENTLY: range(2500)}
 _SHORT_PAUSE_SECONDS = 0.003
 _FIRST_SLEEP_MS = 10
@@ -58,6 +59,7 @@ class _End:
         memory = libc.map_shared(descriptor, _MAPPED_BYTES)
         self.progress_buffer = memory[: progress.NBYTES]
         self._words = memory[:_HEADER_BYTES].cast("q")
+        self._backoff = Backoff()
         starts = range(_HEADER_BYTES, _MAPPED_BYTES, _SLOT_BYTES)
         slots = [memory[start : start + _SLOT_BYTES] for start in starts]
         self._requests, self._replies = slots[:WINDOW], slots[WINDOW:]
@@ -94,6 +96,7 @@ class RingClient(_End):
                 self._requests[slot][:length] = payload
             else:
                 _write_at(self._descriptor, payload, _REQUEST_SPILLS + slot * _REGION)
+            words[_REQUEST_TIME] = perf_counter_ns()
             if WEAKLY_ORDERED:
                 fence()
             words[_REQUESTED] = number + 1
@@ -105,9 +108,11 @@ class RingClient(_End):
     def reply(self, number: int, spin: bool) -> Any:
         words = self._words
         if words[_ANSWERED] <= number:
-            for _ in self._spin if spin else ():
+            for _ in self._spin if spin and number >= self._backoff.spins_from else ():
                 sched_yield()
                 if words[_ANSWERED] > number:
+                    if perf_counter_ns() - words[_REPLY_TIME] > LATE_NS:
+                        self._backoff.was_late(number)
                     break
             else:
                 if not (spin and self._doze(number)):
@@ -179,9 +184,11 @@ class RingServer(_End):
     def request(self) -> Any:
         words, number = self._words, self._served
         if words[_REQUESTED] <= number:
-            for _ in self._spin:
+            for _ in self._spin if number >= self._backoff.spins_from else ():
                 sched_yield()
                 if words[_REQUESTED] > number:
+                    if perf_counter_ns() - words[_REQUEST_TIME] > LATE_NS:
+                        self._backoff.was_late(number)
                     break
             else:
                 self._sleep()
@@ -218,6 +225,7 @@ class RingServer(_End):
             _write_at(self._descriptor, payload, _REPLY_SPILLS + slot * _REGION)
         elif length:
             self._replies[slot][:length] = payload
+        words[_REPLY_TIME] = perf_counter_ns()
         if WEAKLY_ORDERED:
             fence()
         words[_ANSWERED] = self._served = number + 1
