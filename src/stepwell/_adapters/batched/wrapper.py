@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,7 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
         step = self._simulator.step(actions)
         obs = self._format(step.obs)
         self._totals.add(slice(None), step.rewards, [])
-        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        infos: list[dict[str, Any]] = [{} for _ in repeat(None, self.num_envs)]
         if not self.fast_variant:
             running = {"episode": None, "terminal_observation": None, "TimeLimit.truncated": False}
             infos = [info | running for info in self._split(step.extras)]
