@@ -5,8 +5,9 @@ from functools import partial
 
 import claims
 import gymnasium
+import torch
 
-from stepwell._bench import compare
+from stepwell._bench import compare, usable_cores
 from stepwell._bench.loopback_ray import keep_ray_on_loopback
 
 keep_ray_on_loopback()
@@ -73,8 +74,10 @@ def sampling(args):
             config=config.copy().environment(name).env_runners(gym_env_vectorize_mode=mode)
         )
         ours = configure(config, env_fn).env_runner_cls(config=config)
-        ratio = compare(partial(rate, ours), partial(rate, own), rounds=args.rounds)
-        lines.append(f"{name} x16: {ratio:.2f} times {mode}")
+        for threads in (usable_cores(), 1):
+            torch.set_num_threads(threads)
+            ratio = compare(partial(rate, ours), partial(rate, own), rounds=args.rounds)
+            lines.append(f"{name} x16, {threads} torch threads: {ratio:.2f} times {mode}")
         own.stop()
         ours.stop()
     return f"A runner's sampling rate over that with RLlib's own vector env. {'; '.join(lines)}."

@@ -26,7 +26,9 @@ LARGEST_BATCH = {
 
 
 def grid(largest):
-    sizes, counts = tuning.ladder(largest), {0, 1, usable_cores(), 2 * usable_cores()}
+    """Finer and wider than what `tune` itself tries."""
+    sizes = [1 << power for power in range(1, largest.bit_length())]
+    counts = {0, 1, usable_cores(), 2 * usable_cores()}
     layouts = [tuning.Layout(size, count) for size, count in itertools.product(sizes, counts)]
     layouts += [tuning.Layout(size, usable_cores(), 1) for size in sizes[:2]]
     return [layout for layout in layouts if layout.workers <= layout.num_envs]
