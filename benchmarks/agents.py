@@ -19,4 +19,4 @@ def spread(args):
 
 
 if __name__ == "__main__":
-    claims.run(__doc__, spread, rounds=31)
+    claims.run(__doc__, spread, rounds=81)

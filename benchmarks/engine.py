@@ -123,7 +123,7 @@ def plot(reports: dict[Row, Report], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--rounds", type=int, default=41)
+    parser.add_argument("--rounds", type=int, default=81)
     parser.add_argument("--turn-seconds", type=float, default=0.1)
     parser.add_argument("--plot", metavar="OUT.png", help="draw the README's chart")
     parser.add_argument("--no-peers", action="store_true", help="only Stepwell and the limit")

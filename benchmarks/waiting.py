@@ -211,4 +211,5 @@ def straggler(args):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", stepwell.PackingWarning)  # Sleeping stands in for work here.
-    claims.run(__doc__, minihack_one, minihack_eight, python_reset, latency, halves, straggler)
+    prefetch = minihack_one, minihack_eight, python_reset, latency
+    claims.run(__doc__, *prefetch, halves, straggler, rounds=21)
