@@ -42,6 +42,7 @@ class LockStep:
         try:
             for line, post, part in self._posts:
                 post(line.queued, header + data[part])
+            self._flush()
             for line, reply in self._replies:
                 if (answer := reply(line.queued, True)) or answer is None:
                     break

@@ -74,7 +74,7 @@ class Transport(Protocol):
     def decode(self, reply: Any) -> Reply: ...
 
     def flush(self) -> None:
-        """Sends what was posted, where requests travel together."""
+        """Must follow posts, which may be held back to travel together or in a better order."""
 
     def wait(self, awaited: Sequence[tuple[Any, int]], seconds: float) -> None:
         """Sleeps until a worker may have died, or may have the reply with the number beside it."""

@@ -63,6 +63,9 @@ class Medium(Protocol):
     def connect(self, connection: Connection, boot: bytes, spin: Spin) -> ClientEnd:
         """The child's first message on `connection` is a function that opens its end."""
 
+    def flush(self) -> None:
+        """Must follow posts to children that spin, since those may not have been woken yet."""
+
     def allocate(self, nbytes: int) -> tuple[memoryview, Any]: ...
 
     def close(self) -> None: ...

@@ -92,6 +92,9 @@ class PipeMedium:
         connection.send(partial(PipeServer, folder, os.getpid()))
         return client
 
+    def flush(self) -> None:
+        """Posting has already woken the child."""
+
     def allocate(self, nbytes: int) -> tuple[memoryview, Path]:
         path = Path(self._folder.name, "table")
         path.write_bytes(bytes(nbytes))

@@ -36,7 +36,8 @@ _HEADER_BYTES = 1024
 _MAPPED_BYTES = _HEADER_BYTES + 2 * _RING_BYTES
 
 # Words of the header. Those that different sides write lie on different cache lines.
-_SPIN, _BOOT_BYTES, _CLIENT_PARKED, _CHILD_PARKED = 16, 17, 24, 32
+_SPIN, _BOOT_BYTES, _CLIENT_PARKED = 16, 17, 24
+_CHILD_PARKED = 32  # One more than the number of its core, or zero while it is awake.
 _REQUEST_TIME, _REQUESTED, _REQUEST_LENGTHS = 46, 47, 48
 _REPLY_TIME, _ANSWERED, _REPLY_LENGTHS = 78, 79, 80
 
@@ -77,7 +78,8 @@ class _End:
 class RingClient(_End):
     window = WINDOW
 
-    def introduce(self, boot: bytes, spin: Spin, table: int) -> None:
+    def introduce(self, boot: bytes, spin: Spin, table: int, unwoken: list["RingClient"]) -> None:
+        self._unwoken = unwoken
         self._words[_SPIN], self._words[_BOOT_BYTES] = spin, len(boot)
         self._spin = _LOOKS[spin]
         self._poller = select.poll()
@@ -102,7 +104,15 @@ class RingClient(_End):
             words[_REQUESTED] = number + 1
             if not self._spin:
                 fence()
-        if words[_CHILD_PARKED]:
+        if parked_on := words[_CHILD_PARKED]:
+            # Woken on this core, it would take it before the other children had their requests.
+            if self._spin and parked_on == libc.current_core() + 1:
+                self._unwoken.append(self)
+            else:
+                self.wake()
+
+    def wake(self) -> None:
+        if self._words[_CHILD_PARKED]:
             os.eventfd_write(self._doorbell, 1)
 
     def reply(self, number: int, spin: bool) -> Any:
@@ -204,7 +214,7 @@ class RingServer(_End):
 
     def _sleep(self) -> None:
         start = perf_counter()
-        self._words[_CHILD_PARKED] = True
+        self._words[_CHILD_PARKED] = max(libc.current_core(), 0) + 1
         fence()
         timeout: int | None = _FIRST_SLEEP_MS
         while self._words[_REQUESTED] <= self._served and not self._stopped:
@@ -255,6 +265,7 @@ class RingMedium:
 
     def __init__(self) -> None:
         self._table = os.memfd_create("stepwell-table")
+        self._unwoken: list[RingClient] = []
 
     def connect(self, connection: Connection, boot: bytes, spin: Spin) -> RingClient:
         with ExitStack() as undo:
@@ -262,9 +273,14 @@ class RingMedium:
             undo.callback(os.close, doorbell := os.eventfd(0))
             _reserve(descriptor, _MAPPED_BYTES)
             client = RingClient(connection, descriptor, doorbell)
-            client.introduce(boot, spin, self._table)
+            client.introduce(boot, spin, self._table, self._unwoken)
             undo.pop_all()
         return client
+
+    def flush(self) -> None:
+        while self._unwoken:
+            self._unwoken[-1].wake()
+            self._unwoken.pop()  # Only now, in case of an interrupt.
 
     def allocate(self, nbytes: int) -> tuple[memoryview, int]:
         _reserve(self._table, nbytes)

@@ -83,7 +83,7 @@ class ProcessTransport:
         return self._medium.allocate(schema.nbytes)
 
     def flush(self) -> None:
-        """Posting has already woken the worker."""
+        self._medium.flush()
 
     def wait(self, awaited: Sequence[tuple[Child, int]], seconds: float) -> None:
         sleep_until_reply([(child.link, number) for child, number in awaited], seconds)

@@ -71,6 +71,7 @@ class _Lane:
         self.received = self.reported = 0
         self.answers: deque[Answer] = deque(maxlen=WINDOW)
         self.death: Death | None = None
+        self.flush = transport.flush
         self._transport = transport
         self._size = len(spec.block)
         self._columns: list[NDArray[Any]] = []
@@ -175,6 +176,7 @@ class Node:
             for lane in lanes.values():
                 if lane.queue and not lane.death:
                     lane.advance()
+                    lane.flush()
             if all([lane.busy for lane in watched]):  # It was no reply that ended the sleep.
                 for lane in watched:
                     lane.look_for_death()
