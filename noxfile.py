@@ -94,9 +94,7 @@ def ray(session: nox.Session) -> None:
         "-k",
         "not workers:2",  # The contract meets workers below, on Ray.
     )
-    pytest(session, "tests/on_ray", STEPWELL_TEST_BACKEND="ray")
-    # Each test process has a cluster of its own. The tests above must find just one on the machine.
-    pytest(session, "-n", "2", "tests/contract", STEPWELL_TEST_BACKEND="ray")
+    pytest(session, "tests/on_ray", "tests/contract", STEPWELL_TEST_BACKEND="ray")
 
 
 @nox.session(default=False)
