@@ -1,16 +1,22 @@
-"""Every check. `nox` runs all that need only Python and pip; `nox -l` lists them.
+# /// script
+# dependencies = ["nox>=2025.2.9", "uv>=0.8"]
+# ///
+"""Every check. `nox` runs the quick ones, `.ci/run` adds the others, and `nox -l` lists them.
 
-`nox -s tests -- -k autoreset` passes arguments to pytest.
+`nox -s tests -- -k autoreset` passes arguments to pytest. No test may skip for want of a package:
+each session chooses its tests, and a package that they need and it lacks is a failure.
 """
 
 import json
+import os
+import shutil
 import tempfile
 from pathlib import Path
 
 import nox
 
 nox.needs_version = ">=2025.2.9"
-nox.options.default_venv_backend = "venv"
+nox.options.default_venv_backend = "uv"
 
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
@@ -18,12 +24,24 @@ PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 # Installed before anything that needs torch, which would otherwise pull in gigabytes of CUDA.
 TORCH = "torch==2.13.0"
 
+NATIVE = "tests/native"
+CORE = "tests/unit", NATIVE, "tests/contract", "tests/faults", "tests/platforms"
+PLATFORM_TESTS = "tests/platforms"
+TRAINERS, ON_RAY = "tests/integrations/trainers", "tests/integrations/on_ray"
+RLLIB, MJLAB = f"{TRAINERS}/test_rllib.py", f"{TRAINERS}/test_mjlab.py"
+DOCS, MINIHACK = "tests/integrations/test_docs.py", "tests/integrations/test_minihack.py"
+ADAPTERS = "tests/contract/adapters"
+STEPPING = (
+    *sorted(f"tests/contract/{path.name}" for path in ROOT.glob("tests/contract/test_*.py")),
+    "tests/integrations/test_real_envs.py",
+)
+"""The comparisons with Gymnasium, which are run again for each of its versions and each link."""
 
-WITH_TORCH = "tests/trainers", "tests/agents", "tests/test_docs.py"
-AGAINST_GYMNASIUM = "tests/contract", "tests/adapters"
+PARALLEL = "-n", "auto", "--dist", "worksteal"
 
 # Workers are fresh interpreters, and start twice as slowly if they may keep no bytecode.
 KEEP_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}
+TWIN = {"STEPWELL_PURE_PYTHON": "1"}
 
 
 def groups(*names: str) -> tuple[str, ...]:
@@ -31,14 +49,31 @@ def groups(*names: str) -> tuple[str, ...]:
 
 
 def install(session: nox.Session, *requirements: str, torch: bool = False) -> None:
-    """Most of these packages' modules are never imported, so compiling them would be a waste."""
+    """Install with uv, but torch with pip, whose configuration may name a build without CUDA."""
     if torch:
-        session.install("--no-compile", TORCH)
-    session.install("--no-compile", *[TORCH] * torch, *requirements)
+        session.install("pip")
+        session.run_install("python", "-m", "pip", "install", "-q", "--no-compile", TORCH)
+    session.install(*[TORCH] * torch, *requirements)
 
 
 def pytest(session: nox.Session, *arguments: str, **variables: str) -> None:
-    session.run("pytest", "-q", *session.posargs or arguments, env=KEEP_BYTECODE | variables)
+    none_chosen = [5] if session.posargs else []
+    command = "pytest", "-q", "--no-skips", *arguments, *session.posargs
+    session.run(*command, env=KEEP_BYTECODE | variables, success_codes=[0, *none_chosen])
+
+
+def needing(*packages: str) -> str:
+    """Return a marker expression for the tests that need one of these packages."""
+    return "(" + " or ".join(f"needs(package='{package}')" for package in packages) + ")"
+
+
+def ignoring(*paths: str) -> list[str]:
+    return [f"--ignore={path}" for path in paths]
+
+
+def like(platform: str) -> dict[str, str]:
+    """Return the variables that give the path of another platform, without a compiler."""
+    return {"PYTHONPATH": str(ROOT / PLATFORM_TESTS / f"like_{platform}"), **TWIN}
 
 
 @nox.session
@@ -59,74 +94,203 @@ def static(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Test on the newest Gymnasium, with every real environment and peer."""
-    optional = groups("test", "envs", "agents", "peers", "trainers")
+    """Test the engine and its adapters on the newest Gymnasium, with no optional package."""
+    install(session, "-e", ".", *groups("test"))
+    pytest(session, *PARALLEL, *CORE, "-m", "not needs")
+
+
+@nox.session(default=False)
+def coverage(session: nox.Session) -> None:
+    """Measure the branches that the session `tests` takes, in workers too."""
+    install(session, "-e", ".", *groups("test", "coverage"))
+    shutil.rmtree(ROOT / "build/coverage", ignore_errors=True)
+    tests = "pytest", "-q", "--no-skips", "--timeout=600", *PARALLEL, "-m", "not needs"
+    try:
+        session.run("coverage", "run", "-m", *tests, *session.posargs or CORE, env=KEEP_BYTECODE)
+    finally:
+        session.run("coverage", "combine", "-q")
+        session.run("coverage", "report")
+
+
+@nox.session(default=False, tags=["integration"])
+def twin(session: nox.Session) -> None:
+    """Run the contract and fault tests on the Python that stands in for the C extension."""
+    install(session, "-e", ".", *groups("test"))
+    pytest(session, *PARALLEL, "tests/contract", "tests/faults", "-m", "not needs", **TWIN)
+
+
+@nox.session(default=False, tags=["integration"])
+def sanitizers(session: nox.Session) -> None:
+    """Test the C extension under GCC's sanitizers, and allow no warning from its compiler."""
+    flags = "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv -g -O1"
+    flags += " -Wall -Wextra -Werror"
+    session.install("--no-cache", ".", env={"CC": "gcc", "CFLAGS": flags})
+    install(session, *groups("test"))
+    found = session.run("gcc", "-print-file-name=libasan.so", external=True, silent=True)
+    # Python leaks at its exit. Crashes that tests cause must reach Stepwell as they are.
+    variables = {"ASAN_OPTIONS": "detect_leaks=0:handle_segv=0", "PYTHONMALLOC": "malloc"}
+    chosen = "infos", "observations", "rewards", "env_errors", "waking"
+    paths = NATIVE, *[f"tests/contract/test_{name}.py" for name in chosen]
+    pytest(
+        session, *PARALLEL, *paths, "-m", "not needs", LD_PRELOAD=str(found).strip(), **variables
+    )
+
+
+@nox.session(default=False, tags=["integration"])
+def integrations(session: nox.Session) -> None:
+    """Test the command line and the manual, and with real environments, peers and trainers."""
+    optional = groups("test", "envs", "agents", "peers", "trainers", "process-wide")
     install(session, "-e", ".[plot,sb3,video]", *optional, torch=True)
     install(session, "--no-deps", "rockrl")  # Only its example of an environment is used.
-    parallel = "-n", "auto", "--dist", "worksteal"
+    pytest(session, *PARALLEL, *CORE, "-m", "needs")
+    pytest(session, *PARALLEL, "tests/integrations", *ignoring(TRAINERS, ON_RAY, DOCS, MINIHACK))
     # Apart, because a process that has imported torch is slow to fork.
-    pytest(session, *parallel, *[f"--ignore={path}" for path in WITH_TORCH])
-    if not session.posargs:
-        pytest(session, *parallel, *WITH_TORCH)
+    elsewhere = needing("ray", "morl_baselines", "gym")
+    pytest(session, *PARALLEL, TRAINERS, DOCS, *ignoring(RLLIB, MJLAB), "-m", f"not {elsewhere}")
+    # Last, and in a folder of its own, because other libraries change when they find it.
+    folder = Path(session.create_tmp(), "old-gym").resolve()
+    install(session, "--no-deps", f"--target={folder}", *groups("old-gym"))
+    pytest(session, f"{TRAINERS}/test_sb3_peer.py", "-m", needing("gym"), PYTHONPATH=str(folder))
 
 
-@nox.session
+@nox.session(default=False, tags=["integration"])
 def minihack(session: nox.Session) -> None:
-    """Test on Gymnasium 1.2.0, which MiniHack pins, and with MiniHack itself."""
-    install(session, "-e", ".", "gymnasium==1.2.0", "minihack", "minigrid", *groups("test"))
-    pytest(session, "-n", "auto", *AGAINST_GYMNASIUM, "tests/waiting/test_minihack.py")
+    """Test with MiniHack, on the Gymnasium 1.2.0 that it pins, and with the fences of Arm."""
+    pinned = "gymnasium==1.2.0", "setuptools<81"  # MiniHack imports pkg_resources.
+    install(session, "-e", ".", *pinned, "minihack", "minigrid", *groups("test"))
+    chosen = "-m", f"not needs or {needing('minigrid')}"
+    pytest(session, *PARALLEL, *STEPPING, ADAPTERS, MINIHACK, *chosen, **like("arm"))
 
 
-@nox.session
+@nox.session(default=False, tags=["integration"])
 def ray(session: nox.Session) -> None:
     """Test on Gymnasium 1.2.2, which RLlib pins; with RLlib; and on a cluster of two nodes."""
     optional = groups("test", "agents")
     install(session, "-e", ".[rllib]", "gymnasium==1.2.2", *optional, torch=True)
-    pytest(
-        session,
-        "-n",
-        "auto",
-        "--dist",
-        "loadfile",
-        "tests/trainers/test_rllib.py",
-        "tests/test_docs.py",
-        *AGAINST_GYMNASIUM,
-        "-k",
-        "not workers:2",  # The contract meets workers below, on Ray.
-    )
-    pytest(session, "tests/on_ray", "tests/contract", STEPWELL_TEST_BACKEND="ray")
+    by_file = "-n", "auto", "--dist", "loadfile"
+    in_process = "-m", "not needs", "-k", "not workers:2"  # They meet workers below, on Ray.
+    pytest(session, *by_file, RLLIB, *STEPPING, ADAPTERS, *in_process)
+    pytest(session, DOCS, "-m", needing("ray"))
+    on_ray = ON_RAY, *STEPPING, "tests/faults/test_failures_in_rollouts.py"
+    pytest(session, *on_ray, "-m", "not needs", STEPWELL_TEST_BACKEND="ray")
 
 
-@nox.session(default=False)
+@nox.session(default=False, tags=["integration"])
 def morl(session: nox.Session) -> None:
     """Run the MORL-Baselines example. Installing it needs a C compiler and GMP's headers."""
     install(session, "-e", ".", "morl-baselines>=1.3", "setuptools", *groups("test"), torch=True)
-    pytest(session, "tests/trainers/test_examples.py", "-k", "morl")
+    pytest(session, f"{TRAINERS}/test_examples.py", "-m", needing("morl_baselines"))
 
 
-@nox.session(default=False)
+@nox.session(default=False, tags=["integration"])
 def mjlab(session: nox.Session) -> None:
     """Test with mjlab, which is large and holds MuJoCo back."""
     install(session, "-e", ".[sb3]", "mjlab>=1.6", *groups("test"), torch=True)
-    pytest(session, "tests/trainers/test_mjlab.py")
+    pytest(session, MJLAB)
 
 
-@nox.session(reuse_venv=False)
-@nox.parametrize("source", ["wheel", "git"], ids=["wheel", "git"])
-def packaging(session: nox.Session, source: str) -> None:
-    """Install as a user does, and run the benchmark from outside the checkout."""
-    with tempfile.TemporaryDirectory() as elsewhere:
-        if source == "wheel":
-            session.run("pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", elsewhere, ROOT)
-            install(session, *map(str, Path(elsewhere).glob("*.whl")))
-        else:
-            install(session, f"git+{ROOT.as_uri()}")  # The last commit, not the working tree.
+PYENV = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
+LOWEST = [each.replace(">=", "==") for each in PROJECT["project"]["dependencies"]]
 
-        output = Path(elsewhere, "bench.json")
-        with session.chdir(elsewhere), output.open("w") as file:
-            command = ("stepwell", "bench", "Acrobot-v1", "--rounds=1", "--json")
-            session.run(*command, stdout=file, stderr=None, env=KEEP_BYTECODE)
-        statuses = {row["name"]: row["status"] for row in json.loads(output.read_text())["results"]}
 
-    if statuses["Stepwell"] != "ok":
-        session.error(f"The installed command did not time Stepwell: {statuses}")
+def conda_python(session: nox.Session, *specification: str) -> Path:
+    prefix = Path(session.create_tmp(), "conda").resolve()
+    create = "micromamba", "create", "-q", "-y", "-p", prefix, "-c", "conda-forge"
+    session.run(*create, *specification, external=True)
+    return prefix
+
+
+def run_platform_tests(
+    session: nox.Session, python: Path, *requirements: str, limits: str = ":"
+) -> None:
+    """Install into a new environment of `python`, and run the platform tests under `limits`."""
+    folder = Path(session.create_tmp(), "venv")
+    session.run("uv", "venv", "-q", "--clear", "--python", python, folder)
+    add = "uv", "pip", "install", "-q", "--python", folder
+    session.run(*add, ".", *requirements, *groups("test"))
+    command = f"{limits} && exec {folder}/bin/python -m pytest -q --no-skips {PLATFORM_TESTS}"
+    session.run("bash", "-c", command, external=True, env=KEEP_BYTECODE)
+
+
+@nox.session(default=False, tags=["platform"])
+@nox.parametrize("package", ["python=3.11", "python=3.14", "python-freethreading=3.14"])
+def conda(session: nox.Session, package: str) -> None:
+    """Test on one of conda-forge's Pythons. Needs micromamba."""
+    run_platform_tests(session, conda_python(session, package) / "bin/python")
+
+
+@nox.session(default=False, tags=["platform"])
+@nox.parametrize("version", ["3.12", "3.13"])
+def pyenv(session: nox.Session, version: str) -> None:
+    """Test on one of pyenv's Pythons, which must be installed."""
+    found = sorted(PYENV.glob(f"versions/{version}.*/bin/python"))
+    if not found:
+        session.error(f"Run: pyenv install {version}")
+    run_platform_tests(session, found[-1])
+
+
+@nox.session(default=False, tags=["platform"])
+def debian(session: nox.Session) -> None:
+    """Test on the system's Python, under limits on file size, address space and descriptors."""
+    run_platform_tests(
+        session, Path("/usr/bin/python3"), limits="ulimit -f 20000 -v 4000000 -n 200"
+    )
+
+
+@nox.session(default=False, tags=["platform"])
+def lowest(session: nox.Session) -> None:
+    """Test with the lowest version that each dependency is allowed."""
+    run_platform_tests(session, Path(session.bin, "python"), *LOWEST)
+
+
+@nox.session(default=False, tags=["platform"])
+def like_macos(session: nox.Session) -> None:
+    """Run the contract and fault tests on the portable link, as macOS gets it."""
+    install(session, "-e", ".", *groups("test"))
+    paths = PLATFORM_TESTS, *STEPPING, "tests/contract/state/test_threads.py", "tests/faults"
+    pytest(session, *PARALLEL, *paths, "-m", "not needs and not fast_link", **like("macos"))
+
+
+@nox.session(default=False, tags=["platform"])
+def wine(session: nox.Session) -> None:
+    """Test on conda-forge's Python for Windows. Needs micromamba, and Debian's wine and wine64."""
+    prefix = conda_python(session, "--platform", "win-64", "python=3.11")
+    target = "--python-platform", "windows", "--python-version", "3.11"
+    # Later typers load a library that needs more of Windows than Wine 8 has.
+    typer = [each for each in LOWEST if each.startswith("typer")]
+    add = "uv", "pip", "install", "-q", *target, "--target", prefix / "Lib/site-packages"
+    # Built apart, or uv would install the NumPy of the build. Both it and the compiler are Linux's.
+    wheels = prefix.with_name("wheels")
+    session.run("uv", "build", "-q", "--wheel", "-o", wheels, env=TWIN)
+    session.run(*add, *wheels.glob("*.whl"), *typer, *groups("test"))
+    variables = {"WINEPREFIX": str(prefix.with_name("wine")), "WINEDLLOVERRIDES": "ucrtbase=n,b"}
+    variables |= {"WINEDEBUG": "-all", **KEEP_BYTECODE, **TWIN}
+    session.run("winecfg", "-v", "win10", external=True, env=variables)
+    # Python under Wine starts only if its output is a pipe.
+    command = "wine", prefix / "python.exe", "-m", "pytest", "-q", "-p", "no:cacheprovider"
+    command += "--no-skips", PLATFORM_TESTS
+    print(session.run(*command, external=True, env=variables, silent=True))
+
+
+@nox.session(default=False, tags=["platform"], venv_backend="venv", reuse_venv=False)
+def packaging(session: nox.Session) -> None:
+    """Install with pip as users do, with and without a compiler, and run the benchmark."""
+    session.install("build", *PROJECT["project"]["dependencies"])
+    for has_compiler in True, False:
+        variables = {} if has_compiler else {"CC": "no-such-compiler"}
+        with tempfile.TemporaryDirectory() as folder:
+            session.run("python", "-m", "build", "-o", folder, ROOT, env=variables, silent=True)
+            (wheel,), (sdist,) = Path(folder).glob("*.whl"), Path(folder).glob("*.tar.gz")
+            for source in wheel, sdist, f"git+{ROOT.as_uri()}":  # That is the last commit.
+                anew = "--force-reinstall", "--no-deps", "--no-cache-dir"
+                session.install(*anew, str(source), env=variables)
+                with session.chdir(folder):
+                    check_bench(session, has_compiler)
+
+
+def check_bench(session: nox.Session, is_accelerated: bool) -> None:
+    command = "stepwell", "bench", "Acrobot-v1", "--no-peers", "--rounds=1", "--json"
+    report = json.loads(str(session.run(*command, silent=True, stderr=None, env=KEEP_BYTECODE)))
+    statuses = {row["name"]: row["status"] for row in report["results"]}
+    if statuses["Stepwell"] != "ok" or report["accelerated"] != is_accelerated:
+        session.error(f"The installed command did not time Stepwell as expected: {report}")

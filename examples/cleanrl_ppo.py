@@ -68,7 +68,7 @@ def update(transitions):
 torch.manual_seed(0)
 actor, critic, returns = network(2), network(1), []
 optimiser = torch.optim.Adam([*actor.parameters(), *critic.parameters()], lr=1e-3)
-with stepwell.make_vec("CartPole-v1", NUM_ENVS, vector_kwargs={"record_episodes": True}) as envs:
+with stepwell.make_vec("CartPole-v1", NUM_ENVS, "async", {"record_episodes": True}) as envs:
     obs = torch.from_numpy(envs.reset(seed=0)[0])
     filler = torch.zeros(NUM_ENVS, dtype=torch.bool)
     for _ in range(args.steps // (NUM_ENVS * ROLLOUT)):

@@ -1,26 +1,22 @@
-"""Stable-Baselines3's PPO. Only the import of `SubprocVecEnv` differs from SB3's own recipe."""
+"""Stable-Baselines3's PPO on HalfCheetah. Only one import differs from SB3's own recipe."""
 
 import argparse
-from functools import partial
 
-import gymnasium
-from stable_baselines3 import PPO
-from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecNormalize
 
-import stepwell
-from stepwell.sb3 import SubprocVecEnv
+from stepwell.sb3 import PPO, make_vec_env
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=60_000)
-args = parser.parse_args()
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=300_000)
+    args = parser.parse_args()
 
-with make_vec_env("CartPole-v1", n_envs=8, vec_env_cls=SubprocVecEnv) as envs:
-    model = PPO("MlpPolicy", envs, n_steps=32, batch_size=256, n_epochs=20, gamma=0.98, seed=0)
+    envs = VecNormalize(make_vec_env("HalfCheetah-v5", n_envs=8, seed=0))
+    model = PPO("MlpPolicy", envs, n_steps=256, batch_size=256, seed=0, device="cpu")
     model.learn(args.steps)
 
-returns, _ = stepwell.evaluate(
-    lambda obs, env_ids, episode_start: model.predict(obs, deterministic=True)[0],
-    partial(gymnasium.make, "CartPole-v1"),
-    episodes=20,
-)
-print(f"mean return {returns.mean():.1f} over {len(returns)} episodes")
+    envs.training = False
+    mean, _ = evaluate_policy(model, envs, n_eval_episodes=8)
+    envs.close()
+    print(f"mean return {mean:.0f} over 8 episodes")

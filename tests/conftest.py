@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import sys
 from multiprocessing import forkserver, resource_tracker
@@ -8,7 +9,9 @@ from hypothesis import HealthCheck, settings
 
 from stepwell._bench.loopback_ray import keep_ray_on_loopback
 from tests.support import leaks
-from tests.support.transports import ON_RAY, TRANSPORTS, label, quick
+from tests.support.transports import ON_RAY, QUICK_CONTEXT, TRANSPORTS, label, quick
+
+pytest_plugins = ["tests.support.idle_modules", "tests.support.skipping"]
 
 if importlib.util.find_spec("ray"):
     keep_ray_on_loopback()
@@ -19,7 +22,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=2 if ON_RAY else 15,
+    max_examples=2 if ON_RAY or not QUICK_CONTEXT else 15,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 # For a longer search, with new examples each time: pytest --hypothesis-profile=thorough
@@ -95,3 +98,9 @@ def _nothing_left_behind(request, _multiprocessing_helpers):
         return  # The failure's traceback keeps the test's objects alive.
     leaked = leaks.leaked_since(before)
     assert not leaked, f"the test left behind: {sorted(leaked)}"
+
+
+def pytest_collection_finish():
+    """A fork that collects garbage copies every page of objects that it looks at."""
+    gc.collect()
+    gc.freeze()

@@ -1,34 +1,59 @@
 """Step many reinforcement-learning environments in parallel, with the same numbers as a loop."""
 
+from stepwell._adapters.agent_rows import AgentRows
 from stepwell._adapters.cached import CachedEnvWrapper
 from stepwell._adapters.evaluation import Evaluation, evaluate
 from stepwell._adapters.gymnasium import AsyncVectorEnv, MOAsyncVectorEnv
 from stepwell._adapters.make_vec import make_vec
 from stepwell._adapters.multi_agent import MultiAgentVectorEnv
-from stepwell._errors import EnvTimeoutError, PackingWarning, ReplayError, WorkerDiedError
+from stepwell._adapters.sync import SyncVectorEnv
+from stepwell._errors import (
+    ContextWarning,
+    EnvExitError,
+    EnvTimeoutError,
+    PackingWarning,
+    ReplayError,
+    StepwellError,
+    WorkerDiedError,
+)
+from stepwell._native import accelerated
 from stepwell._pool.batch import Batch
-from stepwell._pool.multi_agent_batch import MultiAgentBatch
+from stepwell._pool.multi_agent_batch import EnvResult, MultiAgentBatch
 from stepwell._pool.options import PoolOptions
+from stepwell._pool.pending_call import PendingCall
 from stepwell._pool.pool import Pool
+from stepwell._pool.rollouts.rollout import MultiAgentRollout, Rollout
 from stepwell._pool.statistics import Statistics
+from stepwell._rollouts.actors import PolicyOutput
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AgentRows",
     "AsyncVectorEnv",
     "Batch",
     "CachedEnvWrapper",
+    "ContextWarning",
+    "EnvExitError",
+    "EnvResult",
     "EnvTimeoutError",
     "Evaluation",
     "MOAsyncVectorEnv",
     "MultiAgentBatch",
+    "MultiAgentRollout",
     "MultiAgentVectorEnv",
     "PackingWarning",
+    "PendingCall",
+    "PolicyOutput",
     "Pool",
     "PoolOptions",
     "ReplayError",
+    "Rollout",
     "Statistics",
+    "StepwellError",
+    "SyncVectorEnv",
     "WorkerDiedError",
+    "accelerated",
     "evaluate",
     "make_vec",
 ]

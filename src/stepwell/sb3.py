@@ -1,6 +1,7 @@
-"""Vector environments for Stable-Baselines3. Needs the extra `sb3`."""
+"""Vector environments and faster PPO and A2C for Stable-Baselines3. Needs the extra `sb3`."""
 
 from stepwell._adapters.batched.wrapper import Sb3VecEnvWrapper
+from stepwell._adapters.on_policy.algorithms import A2C, PPO, make_vec_env
 from stepwell._adapters.sb3_subproc import SubprocVecEnv
 
-__all__ = ["Sb3VecEnvWrapper", "SubprocVecEnv"]
+__all__ = ["A2C", "PPO", "Sb3VecEnvWrapper", "SubprocVecEnv", "make_vec_env"]

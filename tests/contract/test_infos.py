@@ -78,6 +78,7 @@ def test_irregular_values_arrive_intact_whichever_comes_first(values, quick_tran
         ((0.5, 1, 2, 3), np.float64),
         ((np.float32(1), 0.5, 2, 0.25), np.float32),
         ((0, 0, 0, 0.5), np.float64),
+        ((False, False, False, -0.0), np.float64),
         ((True, False, 2, 3), np.int64),
         ((np.float32(1), 0.5, 0.1, 0.2), np.float64),
         ((np.arange(2), np.arange(2), np.full(2, 0.5), np.ones(2)), np.float64),

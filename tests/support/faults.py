@@ -3,13 +3,14 @@
 import ctypes
 import os
 import signal
+import sys
 import threading
 import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from stepwell import EnvTimeoutError, WorkerDiedError
-from tests.support.envs import SimulatorError, break_down
+from stepwell import EnvExitError, EnvTimeoutError, WorkerDiedError
+from tests.support.envs import Counter, SimulatorError, break_down
 
 
 class AwkwardError(Exception):
@@ -32,6 +33,10 @@ def leave(env):
     os._exit(43)
 
 
+def call_exit(env):
+    sys.exit(3)
+
+
 def segfault(env):
     ctypes.string_at(0)
 
@@ -46,6 +51,16 @@ def hold_the_gil(env):
             ctypes.PyDLL(None).sleep(1_000_000)
 
 
+class Faulty(Counter):
+    def __init__(self, *args, on_render=lambda env: None, **kwargs):
+        self.on_render = on_render
+        super().__init__(*args, **kwargs)
+
+    def render(self):
+        self.on_render(self)
+        return super().render()
+
+
 class Fault(NamedTuple):
     hook: Any
     error: type
@@ -55,6 +70,7 @@ class Fault(NamedTuple):
 FAULTS = {
     "exception": Fault(break_down, SimulatorError, "the gearbox seized"),
     "unpicklable": Fault(raise_awkwardly, AwkwardError, "the clutch gave code 7"),
+    "sys.exit": Fault(call_exit, EnvExitError, "called sys.exit"),
     "kill": Fault(kill, WorkerDiedError, "killed by SIGKILL"),
     "exit": Fault(leave, WorkerDiedError, "exited with status 43"),
     "segfault": Fault(segfault, WorkerDiedError, "killed by SIGSEGV"),

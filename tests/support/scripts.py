@@ -21,7 +21,7 @@ def run_python(*arguments, cwd, variables=None):
         cwd=cwd,
         env=environment(variables),
         capture_output=True,
-        text=True,
+        encoding="utf-8",
         timeout=60,
     )
     assert result.returncode == 0, result.stderr

@@ -3,8 +3,15 @@
 import os
 
 ON_RAY = os.environ.get("STEPWELL_TEST_BACKEND") == "ray"
+PORTABLE = not hasattr(os, "eventfd")
+"""True on macOS and Windows, and under tests/platforms/like_macos."""
 
-TRANSPORTS = [{"workers": 2, "backend": "ray"}] if ON_RAY else [{"workers": 0}, {"workers": 2}]
+QUICK_CONTEXT = None if os.environ.get("STEPWELL_TEST_START") == "fresh" else "fork"
+"""An interpreter takes half a second to start, so most tests fork unless told otherwise."""
+
+TRANSPORTS = [{"workers": 0}, {"workers": 2}]
+if ON_RAY or PORTABLE:
+    TRANSPORTS = [{"workers": 2, "backend": "ray"} if ON_RAY else {"workers": 2}]
 
 
 def label(options):
@@ -13,7 +20,7 @@ def label(options):
 
 
 def quick(options):
-    """The same transport, forked where it can be: an interpreter takes 0.3 s to start."""
+    """The same transport, started in the quickest way."""
     if options["workers"] == 0:
         return options
-    return {"context": "fork", **options}
+    return {"context": QUICK_CONTEXT, **options}

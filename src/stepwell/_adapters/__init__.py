@@ -1,1 +1,1 @@
-"""Each module translates `Pool`'s public interface to one ecosystem's. None steps anything."""
+"""Adapters, each of which translates a pool, or a batched simulator, for one library."""

@@ -6,19 +6,21 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from stepwell._buffers import info_columns, packed_infos
+from stepwell._buffers.copying import copy_value
+from stepwell._buffers.tree import Tree
 from stepwell._pool.pool import Pool
-from stepwell._schema import info_columns, packed_infos
-from stepwell._schema.snapshot import snapshot
-from stepwell._schema.tree import Tree
 
 _OF_THE_ENVIRONMENT = "episode", "env_failure"
 
 
 class AgentRows(VectorEnv[Any, Any, Any]):
-    """Row `i * len(possible_agents) + j` is agent `j` of environment `i`. Autoreset is same-step.
+    """A single-agent vector environment with a row for each agent of a multi-agent pool.
+
+    Row `i * len(possible_agents) + j` is agent `j` of environment `i`. Autoreset is same-step.
 
     While an agent is absent its row is zero, and `infos["agent_present"]` is false. That stretch
-    terminates when the agent comes back, so no transition joins two of its lives.
+    terminates when the agent comes back, so no transition joins two of its episodes.
     """
 
     def __init__(self, pool: Pool) -> None:
@@ -53,7 +55,7 @@ class AgentRows(VectorEnv[Any, Any, Any]):
         batch = self.pool.reset(seed=seed, options=options)
         self._obs, self._present = self._current()
         infos = self._columns(self._by_row(batch.info_list))
-        return snapshot(self._obs), {**infos, "agent_present": self._present.copy()}
+        return copy_value(self._obs), {**infos, "agent_present": self._present.copy()}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         tree, count = self._actions, len(self._agents)
@@ -82,7 +84,7 @@ class AgentRows(VectorEnv[Any, Any, Any]):
         infos = {**self._columns(by_row), "agent_present": acted}
         if ended.any():
             infos["final_obs"], infos["_final_obs"] = final_obs, ended
-        return snapshot(self._obs), self._join(batch.rewards), terminated, truncated, infos
+        return copy_value(self._obs), self._join(batch.rewards), terminated, truncated, infos
 
     def render(self) -> tuple[Any, ...]:
         return self.pool.render()
@@ -91,10 +93,10 @@ class AgentRows(VectorEnv[Any, Any, Any]):
         self.pool.close()
 
     def __del__(self) -> None:
-        """The pool may have other users, and closes itself once it has none."""
+        """Leave the pool open: it may have other users, and closes itself once it has none."""
 
     def _with_new_episodes(self, batch: Any, outcomes: list[Any]) -> list[dict[Any, Any]]:
-        """Each environment's infos, as they are under same-step autoreset."""
+        """Return each environment's infos as under same-step autoreset, resetting it if need be."""
         each: list[dict[Any, Any]] = list(batch.info_list)
         if batch.ended.any() and self.pool.autoreset_mode is not AutoresetMode.SAME_STEP:
             ended = np.flatnonzero(batch.ended).tolist()
@@ -105,6 +107,7 @@ class AgentRows(VectorEnv[Any, Any, Any]):
         return each
 
     def _by_row(self, each: list[dict[Any, Any]]) -> list[dict[Any, Any]]:
+        """Split each environment's infos into an info for each of its agents."""
         rows = []
         for info in each:
             for agent in self._agents:
@@ -115,22 +118,26 @@ class AgentRows(VectorEnv[Any, Any, Any]):
         return rows
 
     def _columns(self, by_row: list[dict[Any, Any]]) -> dict[Any, Any]:
+        """Turn an info for each row into Gymnasium's dict of arrays and masks."""
         return info_columns.build(
             [(range(self.num_envs), packed_infos.pack(by_row))], self.num_envs
         )
 
     def _current(self) -> tuple[Any, Any]:
+        """Return the latest observations by row, and a mask of the agents that are present."""
         obs, present = self._rows(self.pool.observe()), self._join(self.pool.agent_mask())
         for leaf in self._observations.leaves:
             leaf.pick(obs)[~present] = 0
         return obs, present
 
     def _rows(self, obs: dict[Any, Any]) -> Any:
+        """Turn observations by agent into one batch of rows."""
         tree = self._observations
         return tree.join(
             [self._join({agent: leaf.pick(obs[agent]) for agent in obs}) for leaf in tree.leaves]
         )
 
     def _join(self, by_agent: dict[Any, Any]) -> Any:
+        """Interleave the agents' arrays into one, with a row for each agent and environment."""
         stacked = np.stack([by_agent[agent] for agent in self._agents], axis=1)
         return stacked.reshape(self.num_envs, *stacked.shape[2:])

@@ -4,15 +4,16 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import gymnasium
 import numpy as np
 
 from stepwell._adapters.fixed_options import require_kind
+from stepwell._buffers.tree import Tree
+from stepwell._envs.instance import Copies
+from stepwell._pool.options import PoolOptions
 from stepwell._pool.pool import Pool
-from stepwell._schema.tree import Tree
-from stepwell._shard.instance import Copies
 
 _Env = gymnasium.Env[Any, Any]
 
@@ -23,11 +24,14 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
     The instances take their turns in order, and each episode is seeded from the last seed given
     and the episode's number, so a seeded run repeats whatever the timing.
 
+        env = stepwell.CachedEnvWrapper([make_env] * 3)  # One plays, and two reset.
+        obs, info = env.reset(seed=0)
+
     Args:
         envs: Built environments, which reset on threads; or factories, whose instances get a
             process each, so that resets written in Python overlap too.
         num_threads: How many built environments may reset at once.
-        **options: Those of `Pool`, apart from `prefetch` and `autoreset_mode`.
+        **options: Those in `PoolOptions`, apart from `prefetch` and `autoreset_mode`.
 
     Attributes:
         pool: The `Pool` underneath, which has one environment.
@@ -36,7 +40,10 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
     __module__ = "stepwell"
 
     def __init__(
-        self, envs: Iterable[_Env | Callable[[], _Env]], num_threads: int = 2, **options: Any
+        self,
+        envs: Iterable[_Env | Callable[[], _Env]],
+        num_threads: int = 2,
+        **options: Unpack[PoolOptions],
     ) -> None:
         members: list[Any] = list(envs) if isinstance(envs, Iterable) else []
         self._built = [member for member in members if isinstance(member, gymnasium.Env)]
@@ -48,13 +55,13 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
         if self._built:
             if options.setdefault("workers", 0) != 0:
                 raise ValueError("built environments stay in this process; pass factories instead")
-            turns = threading.Semaphore(num_threads)
-            copies = Copies([partial(_Lent, env, turns) for env in members], any_thread=True)
+            reset_limit = threading.Semaphore(num_threads)
+            copies = Copies(
+                [partial(_Borrowed, env, reset_limit) for env in members], any_thread=True
+            )
+        given: dict[str, Any] = {"seeding": "episode", **options}
         self.pool = pool = Pool(
-            [copies],
-            prefetch=len(members) - 1,
-            autoreset_mode="Disabled",
-            **{"seeding": "episode", **options},
+            [copies], prefetch=len(members) - 1, autoreset_mode="Disabled", **given
         )
         require_kind(pool, False, "use stepwell.MultiAgentVectorEnv with prefetch")
         self.observation_space = pool.single_observation_space
@@ -70,7 +77,10 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """A seed or options make this reset wait. Lasting options belong in `reset_options`."""
+        """Start the next episode, on an instance that has usually been reset ahead.
+
+        A seed or options make this reset wait. Lasting options belong in `reset_options`.
+        """
         seed = self._next_seed if seed is None else seed
         batch = self.pool.reset(seed=seed, options=options)
         self._next_seed = None
@@ -85,7 +95,7 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
         return self._observations.row(batch.obs, 0), reward, *flags, batch.info_list[0]
 
     def seed(self, seed: int | None = None) -> list[int | None]:
-        """Seeds the next reset, and through it every later one."""
+        """Seed the next reset, and through it every later one."""
         self._next_seed = seed
         return [seed]
 
@@ -93,22 +103,26 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
         return self.pool.render()[0]
 
     def close(self) -> None:
-        with ExitStack() as each_in_any_case:
+        """Close the pool and every built environment, even if one of them raises."""
+        with ExitStack() as closing:
             while self._built:
-                each_in_any_case.callback(self._built.pop().close)
+                closing.callback(self._built.pop().close)
             self.pool.close()
 
 
-class _Lent(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """A built environment can't be built again, so the pool must not close it after a failure."""
+class _Borrowed(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Wraps a built environment, to limit how many reset at once and to keep it open.
 
-    def __init__(self, env: _Env, turns: threading.Semaphore) -> None:
+    It can't be built again, so the pool must not close it after a failure.
+    """
+
+    def __init__(self, env: _Env, reset_limit: threading.Semaphore) -> None:
         super().__init__(env)
-        self._turns = turns
+        self._reset_limit = reset_limit
 
     def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
-        with self._turns:
+        with self._reset_limit:
             return self.env.reset(**arguments)
 
     def close(self) -> None:
-        """Its owner closes it."""
+        """Do nothing: `CachedEnvWrapper.close` closes the environment."""

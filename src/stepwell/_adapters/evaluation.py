@@ -4,13 +4,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 
 from stepwell._adapters.fixed_options import for_trainer
+from stepwell._pool.options import PoolOptions
 from stepwell._pool.pool import EnvFactory, Pool
 
 Policy = Callable[[Any, NDArray[np.int64], NDArray[np.bool_]], Any]
@@ -18,12 +19,16 @@ Policy = Callable[[Any, NDArray[np.int64], NDArray[np.bool_]], Any]
 
 @dataclass(frozen=True)
 class Evaluation:
-    """A row for each episode, in the order of their seeds. Unpacks as `returns, lengths`.
+    """The results of `evaluate`, with a row for each episode, in the order of `seeds`.
+
+    It unpacks as `returns, lengths`.
 
     Attributes:
-        returns: With a column per objective for vector rewards, and in a dict by agent for
-            multi-agent environments; as is `discounted_returns`.
-        seeds: What each episode's `reset` was given, with which to run it again.
+        returns: Each episode's total reward. Vector rewards have a column for each objective, and
+            multi-agent environments give a dict by agent.
+        lengths: Each episode's number of steps.
+        discounted_returns: Like `returns`, under the option `discount`.
+        seeds: The seed that each episode's `reset` was given, with which to run it again.
     """
 
     __module__ = "stepwell"
@@ -44,9 +49,13 @@ def evaluate(
     *,
     num_envs: int = 8,
     seed: int = 0,
-    **options: Any,
+    **options: Unpack[PoolOptions],
 ) -> Evaluation:
-    """Runs exactly `episodes` episodes, each to its end, so that short ones are not favoured.
+    """Run a policy for exactly `episodes` episodes, and return their returns and lengths.
+
+    Each is run to its end, so that short ones are not favoured:
+
+        returns, lengths = stepwell.evaluate(lambda obs, ids, starts: act(obs), make_env, 100)
 
     Episode `k` is seeded from `(seed, k)`, so a deterministic policy gets the same result for any
     `num_envs`. An episode that a survived failure cuts short is run again.
@@ -59,7 +68,7 @@ def evaluate(
         episodes: How many to run.
         num_envs: How many to run at once.
         seed: The root of the episodes' seeds.
-        **options: Those of `Pool`, apart from `prefetch` and `seeding`.
+        **options: Those in `PoolOptions`, apart from `prefetch` and `seeding`.
     """
     for name, value, least in (
         ("episodes", episodes, 1),
@@ -70,9 +79,10 @@ def evaluate(
             raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}")
     if options.get("prefetch") or options.get("seeding") == "episode":
         raise ValueError("evaluate gives each episode its own seed, so it can't use prefetch")
-    options = for_trainer(options, "evaluate", AutoresetMode.DISABLED) | {"record_episodes": True}
+    fixed = for_trainer(options, "evaluate", AutoresetMode.DISABLED)
+    fixed["record_episodes"] = True
     seeds = np.array([_seed_of(seed, episode) for episode in range(episodes)])
-    with Pool([env_fn] * min(num_envs, episodes), **options) as pool, _progress(episodes) as tick:
+    with Pool([env_fn] * min(num_envs, episodes), **fixed) as pool, _progress(episodes) as tick:
         records = _play(pool, policy, seeds, tick)
     returns, lengths, discounted = (
         _stack([each[key] for each in records]) for key in ("r", "l", "dr")
@@ -85,6 +95,7 @@ def _seed_of(root: int, episode: int) -> int:
 
 
 def _play(pool: Pool, policy: Policy, seeds: NDArray[Any], tick: Callable[[], None]) -> list[Any]:
+    """Run an episode for each seed, and return their `"episode"` infos in the same order."""
     records: list[Any] = [None] * len(seeds)
     unplayed = list(reversed(range(len(seeds))))
     episode_of: dict[int, int] = {}
@@ -111,7 +122,7 @@ def _play(pool: Pool, policy: Policy, seeds: NDArray[Any], tick: Callable[[], No
 
 
 def _start(pool: Pool, seeds: dict[int, int]) -> None:
-    """A reset that survives a failure may have taken another seed, so it is repeated."""
+    """Reset environments with these seeds, again after a failure, which may change the seed."""
     while seeds:
         infos = pool.reset(list(seeds), seed=list(seeds.values())).info_list
         failed = [each for each, info in zip(seeds, infos, strict=True) if "env_failure" in info]
@@ -119,6 +130,7 @@ def _start(pool: Pool, seeds: dict[int, int]) -> None:
 
 
 def _stack(values: list[Any]) -> Any:
+    """Return an array of values, or one for each agent, with 0 where that agent was absent."""
     if not isinstance(values[0], dict):
         return np.array(values)
     agents = dict.fromkeys(agent for value in values for agent in value)
@@ -127,6 +139,7 @@ def _stack(values: list[Any]) -> Any:
 
 @contextmanager
 def _progress(episodes: int) -> Iterator[Callable[[], None]]:
+    """Yield a function to call after each episode, which moves a bar if stderr is a terminal."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda: None
         return

@@ -1,22 +1,45 @@
-"""What a trainer takes for granted of a pool."""
+"""Fixes and checks what a trainer takes for granted of a pool."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
+from stepwell._errors import error_of
 from stepwell._pool.pool import Pool
 
 
 def for_trainer(options: Mapping[str, Any], trainer: str, mode: AutoresetMode) -> dict[str, Any]:
-    """Trainers keep the arrays they are given, so `copy=False` would corrupt their data."""
+    """Return pool options with the autoreset mode that a trainer assumes, and with `copy=True`.
+
+    Trainers keep the arrays that they are given, so `copy=False` would corrupt their data. If the
+    user chose another mode, a `ValueError` names `trainer`.
+
+        pool = Pool(env_fns, **for_trainer(options, "MyTrainer", AutoresetMode.SAME_STEP))
+    """
     given = options.get("autoreset_mode", mode)
     if given not in (mode, mode.value):
         raise ValueError(f"{trainer} works with autoreset_mode={mode.value!r} only, not {given!r}")
     return {**options, "autoreset_mode": mode, "copy": True}
 
 
+def listed(env_fns: Any) -> Any:
+    """Return the factories as a list that is not empty. The pool refuses what is no iterable."""
+    if not isinstance(env_fns, Iterable):
+        return env_fns
+    if not (factories := list(env_fns)):
+        message = "env_fns is empty; a vector environment needs at least one environment"
+        raise error_of((ValueError, IndexError), message)
+    return factories
+
+
 def require_kind(pool: Pool, multi_agent: bool, advice: str) -> None:
+    """Check that a pool is multi-agent or single-agent, as an adapter needs it to be.
+
+    If it is of the other kind, close it and raise a `TypeError` that ends with `advice`.
+
+        require_kind(pool, multi_agent=False, advice="use MyMultiAgentAdapter")
+    """
     if (pool.possible_agents is not None) != multi_agent:
         pool.close()
         kind = "single-agent" if multi_agent else "multi-agent"

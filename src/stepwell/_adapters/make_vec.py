@@ -2,6 +2,8 @@
 
 import dataclasses
 import importlib
+import inspect
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,8 +13,16 @@ from gymnasium.envs.registration import EnvSpec, VectorizeMode, find_highest_ver
 from gymnasium.vector import VectorEnv
 
 from stepwell._adapters.gymnasium import AsyncVectorEnv
+from stepwell._adapters.sync import SyncVectorEnv
+from stepwell._buffers.copying import copy_value
+from stepwell._errors import error_of, log
+from stepwell._pool.options import PoolOptions
 
 _Wrapper = Callable[[gymnasium.Env[Any, Any]], gymnasium.Env[Any, Any]]
+
+_VECTOR_KWARGS = {*PoolOptions.__annotations__, *inspect.signature(AsyncVectorEnv).parameters}
+
+_logged_ids: set[str] = set()
 
 
 def make_vec(
@@ -23,20 +33,29 @@ def make_vec(
     wrappers: Sequence[_Wrapper] | None = None,
     **kwargs: Any,
 ) -> VectorEnv[Any, Any, Any]:
-    """Like `gymnasium.make_vec`, but parallel unless asked otherwise.
+    """Build a vector environment as `gymnasium.make_vec` does, but parallel by default.
+
+    For example, with an option of the pool:
+
+        envs = stepwell.make_vec("CartPole-v1", 16, vector_kwargs={"workers": 4})
 
     Args:
         id: A registered id, perhaps as `module:id`, or a spec.
         num_envs: How many environments to build.
-        vectorization_mode: `"async"`, the default; `"sync"`, which means `workers=0`; or
-            `"vector_entry_point"`, the id's own vector environment, left to Gymnasium.
+        vectorization_mode: `"async"`, the default; `"sync"`, for a `SyncVectorEnv`; or
+            `"vector_entry_point"`, the id's own vector environment, left to Gymnasium. That is
+            the default for an id that has no other entry point.
         vector_kwargs: Arguments of `AsyncVectorEnv`, which include the options of `Pool`.
         wrappers: Applied to each environment, in order.
         **kwargs: Passed to `gymnasium.make`.
     """
+    if not isinstance(id, str | EnvSpec):
+        message = f"id must be a string or an EnvSpec, not {id!r}; for a factory use AsyncVectorEnv"
+        raise error_of((TypeError, gymnasium.error.Error), message)
     spec = id if isinstance(id, EnvSpec) else find_spec(id)
+    # A copy, or an environment that changes its arguments would change the registry's.
+    recorded = copy_value(dict(spec.kwargs))
     # The spec of a vector environment records the arguments that built it.
-    recorded = dict(spec.kwargs)
     num_envs = recorded.pop("num_envs", num_envs)
     mode = recorded.pop("vectorization_mode", vectorization_mode)
     vector_kwargs = recorded.pop("vector_kwargs", vector_kwargs) or {}
@@ -44,13 +63,21 @@ def make_vec(
     kwargs = recorded | kwargs
     spec = dataclasses.replace(spec, kwargs={})
 
+    if not mode and spec.vector_entry_point is not None:
+        if spec.entry_point is None:
+            mode = VectorizeMode.VECTOR_ENTRY_POINT
+        elif not (vector_kwargs or wrappers or spec.additional_wrappers):  # Or Gymnasium refuses.
+            _log_other_default(spec.id)
     mode = VectorizeMode(mode or "async")
     if mode is VectorizeMode.VECTOR_ENTRY_POINT:
         return gymnasium.make_vec(spec, num_envs, mode, vector_kwargs, wrappers, **kwargs)
-    options = dict(vector_kwargs)
-    if mode is VectorizeMode.SYNC and options.setdefault("workers", 0) != 0:
-        raise ValueError(f'mode "sync" means workers=0, but workers={options["workers"]!r}')
-    envs = AsyncVectorEnv([partial(_make, spec, wrappers, kwargs)] * num_envs, **options)
+    if spec.entry_point is None:
+        raise gymnasium.error.Error(
+            f"{spec.id} has no entry_point, which mode {mode.value!r} needs; "
+            'use the mode "vector_entry_point"'
+        )
+    kind = SyncVectorEnv if mode is VectorizeMode.SYNC else AsyncVectorEnv
+    envs = kind([partial(_make, spec, wrappers, kwargs)] * num_envs, **vector_kwargs)
 
     arguments = {"num_envs": num_envs, "vector_kwargs": vector_kwargs, "wrappers": wrappers}
     given = {name: value for name, value in arguments.items() if value and value != 1}
@@ -61,7 +88,7 @@ def make_vec(
 
 
 def find_spec(env_id: str) -> EnvSpec:
-    """Resolves an id as `gymnasium.make` does."""
+    """Return the spec of an id, resolving `module:` and a missing version like `gymnasium.make`."""
     module, _, env_id = env_id.rpartition(":")
     if module:
         importlib.import_module(module)
@@ -71,8 +98,32 @@ def find_spec(env_id: str) -> EnvSpec:
     return gymnasium.spec(env_id)
 
 
+def _log_other_default(env_id: str) -> None:
+    """Log, once for each id, that Gymnasium would have chosen the id's own vector environment."""
+    if env_id not in _logged_ids:
+        _logged_ids.add(env_id)
+        log.warning(
+            "For %s, gymnasium.make_vec would choose the id's own vector environment, whose "
+            "numbers differ from those of separate environments. Pass vectorization_mode="
+            '"vector_entry_point" to get it, or "async" to keep this choice without this message.',
+            env_id,
+        )
+
+
 def _make(spec: EnvSpec, wrappers: Sequence[_Wrapper], kwargs: dict[str, Any]) -> Any:
-    env = gymnasium.make(spec, **kwargs)
+    """Build and wrap one environment, explaining a keyword that belongs in `vector_kwargs`."""
+    try:
+        env = gymnasium.make(spec, **kwargs)
+    except TypeError as error:
+        # Only the environment can tell, as it may have a `discount` or `workers` of its own.
+        refused = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        if not (refused and refused[1] in _VECTOR_KWARGS.intersection(kwargs)):
+            raise
+        given = {refused[1]: kwargs[refused[1]]}
+        raise TypeError(
+            f"{spec.id} takes no argument {refused[1]!r}. make_vec passes its keywords to each "
+            f"environment; for the vector environment's, pass vector_kwargs={given!r}"
+        ) from error
     for wrapper in wrappers:
         env = wrapper(env)
     return env

@@ -1,7 +1,9 @@
 """Puts the env runners of RLlib's new API stack on a pool."""
 
-from functools import cached_property
-from typing import Any, cast
+import inspect
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, Unpack, cast
 
 import loky
 from gymnasium import Space
@@ -17,22 +19,30 @@ from ray.rllib.env.vector.vector_multi_agent_env import VectorMultiAgentEnv
 from stepwell._adapters.env_proxy import EnvProxy
 from stepwell._adapters.fixed_options import for_trainer
 from stepwell._adapters.gymnasium import AsyncVectorEnv
-from stepwell._pool.options import resolve
+from stepwell._errors import log
+from stepwell._pool.options import PoolOptions, resolve
 from stepwell._pool.pool import EnvFactory, Pool
 
+_CONFIG_NAMES = ("config", "env_config", "cfg", "env_cfg", "ctx", "env_ctx", "env_context")
 
-def configure(config: Any, env_fn: EnvFactory, **options: Any) -> Any:
-    """Makes each of RLlib's env runners step its `num_envs_per_env_runner` in a pool.
+
+def configure(config: Any, env_fn: Callable[..., Any], **options: Unpack[PoolOptions]) -> Any:
+    """Make each of RLlib's env runners step its `num_envs_per_env_runner` in a pool.
 
     For a multi-agent environment, call `config.multi_agent(...)` first.
 
+        config = PPOConfig().environment("CartPole-v1").env_runners(num_envs_per_env_runner=16)
+        config = stepwell.rllib.configure(config, lambda: gymnasium.make("CartPole-v1"))
+
     Args:
         config: An `AlgorithmConfig`, which is changed and returned.
-        env_fn: Builds one environment: Gymnasium's, PettingZoo's or RLlib's own.
+        env_fn: Builds one environment: Gymnasium's, PettingZoo's or RLlib's own. If it has a
+            required argument, or one named like `config` or `env_config`, that gets the runner's
+            `env_config`, as an `EnvContext`.
         **options: See `PoolOptions`. By default the runners share the cores between them.
     """
-    options = for_trainer(options, "RLlib", AutoresetMode.NEXT_STEP)
-    resolve(options)  # A mistake should not wait to be found in an actor.
+    fixed = for_trainer(options, "RLlib", AutoresetMode.NEXT_STEP)
+    resolve(fixed)  # A mistake should not wait to be found in an actor.
     if not callable(env_fn):
         raise TypeError(f"env_fn must be a function that builds an environment, not {env_fn!r}")
     if not config.enable_env_runner_and_connector_v2:
@@ -40,14 +50,17 @@ def configure(config: Any, env_fn: EnvFactory, **options: Any) -> Any:
     base = config.env_runner_cls
     if base is None or issubclass(base, _OnPool):
         base = MultiAgentEnvRunner if config.is_multi_agent else SingleAgentEnvRunner
-    runner = type("StepwellEnvRunner", (_OnPool, base), {"recipe": (env_fn, options)})
+    runner = type("StepwellEnvRunner", (_OnPool, base), {"recipe": (env_fn, fixed)})
     return config.env_runners(env_runner_cls=runner)
 
 
 class _OnPool:
-    """Overrides `make_env`, as RLlib has no hook for a multi-agent vector environment."""
+    """A mixin for env runners that builds their vector environment on a pool.
 
-    recipe: tuple[EnvFactory, dict[str, Any]]
+    It overrides `make_env`, as RLlib has no hook for a multi-agent vector environment.
+    """
+
+    recipe: tuple[Callable[..., Any], dict[str, Any]]
     config: Any
     env: Any
 
@@ -58,6 +71,15 @@ class _OnPool:
         self.num_envs = config.num_envs_per_env_runner
         runners = max(config.num_env_runners, 1)
         cores = max(loky.cpu_count() // runners, int(config.num_cpus_per_env_runner), 1)
+        context = config.env_config
+        if not isinstance(context, EnvContext):
+            context = EnvContext(
+                context,
+                self.worker_index,
+                remote=config.remote_worker_envs,
+                num_workers=config.num_env_runners,
+            )
+        env_fn = _with_config(env_fn, context)
         env_fns, options = [env_fn] * self.num_envs, {"workers": cores, **options}
         # Runners' seeds differ by one, and so would their environments': spread them out.
         stride = self.num_envs if runners > 1 else 1
@@ -66,9 +88,6 @@ class _OnPool:
         else:
             self.env = DictInfoToList(_SingleAgent(env_fns, stride, **options))
         self._needs_initial_reset = True
-        context = config.env_config
-        if not isinstance(context, EnvContext):
-            context = EnvContext(context, self.worker_index, num_workers=config.num_env_runners)
         make_callback(
             "on_environment_created",
             callbacks_objects=self._callbacks,
@@ -82,19 +101,50 @@ class _OnPool:
         )
 
 
+def _with_config(env_fn: Callable[..., Any], context: Any) -> EnvFactory:
+    """Bind `context` to the parameter of `env_fn` that is meant for it, if there is one."""
+    try:
+        parameters = list(inspect.signature(env_fn).parameters.values())
+    except ValueError:  # A compiled class may have no signature.
+        parameters = []
+    named = [it for it in parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
+    required = [it for it in named if it.default is it.empty]
+    bound = env_fn.keywords if isinstance(env_fn, partial) else {}
+    optional = [
+        it
+        for it in named
+        # An empty config does not replace a default that holds settings.
+        if it.name in _CONFIG_NAMES and it.name not in bound and (context or it.default is None)
+    ]
+    for parameter in required or optional:
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            return partial(env_fn, context)
+        return partial(env_fn, **{parameter.name: context})
+    if context:
+        log.warning(
+            "env_config does not reach the environments, as %r has no parameter for it. "
+            "Give stepwell.rllib.configure a function that takes the config.",
+            env_fn,
+        )
+    return env_fn
+
+
 class _SingleAgent(AsyncVectorEnv):
+    """A single-agent runner's vector environment. Seeds are multiplied by `stride`."""
+
     _other_kind = "call config.multi_agent(...) before stepwell.rllib.configure"
 
     def __init__(self, env_fns: list[EnvFactory], stride: int, **options: Any) -> None:
         super().__init__(env_fns, **options)
         self._stride = stride
+        self.envs = [EnvProxy(self.pool, env_id) for env_id in range(self.num_envs)]
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         return super().reset(seed=seed and seed * self._stride, options=options)
 
 
 class _SubEnv(EnvProxy):
-    """Answers the questions that RLlib asks on every step without troubling a worker."""
+    """A proxy that answers what RLlib asks on every step without calling a worker."""
 
     @cached_property
     def possible_agents(self) -> list[Any]:
@@ -108,6 +158,8 @@ class _SubEnv(EnvProxy):
 
 
 class _MultiAgent(VectorMultiAgentEnv):  # type: ignore[misc]
+    """A multi-agent runner's vector environment. Seeds are multiplied by `stride`."""
+
     def __init__(self, pool: Pool, stride: int) -> None:
         self.pool, self._stride = pool, stride
         if not pool.possible_agents:
@@ -139,11 +191,20 @@ class _MultiAgent(VectorMultiAgentEnv):  # type: ignore[misc]
     def render(self) -> tuple[Any, ...]:
         return self.pool.render()
 
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        return self.pool.call(name, args, kwargs)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
     def close_extras(self, **_: Any) -> None:
         self.pool.close()
 
 
 def _agents_infos(result: Any) -> dict[Any, Any]:
-    """RLlib takes any other key for an agent's, so the environment's own go to each agent."""
+    """Return infos by agent, with the pool's own keys copied into each agent's.
+
+    RLlib would take any other key for an agent.
+    """
     own = {key: result.infos[key] for key in ("episode", "env_failure") if key in result.infos}
     return {key: {**info, **own} for key, info in result.infos.items() if key not in own}

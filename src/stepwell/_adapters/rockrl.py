@@ -9,25 +9,36 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from stepwell._adapters.env_proxy import EnvProxy
-from stepwell._adapters.fixed_options import for_trainer
-from stepwell._pool.options import ResetOptions
-from stepwell._pool.pool import Pool
-from stepwell._pool.requests import Seed
-from stepwell._schema.tree import Tree
+from stepwell.adapting import (
+    EnvProxy,
+    LenientPool,
+    OnePerEnv,
+    ResetOptions,
+    Seed,
+    Tree,
+    for_trainer,
+)
 
 
 class VectorizedEnv:
-    """Steps `num_envs` results of `env_object(**kwargs)`. Nothing is reset automatically.
+    """Steps `num_envs` results of `env_object(**kwargs)`, in place of RockRL's class.
+
+    Nothing is reset automatically, so reset each environment when its episode ends:
+
+        env = VectorizedEnv(gymnasium.make, num_envs=4, id="CartPole-v1")
+        states, infos = env.reset()
+        states, rewards, terminated, truncated, infos = env.step(actions)
+        for index in np.flatnonzero(terminated | truncated):
+            states[index], _ = env.reset(index)
 
     Args:
         env_object: Builds an environment, which need not be a `gymnasium.Env`.
         num_envs: How many to build.
-        pool_options: Options of `Pool`.
+        pool_options: See `PoolOptions`.
         **kwargs: Passed to `env_object`.
 
     Attributes:
-        observation_space: That of one environment, as is `action_space`.
+        observation_space: The space of one environment's observations. So too `action_space`.
         envs: A stand-in for each environment, through which its attributes can be used.
         pool: The `Pool` underneath.
     """
@@ -42,7 +53,7 @@ class VectorizedEnv:
         **kwargs: Any,
     ) -> None:
         options = for_trainer(pool_options or {}, "RockRL", AutoresetMode.DISABLED)
-        self.pool = pool = Pool([partial(_make, env_object, kwargs)] * num_envs, **options)
+        self.pool = pool = LenientPool([partial(_make, env_object, kwargs)] * num_envs, **options)
         self.num_envs = num_envs
         self.envs = [EnvProxy(pool, env_id) for env_id in range(num_envs)]
         self.env = self.envs[0]
@@ -55,7 +66,7 @@ class VectorizedEnv:
     def reset(
         self, index: int | None = None, *, seed: Seed = None, options: ResetOptions = None
     ) -> tuple[Any, Any]:
-        """All states and a list of infos, or the state and info of the one at `index`.
+        """Reset all environments and return their states and infos, or only the one at `index`.
 
         An int seed gives environment `i` the seed `seed + i`, also when it is reset alone.
         """
@@ -65,12 +76,12 @@ class VectorizedEnv:
         return self._observations.row(batch.obs, 0), batch.info_list[0]
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, list[dict[Any, Any]]]:
-        """`actions` holds an action for each environment."""
-        batch = self.pool.step(actions if self._actions.is_flat else self._actions.stack(actions))
+        """Step each environment, and return `states, rewards, terminated, truncated, infos`."""
+        batch = self.pool.step(actions if self._actions.is_flat else OnePerEnv(actions))
         return batch.obs, batch.rewards, batch.terminated, batch.truncated, batch.info_list
 
     def render(self, index: int | None = None) -> Any:
-        """All frames, or the one at `index`. An environment that gives none gives `[]`."""
+        """Return all frames, or the one at `index`. An environment that gives none gives `[]`."""
         frames: list[Any] = [
             [] if frame is None else frame for frame in self.pool.render(self._ids(index))
         ]
@@ -97,7 +108,10 @@ def _make(env_object: Callable[..., Any], kwargs: dict[str, Any]) -> gymnasium.E
 
 
 class _PlainObject(gymnasium.Env[Any, Any]):
-    """For objects like RockRL's `CustomEnv`, whose space is an array and which take no seed."""
+    """Makes a `gymnasium.Env` of an object like RockRL's `CustomEnv`.
+
+    Its observation space may be an example array, and its `reset` may take no seed.
+    """
 
     def __init__(self, env: Any) -> None:
         self._env = env

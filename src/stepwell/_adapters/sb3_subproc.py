@@ -1,19 +1,28 @@
 """A drop-in replacement for Stable-Baselines3's `SubprocVecEnv`."""
 
+import operator
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
+from stepwell._adapters import direct_calls
 from stepwell._adapters.env_proxy import has_attribute, is_wrapped
-from stepwell._adapters.fixed_options import for_trainer, require_kind
+from stepwell._adapters.fixed_options import for_trainer, listed, require_kind
+from stepwell._adapters.sb3_factory import Sb3Factory
+from stepwell._adapters.spinning_threads import SpinWatch
+from stepwell._buffers.actions import OnePerEnv
+from stepwell._buffers.tree import Tree
+from stepwell._errors import error_of
+from stepwell._pool.assembly import checked_factories
 from stepwell._pool.batch import Batch
-from stepwell._pool.pool import EnvFactory, Pool
-from stepwell._schema.tree import Tree
+from stepwell._pool.lenient import LenientPool
+from stepwell._pool.options import PoolOptions
+from stepwell._pool.pool import EnvFactory
 
 
 class ClosingVecEnv(VecEnv):
@@ -26,17 +35,33 @@ class ClosingVecEnv(VecEnv):
         self.close()
 
     def _rows(self, indices: VecEnvIndices) -> list[int]:
-        if indices is None:
-            return list(range(self.num_envs))
-        rows = list(indices) if isinstance(indices, Iterable) else [indices]
-        return [row + self.num_envs if -self.num_envs <= row < 0 else row for row in rows]
+        """Return the environment ids that `indices` names, with negative ones counted back."""
+        chosen: Any = self._get_indices(indices)
+        count = self.num_envs
+        try:
+            is_one = not isinstance(chosen, Iterable) or getattr(chosen, "ndim", 1) == 0
+            rows = list(map(operator.index, [chosen] if is_one else chosen))
+        except TypeError:
+            message = f"indices must be an integer or a sequence of them, not {indices!r}"
+            raise error_of((ValueError, TypeError), message) from None
+        for row in rows:
+            if not -count <= row < count:
+                message = f"there is no environment {row}: ids run from 0 to {count - 1}"
+                raise error_of((ValueError, IndexError), message)
+        return [row % count for row in rows]
 
 
 class SubprocVecEnv(ClosingVecEnv):
-    """Takes the arguments of SB3's class, and any option of `Pool`.
+    """Steps environments in worker processes, in place of SB3's `SubprocVecEnv`.
+
+    It takes that class's arguments, and any option in `PoolOptions`:
+
+        with SubprocVecEnv([lambda: gymnasium.make("CartPole-v1")] * 8, workers=4) as envs:
+            PPO("MlpPolicy", envs).learn(100_000)
 
     Rewards are float32, as in `DummyVecEnv`. `set_attr` reaches through wrappers, spares and
     restarts; for a method that changes a setting, use `pool.broadcast` and not `env_method`.
+    Between `step_async` and `step_wait`, attributes and methods see the state after the step.
 
     Attributes:
         pool: The `Pool` underneath.
@@ -44,14 +69,30 @@ class SubprocVecEnv(ClosingVecEnv):
 
     __module__ = "stepwell.sb3"
 
+    _taken: Batch | None = None
+    """A step of a rollout, to be returned in place of a new one while it passes the wrappers."""
+
     def __init__(
-        self, env_fns: Iterable[EnvFactory], start_method: str | None = None, **options: Any
+        self,
+        env_fns: Iterable[EnvFactory],
+        start_method: str | None = None,
+        **options: Unpack[PoolOptions],
     ) -> None:
-        options = for_trainer({"context": start_method, **options}, "SB3", AutoresetMode.SAME_STEP)
-        self.pool = pool = Pool(env_fns, **options)
+        fixed = for_trainer({"context": start_method, **options}, "SB3", AutoresetMode.SAME_STEP)
+        factories = checked_factories(listed(env_fns))
+        # A factory that is repeated stays one object, which is pickled once.
+        adapted = {id(factory): Sb3Factory(factory) for factory in factories}
+        self.pool = pool = LenientPool([adapted[id(it)] for it in factories], **fixed)
+        self._recording = direct_calls.option_that_records(fixed)
         require_kind(pool, False, "see stepwell.MultiAgentVectorEnv.agents_as_rows")
+        self._spin_watch = SpinWatch(pool)
         # The pool reports these beside a new episode's info, but they are about the old one.
         self._keys_of_ending = ["env_failure"] + ["episode"] * bool(options.get("record_episodes"))
+        tree = Tree(pool.single_action_space)
+        # For such a space, a batch and a sequence of whole actions are the same thing.
+        self._acts_in_arrays = tree.is_flat and tree.leaves[0].shape is not None
+        # A subclass may override either half.
+        self._steps_in_halves = type(self) is not SubprocVecEnv or not self._acts_in_arrays
         try:
             super().__init__(pool.num_envs, pool.single_observation_space, pool.single_action_space)
         except BaseException:
@@ -66,9 +107,11 @@ class SubprocVecEnv(ClosingVecEnv):
 
     @property
     def waiting(self) -> bool:
+        """Whether a step has been started and its results have not been taken."""
         return bool(self.pool.in_flight)
 
     def reset(self) -> Any:
+        """Reset every environment, abandoning any pending step. The infos go to `reset_infos`."""
         self.pool.discard()
         batch = self.pool.reset(seed=self._seeds, options=[own or None for own in self._options])
         self._reset_seeds()
@@ -77,16 +120,19 @@ class SubprocVecEnv(ClosingVecEnv):
         return batch.obs
 
     def step(self, actions: np.ndarray[Any, Any]) -> VecEnvStepReturn:
-        if type(self) is not SubprocVecEnv:  # A subclass may override either half.
+        if self._steps_in_halves or self._taken is not None:
             return super().step(actions)
-        return self._translate(self.pool.step(actions))
+        return self._translate(self._spin_watch.wait(self.pool.step, actions))
 
     def step_async(self, actions: np.ndarray[Any, Any]) -> None:
-        self.pool.send(actions)
+        if self._taken is None:
+            self.pool.send(actions if self._acts_in_arrays else OnePerEnv(actions))
 
     def step_wait(self) -> VecEnvStepReturn:
+        if self._taken is not None:
+            return self._translate(self._taken)
         try:
-            batch = self.pool.recv()
+            batch = self._spin_watch.wait(self.pool.recv)
         except BaseException:
             self.pool.discard()
             raise
@@ -106,34 +152,43 @@ class SubprocVecEnv(ClosingVecEnv):
         return all(self.pool.map(partial(has_attribute, attr_name)))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        rows = self._rows(indices)
-        return list(self.pool.get_attr(attr_name, env_ids=rows)) if rows else []
+        return self._ask(indices, lambda rows: self.pool.get_attr(attr_name, env_ids=rows))
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        if rows := self._rows(indices):
+        if rows := list(dict.fromkeys(self._rows(indices))):
             self.pool.set_attr(attr_name, [value] * len(rows), env_ids=rows)
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **kwargs: Any
     ) -> list[Any]:
-        if not (rows := self._rows(indices)):
-            return []
-        if method_name == "reset":
-            return self._reset_some(rows, *method_args, **kwargs)
-        return list(self.pool.call(method_name, method_args, kwargs, env_ids=rows))
+        return self._ask(indices, partial(self._call, method_name, method_args, kwargs))
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
-        rows = self._rows(indices)
-        return list(self.pool.map(partial(is_wrapped, wrapper_class), env_ids=rows)) if rows else []
+        question = partial(is_wrapped, wrapper_class)
+        return self._ask(indices, lambda rows: self.pool.map(question, env_ids=rows))
 
-    def _reset_some(
-        self, rows: list[int], seed: int | None = None, options: Any = None
-    ) -> list[Any]:
-        batch = self.pool.reset(rows, seed=[seed] * len(rows), options=options)
-        tree = Tree(self.observation_space)
-        return [(tree.row(batch.obs, row), info) for row, info in enumerate(batch.info_list)]
+    def _ask(self, indices: VecEnvIndices, ask: Callable[[list[int]], Iterable[Any]]) -> list[Any]:
+        """Return a result for each index. A pool refuses repeats, so each begins another call."""
+        results: list[Any] = []
+        rows: dict[int, None] = {}
+        for row in self._rows(indices):
+            if row in rows:
+                results += ask(list(rows))
+                rows.clear()
+            rows[row] = None
+        return [*results, *ask(list(rows))] if rows else results
+
+    def _call(self, name: str, args: Any, kwargs: Any, rows: list[int]) -> Iterable[Any]:
+        """Call a method of these environments, even one that `Pool.call` refuses."""
+        if name not in direct_calls.METHODS:
+            return self.pool.call(name, args, kwargs, env_ids=rows)
+        if direct_calls.is_plain_reset(name, args, kwargs) and not self.waiting:
+            return direct_calls.reset_through_pool(self.pool, rows, *args, **kwargs)
+        direct_calls.check_unrecorded(name, self._recording)
+        return direct_calls.call_on_objects(self.pool, rows, name, args, kwargs)
 
     def _translate(self, batch: Batch) -> VecEnvStepReturn:
+        """Return a step's results as SB3 has them: an ended row has its old episode's info."""
         infos, dones = batch.info_list, batch.ended
         for info in infos:
             info["TimeLimit.truncated"] = False

@@ -6,7 +6,8 @@ processes of its own, lets them take turns and relates their rates to the limit,
 
 from stepwell._bench.contenders import Contender, stepwell_contender, usable_cores
 from stepwell._bench.costs import Costs, measure_costs
-from stepwell._bench.host import ContenderError, one_line
+from stepwell._bench.faults import one_line
+from stepwell._bench.host import ContenderError
 from stepwell._bench.paired import Estimate, compare, median, paired_ratio
 from stepwell._bench.peers import peers
 from stepwell._bench.run import Report, Result, Schedule, measure

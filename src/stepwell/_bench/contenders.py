@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +20,13 @@ from stepwell._bench.workload import Workload
 
 Builder = Callable[[Workload], Stepper]
 
+MOST_PROCESSES = 64
+
+RESTARTING: dict[str, Any] = {"on_failure": "restart", "max_restarts": 1_000_000}
+"""Stepwell's options for a flaky environment. A host's deadline ends a run that gets nowhere."""
+
+_TRIES_TO_REBUILD = 20
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -25,28 +34,56 @@ class Contender:
 
     Each of `builders` runs in a fresh process. They step at the same time and their rates add up.
     A contender that is not `required` may fail without ending the run.
+    One with `own_deadlines` notices its environments' hangs, and is given the time to do so.
     """
 
     name: str
     builders: Sequence[Builder]
     required: bool = False
     different_code: bool = False
+    own_deadlines: bool = False
 
 
 def usable_cores() -> int:
-    """The cores left by CPU affinity and container quotas."""
+    """Return how many cores CPU affinity and container quotas leave to this process."""
     return int(loky.cpu_count())
 
 
-def limit_contender(num_envs: int) -> Contender:
-    """A bare loop on each core, over its share of the environments."""
-    loops = min(usable_cores(), num_envs)
+def limit_contender(num_envs: int, *, waits: bool = False, flaky: bool = False) -> Contender:
+    """Return the limit: bare loops that divide the environments between them.
+
+    There is a loop for each core or, if the environment `waits`, for each environment, up to
+    `MOST_PROCESSES`.
+    """
+    loops = min(max(usable_cores(), MOST_PROCESSES * waits), num_envs)
     edges = [num_envs * index // loops for index in range(loops + 1)]
     blocks = itertools.starmap(slice, itertools.pairwise(edges))
-    return Contender("Limit", [partial(_bare_loop, block=b) for b in blocks], required=True)
+    kind = _SleepingStepper if loops > usable_cores() else Stepper
+    loop = _rebuilding_loop if flaky else _bare_loop
+    return Contender("Limit", [partial(loop, block=b, kind=kind) for b in blocks], required=True)
 
 
-def _bare_loop(workload: Workload, block: slice) -> Stepper:
+class _SleepingStepper(Stepper):
+    """A stepper that sleeps through the think time, for when there are more loops than cores.
+
+    Spinning would make each loop pay for the others.
+    """
+
+    def run(self, seconds: float, think_seconds: float = 0.0) -> tuple[int, float]:
+        step = self.step
+
+        def think_and_step(actions: Any) -> None:
+            time.sleep(think_seconds)
+            step(actions)
+
+        self.step = think_and_step if think_seconds else step
+        try:
+            return super().run(seconds)
+        finally:
+            self.step = step
+
+
+def _bare_loop(workload: Workload, block: slice, kind: type[Stepper]) -> Stepper:
     envs = [workload.make_plain() for _ in workload.env_fns[block]]
     for env in envs:
         env.reset()
@@ -63,12 +100,49 @@ def _bare_loop(workload: Workload, block: slice) -> Stepper:
         for env in envs:
             env.close()
 
-    return Stepper(step, close, workload.action_lists(block), len(envs))
+    return kind(step, close, workload.action_lists(block), len(envs))
+
+
+def _rebuilding_loop(workload: Workload, block: slice, kind: type[Stepper]) -> Stepper:
+    """Build a bare loop that replaces an environment which raises, as a restarting pool does."""
+
+    def build() -> Any:
+        env = workload.make_plain()
+        env.reset()
+        return env
+
+    def rebuild() -> Any:
+        for _ in range(_TRIES_TO_REBUILD):
+            with suppress(Exception, SystemExit):
+                return build()
+        return build()
+
+    envs = [rebuild() for _ in workload.env_fns[block]]
+    threadpool_limits(1)
+
+    def step(actions: list[Any]) -> None:
+        for index, action in enumerate(actions):
+            env = envs[index]
+            try:
+                _, _, terminated, truncated, _ = env.step(action)
+                if terminated or truncated:
+                    env.reset()
+            except (Exception, SystemExit):
+                with suppress(Exception, SystemExit):
+                    env.close()
+                envs[index] = rebuild()
+
+    def close() -> None:
+        for env in envs:
+            env.close()
+
+    return kind(step, close, workload.action_lists(block), len(envs))
 
 
 def stepwell_contender(name: str = "Stepwell", **options: Any) -> Contender:
-    """Stepwell's Gymnasium adapter, with default options apart from `options`."""
-    return Contender(name, [partial(build_stepwell, **options)], required=True)
+    """Return Stepwell's Gymnasium adapter as a contender, with these options."""
+    builders = [partial(build_stepwell, **options)]
+    return Contender(name, builders, required=True, own_deadlines="step_timeout" in options)
 
 
 def build_stepwell(workload: Workload, **options: Any) -> Stepper:
@@ -80,7 +154,12 @@ def build_stepwell(workload: Workload, **options: Any) -> Stepper:
         "vector_rewards": workload.vector_rewards,
     }
     envs = adapter(workload.env_fns, **defaults | options)
-    envs.reset()
+    try:
+        envs.reset()
+    except BaseException:
+        with suppress(Exception):
+            envs.close()
+        raise
     workers = 0 if options.get("workers") == 0 else len(set(envs.pool.worker_of))
     return Stepper(
         envs.step, envs.close, workload.action_batches, envs.num_envs, note=f"workers={workers}"

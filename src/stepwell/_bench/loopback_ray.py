@@ -12,7 +12,9 @@ _VARIABLES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER
 
 
 def keep_ray_on_loopback() -> None:
-    """Call before importing Ray. It changes the environment for the rest of this process.
+    """Set this process's environment, for good, so that Ray stays on this machine.
+
+    Call it before importing Ray.
 
     Ray asks cloud metadata addresses about its host, even with usage reports off, unless the home
     directory has a bootstrap file. The second variable makes it listen on 127.0.0.1.

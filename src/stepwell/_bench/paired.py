@@ -43,18 +43,18 @@ def median(samples: Sequence[float]) -> Estimate:
 
 
 def _coverage(count: int, trimmed: int) -> float:
-    """The chance that the median lies among the samples left after trimming both ends."""
+    """Return the chance that the median lies among the samples left after trimming both ends."""
     outcomes_per_tail = sum(math.comb(count, below) for below in range(trimmed + 1))
     return 1 - 2 * outcomes_per_tail / (1 << count)
 
 
 def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Estimate:
-    """The median of round-by-round ratios, from which drift that both sides felt cancels."""
+    """Estimate the median of round-by-round ratios, in which drift that both sides felt cancels."""
     return median([a / b for a, b in zip(numerators, denominators, strict=True)])
 
 
 def turn_order(entrants: Sequence[T], round_index: int) -> list[T]:
-    """Forwards in even rounds and backwards in odd ones, so a steady drift favours nobody."""
+    """Return the entrants, reversed in odd rounds so that a steady drift favours nobody."""
     return list(reversed(entrants) if round_index % 2 else entrants)
 
 

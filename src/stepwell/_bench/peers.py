@@ -30,7 +30,7 @@ START_METHOD = "fork" if sys.platform == "linux" else None
 
 
 def peers(workload: Workload) -> list[Contender]:
-    """Every peer worth trying. One that is missing or unsuitable says so when it is built."""
+    """Return every peer worth trying. One that is missing or unsuitable says so when built."""
     if workload.multi_agent:
         return [
             Contender("SuperSuit, one process", [partial(_supersuit, processes=0)]),

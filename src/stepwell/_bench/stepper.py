@@ -62,7 +62,7 @@ class Stepper:
 
 
 class NextStepStepper(Stepper):
-    """For next-step autoreset, where the row after an episode's end is no transition."""
+    """A stepper for next-step autoreset, which does not count the row after an episode's end."""
 
     def __init__(
         self,

@@ -17,18 +17,34 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from stepwell._bench.contenders import build_stepwell
+from stepwell._bench.guard import guarded, watched
+from stepwell._bench.patience import Patience
 from stepwell._bench.workload import Workload
 
 _MOST_STEPS, _MOST_SECONDS, _LEAST_BATCHES = 20_000, 2.0, 3
 
 
 class _Span(NamedTuple):
+    """One bar of the timeline, with its times from `perf_counter`."""
+
     name: str
     start: float
     end: float
 
 
+def guarded_trace(
+    workload: Workload, think_seconds: float, patience: Patience, **options: Any
+) -> dict[str, Any]:
+    """Run `trace`, giving a pool without workers a process in which it can crash or hang."""
+    if options["workers"] != 0:
+        return trace(workload, think_seconds, **options)
+    workload = replace(workload, make_env=partial(watched, workload.make_env))
+    (timeline,) = guarded(lambda: [trace(workload, think_seconds, **options)], patience.deadlines)
+    return timeline
+
+
 def trace(workload: Workload, think_seconds: float, **options: Any) -> dict[str, Any]:
+    """Step a workload briefly, and return its timeline."""
     with tempfile.TemporaryDirectory() as folder:
         noting = replace(workload, make_env=partial(_noting, workload.make_env, folder))
         stepper, batches = build_stepwell(noting, **options), list[_Span]()
@@ -63,6 +79,7 @@ def trace(workload: Workload, think_seconds: float, **options: Any) -> dict[str,
 
 
 def _noting(make_env: Callable[[], Any], folder: str) -> Any:
+    """Build an environment that times its calls, and writes them to `folder` when it closes."""
     env, spans = make_env(), []
     close, thread = env.close, f"{os.getpid()}-{threading.get_ident()}"
 
@@ -82,6 +99,7 @@ def _noting(make_env: Callable[[], Any], folder: str) -> Any:
 
 
 def _waits(spans: list[_Span], batches: list[_Span]) -> Iterator[_Span]:
+    """Yield the spans in which a worker waits for the slowest one, and then for the caller."""
     starts = [span.start for span in spans]
     for batch, following in itertools.pairwise(batches):
         after = bisect.bisect(starts, batch.end)

@@ -9,11 +9,15 @@ import gymnasium
 import numpy as np
 from gymnasium.vector.utils import batch_space, iterate
 
-from stepwell._shard.team import ALL, find_roster, is_multi_agent, is_pettingzoo
+from stepwell._envs.parallel_agents import ALL, find_agent_spaces, is_multi_agent, is_pettingzoo
 
 # Enough to look random, yet few enough that fetching an action does not miss the cache.
 SAMPLED_ACTIONS = 8192
 MIN_BATCHES = 16
+
+
+class UnsuitableError(TypeError):
+    """What a factory returned is nothing that the tools can step."""
 
 
 @dataclass(frozen=True)
@@ -46,17 +50,29 @@ class Workload:
         """Build and step one environment, to learn its spaces and the kind of its rewards."""
         env = make_env()
         if not hasattr(env, "unwrapped"):
-            raise TypeError(f"the factory returned a {type(env).__name__}, not a gymnasium.Env")
+            kind = type(env).__name__
+            raise UnsuitableError(f"the factory returned a {kind}, not a gymnasium.Env")
         with closing(env):
-            multi_agent = is_multi_agent(env)
-            owner: Any = find_roster(env, vector_rewards=False) if multi_agent else env
+            if isinstance(env, gymnasium.vector.VectorEnv):
+                raise UnsuitableError("the factory returned a vector env; name a single one")
+            try:
+                multi_agent = is_multi_agent(env)
+            except TypeError as error:
+                raise UnsuitableError(str(error)) from None
+            owner: Any = find_agent_spaces(env, vector_rewards=False) if multi_agent else env
             if owner is None:
-                raise TypeError("random actions can't be drawn without possible_agents")
+                raise UnsuitableError("random actions can't be drawn without possible_agents")
+            for name in ("observation_space", "action_space"):
+                if not isinstance(getattr(owner, name, None), gymnasium.Space):
+                    raise UnsuitableError(f"its {name} is missing, or is not of gymnasium.spaces")
             observation_space = owner.observation_space
             action_space, batches = _sample(owner.action_space, num_envs)
-            obs, _ = env.reset()
+            obs, _ = _results(env.reset(), "reset", "obs", "info")
             action = next(iterate(action_space, batches[0]))
-            reward: Any = env.step({a: action[a] for a in obs} if multi_agent else action)[1]
+            stepped = env.step({a: action[a] for a in obs} if multi_agent else action)
+            reward = _results(stepped, "step", "obs", "reward", "terminated", "truncated", "info")[
+                1
+            ]
             if multi_agent:
                 reward = next(iter(reward.values()), 0)
         return cls(
@@ -81,13 +97,19 @@ class Workload:
         return [self.make_env] * self.num_envs
 
     def action_lists(self, block: slice = slice(None)) -> list[list[Any]]:
-        """The batches split up as a vector env splits them; NumPy scalars stay NumPy scalars."""
+        """Return the batches split as a vector env splits them, keeping NumPy scalars."""
         space = self.batched_action_space
         return [list(iterate(space, batch))[block] for batch in self.action_batches]
 
     def make_plain(self) -> Any:
-        """An environment for a bare loop, whose `step` returns flags for the whole of it."""
+        """Build an environment for a bare loop, whose `step` returns flags for the whole of it."""
         return AsOne(self.make_env()) if self.multi_agent else self.make_env()
+
+
+def _results(returned: Any, call: str, *names: str) -> Any:
+    if not (isinstance(returned, tuple | list) and len(returned) == len(names)):
+        raise UnsuitableError(f"its {call} must return ({', '.join(names)}), as in Gymnasium")
+    return returned
 
 
 def _sample(single: gymnasium.Space[Any], num_envs: int) -> tuple[gymnasium.Space[Any], list[Any]]:
@@ -97,7 +119,7 @@ def _sample(single: gymnasium.Space[Any], num_envs: int) -> tuple[gymnasium.Spac
 
 
 class AsOne:
-    """The least that a loop over a multi-agent environment must do."""
+    """Steps a multi-agent environment like a single-agent one, with the least work possible."""
 
     def __init__(self, env: Any) -> None:
         self._env = env

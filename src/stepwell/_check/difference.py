@@ -9,6 +9,8 @@ _DEEPEST = 8
 
 
 class Difference(NamedTuple):
+    """A place at which two results differ, and the value that each has there."""
+
     where: str
     one: Any
     other: Any
@@ -18,7 +20,7 @@ class Difference(NamedTuple):
 
 
 def differences(one: Any, other: Any, where: str = "") -> Iterator[Difference]:
-    """In order. Of an array, only the first differing element is given."""
+    """Yield the differences between two values, in order. An array gives only its first."""
     if where.count("[") > _DEEPEST:
         return  # Objects that refer to each other.
     if isinstance(one, Mapping) and isinstance(other, Mapping):

@@ -2,17 +2,20 @@
 
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import stepwell
-from stepwell._bench import Workload, one_line
+from stepwell._bench import one_line
+from stepwell._bench.faults import fault_of
+from stepwell._bench.subject import Subject
 from stepwell._check import probes
 from stepwell._check.difference import Difference, differences
-from stepwell._check.probes import Record, Solo
+from stepwell._check.probes import Call, Record
+from stepwell._check.runs import Run, in_fresh_process, in_stepwell
 
 Status = Literal["ok", "failed", "note", "unknown"]
 
@@ -21,7 +24,10 @@ CHECKS = ("spaces", "buffers", "seeding", "shared state", "same numbers", "prefe
 
 @dataclass(frozen=True)
 class Finding:
-    """A `"note"` limits which options are safe; `"failed"` means that a run's data is suspect."""
+    """The outcome of one check.
+
+    A `"note"` limits which options are safe; `"failed"` means that a run's data is suspect.
+    """
 
     check: str
     status: Status
@@ -29,38 +35,64 @@ class Finding:
     remedy: str = ""
 
 
-def examine(workload: Workload, steps: int) -> Iterator[Finding]:
-    """Yields a finding for each of `CHECKS`, in that order."""
-
-    def in_fresh_process(probe: Callable[..., Any]) -> Any:
-        with stepwell.Pool([workload.make_env], vector_rewards=workload.vector_rewards) as pool:
-            return pool.map(partial(probe, workload, steps))[0]
-
-    first: Solo = in_fresh_process(probes.alone)
-    yield _spaces(first)
-    yield _buffers(first)
-    second: Solo = in_fresh_process(probes.alone)
+def examine(subject: Subject, steps: int) -> Iterator[Finding]:
+    """Yield a finding for each of `CHECKS`, in that order, and one more if a run failed."""
+    first = in_fresh_process(subject, steps, probes.alone)
+    yield _as_far_as(_spaces(first.items), first)
+    yield _as_far_as(_buffers(first.items), first)
+    second = in_fresh_process(subject, steps, probes.alone)
+    records, again = ([call.record for call in run.items] for run in (first, second))
     # Infos that never repeat, such as timings, say nothing about the other checks.
-    pairs = zip(first.records, second.records, strict=False)
+    pairs = zip(records, again, strict=False)
     volatile = {it.where.partition("]")[0] for pair in pairs for it in differences(*pair)}
     compare = partial(_first_difference, ignored={it for it in volatile if it.startswith("info")})
-    seeding = _seeding(compare(first.records, second.records), volatile)
+    seeding = _as_far_as(_seeding(compare(records, again), volatile), first, second)
     yield seeding
 
-    repeats = seeding.status != "failed"
+    repeats = seeding.status not in ("failed", "unknown")
     unknown = partial(Finding, status="unknown", detail="can't be told until seeding repeats")
-    if first.global_generator:
-        yield _shared(f"it draws from the global generator of {first.global_generator}")
+    if generator := _first(call.global_generator for call in first.items):
+        yield _shared(f"it draws from the global generator of {generator}")
     elif not repeats:
         yield unknown("shared state")
     else:
-        found = compare(first.records, in_fresh_process(probes.in_company))
-        yield _shared(found and found.describe("alone", "beside another instance"))
+        company = in_fresh_process(subject, steps, probes.in_company)
+        found = compare(records, company.items)
+        evidence = found and found.describe("alone", "beside another instance")
+        yield _as_far_as(_shared(evidence), first, company)
 
     with warnings.catch_warnings(action="ignore", category=stepwell.PackingWarning):
-        yield _same_numbers(workload, steps, compare, in_fresh_process)
-        yield _prefetch(workload, steps, compare) if repeats else unknown("prefetch")
-        yield _replay(workload, steps)
+        yield _same_numbers(subject, steps, compare)
+        yield _prefetch(subject, steps, compare) if repeats else unknown("prefetch")
+        yield _replay(subject, steps)
+    if subject.log.faults:
+        yield _errors(subject)
+
+
+def _as_far_as(finding: Finding, *runs: Run[Any]) -> Finding:
+    """Add to a clean finding how little it rests on, if a failure cut one of its runs short."""
+    failed = [run for run in runs if run.fault]
+    if finding.status != "ok" or not failed:
+        return finding
+    shortest = min(failed, key=lambda run: len(run.items))
+    if shortest.fault and not shortest.stepped:
+        return Finding(finding.check, "unknown", f"a run failed: {shortest.fault.summary}")
+    detail = f"{finding.detail} (a run failed after {len(shortest.items):,} calls)"
+    return replace(finding, detail=detail)
+
+
+def _errors(subject: Subject) -> Finding:
+    detail = "\n".join(f"it {fault.kind}: {fault.summary}" for fault in subject.log.faults)
+    remedy = "Mend it."
+    if subject.flaky:
+        remedy = 'Mend it, or pass on_failure="restart" to train through it.'
+    if any(fault.kind == "hung" for fault in subject.log.faults):
+        remedy += " If the call is only slow, raise the timeout."
+    return Finding("errors", "failed", detail, remedy)
+
+
+def _first(remarks: Iterable[str | None]) -> str | None:
+    return next(filter(None, remarks), None)
 
 
 def _first_difference(
@@ -73,18 +105,18 @@ def _first_difference(
     return None
 
 
-def _spaces(solo: Solo) -> Finding:
-    if solo.outside is None:
+def _spaces(calls: list[Call]) -> Finding:
+    if (outside := _first(call.outside for call in calls)) is None:
         return Finding("spaces", "ok", "every observation is in its space")
     remedy = "Correct observation_space, or cast and clip observations. Batches take its dtype."
-    return Finding("spaces", "failed", solo.outside, remedy)
+    return Finding("spaces", "failed", outside, remedy)
 
 
-def _buffers(solo: Solo) -> Finding:
-    if solo.reused is None:
+def _buffers(calls: list[Call]) -> Finding:
+    if (reused := _first(call.reused for call in calls)) is None:
         return Finding("buffers", "ok", "results are not changed by later calls")
     remedy = "Stepwell copies them in time. Copy them in any wrapper or loop that keeps results."
-    return Finding("buffers", "note", solo.reused, remedy)
+    return Finding("buffers", "note", reused, remedy)
 
 
 def _seeding(found: Difference | None, volatile: set[str]) -> Finding:
@@ -106,26 +138,29 @@ def _shared(evidence: str | None) -> Finding:
     return Finding("shared state", "failed", evidence, remedy)
 
 
-def _same_numbers(workload: Workload, steps: int, compare: Any, in_fresh_process: Any) -> Finding:
-    other = "with workers=0" if workload.multi_agent else "in SyncVectorEnv"
+def _same_numbers(subject: Subject, steps: int, compare: Any) -> Finding:
+    other = "with workers=0" if subject.workload.multi_agent else "in SyncVectorEnv"
     remedy = "Mend what failed above. If nothing did, please report this."
-    try:
-        ours = probes.through_stepwell(workload, steps, workers=2)
-    except Exception as error:
-        return Finding("same numbers", "failed", f"Stepwell raised {one_line(error)}", remedy)
-    try:
-        theirs = in_fresh_process(probes.reference)
-    except Exception as error:
-        return Finding("same numbers", "unknown", f"the reference raised {one_line(error)}")
-    for own, record in zip(ours, theirs, strict=True):
+    theirs = in_fresh_process(subject, steps, probes.reference)
+    sound = not subject.flaky
+    ours = in_stepwell(subject, steps, workers=2)
+    if sound and ours.fault and not ours.stepped:
+        return Finding("same numbers", "failed", f"Stepwell raised {ours.fault.summary}", remedy)
+    for own, record in zip(ours.items, theirs.items, strict=False):
         _drop_widened(own["info"], record["info"])
-    if found := compare(ours, theirs):
+    if found := compare(ours.items, theirs.items):
         return Finding("same numbers", "failed", found.describe("in Stepwell", other), remedy)
-    return Finding("same numbers", "ok", f"{steps * workload.num_envs:,} steps are as {other}")
+    count = (min(len(ours.items), len(theirs.items)) - 1) * subject.workload.num_envs
+    return _as_far_as(
+        Finding("same numbers", "ok", f"{count:,} steps are as {other}"), ours, theirs
+    )
 
 
 def _drop_widened(ours: dict[Any, Any], theirs: dict[Any, Any]) -> None:
-    """Gymnasium casts an info column to its first value's type, where Stepwell widens it."""
+    """Remove from both infos the columns whose dtypes differ.
+
+    Gymnasium casts a column to its first value's type, where Stepwell widens it.
+    """
     for key in ours.keys() & theirs.keys():
         if isinstance(ours[key], dict) and isinstance(theirs[key], dict):
             _drop_widened(ours[key], theirs[key])
@@ -133,49 +168,70 @@ def _drop_widened(ours: dict[Any, Any], theirs: dict[Any, Any]) -> None:
             del ours[key], theirs[key]
 
 
-def _prefetch(workload: Workload, steps: int, compare: Any) -> Finding:
-    run = partial(probes.through_stepwell, workload, steps, max(steps // 4, 2), seeding="episode")
-    try:
-        found = compare(run(workers=workload.num_envs), run(prefetch=1))
-    except Exception as error:
-        return Finding("prefetch", "unknown", f"a run raised {one_line(error)}")
-    if found is None:
-        return Finding("prefetch", "ok", "safe: spares give the same episodes")
+def _prefetch(subject: Subject, steps: int, compare: Any) -> Finding:
+    run = partial(in_stepwell, subject, steps, max(steps // 4, 2), seeding="episode")
+    plain, spared = run(workers=subject.workload.num_envs), run(prefetch=1)
+    if (found := compare(plain.items, spared.items)) is None:
+        safe = Finding("prefetch", "ok", "safe: spares give the same episodes")
+        return _as_far_as(safe, plain, spared)
     detail = f"unsafe: {found.describe('without spares', 'with them')}"
     remedy = "Something outlives a reset. Put normalisers and curricula outside the pool."
     return Finding("prefetch", "note", detail, remedy)
 
 
-def _replay(workload: Workload, steps: int) -> Finding:
-    obstacle = _obstacle_to_replay(workload, steps, "index")
+def _replay(subject: Subject, steps: int) -> Finding:
+    """Check replay, with shorter runs after a failure, since only a whole run can be replayed."""
+    for length in dict.fromkeys(max(steps // part, 1) for part in (2, 10, 50, 200)):
+        try:
+            finding = _replay_once(subject, length)
+        except stepwell.ReplayError as error:
+            failure = next(iter(error.reasons.values()))
+        except Exception as error:
+            subject.note(fault := fault_of(error))
+            failure = fault.summary
+        else:
+            shortened = finding.status == "ok" and length < steps // 2
+            remark = f" (longer runs than {2 * length} steps failed)" * shortened
+            return replace(finding, detail=finding.detail + remark)
+    return Finding("replay", "unknown", f"a run failed: {failure}")
+
+
+def _replay_once(subject: Subject, length: int) -> Finding:
+    obstacle = _obstacle_to_replay(subject, length, "index")
     if obstacle is None:
         return Finding("replay", "ok", "safe: a new instance repeats an episode")
-    if _obstacle_to_replay(workload, steps, "episode") is None:
+    if _obstacle_to_replay(subject, length, "episode") is None:
         detail = 'safe only with seeding="episode": it has randomness outside np_random'
         return Finding("replay", "note", detail, 'Pass seeding="episode" to replay or save.')
     remedy = 'Use on_failure="restart", or remove what outlives a reset or is not seeded.'
     return Finding("replay", "note", f"unsafe: {obstacle}", remedy)
 
 
-def _obstacle_to_replay(workload: Workload, steps: int, seeding: Any) -> str | None:
-    try:
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            stepwell.Pool(
-                workload.env_fns,
-                journal=True,
-                seeding=seeding,
-                vector_rewards=workload.vector_rewards,
-            ) as pool,
-        ):
-            for seed in (probes.SEED, None):  # A first episode has nothing to inherit.
-                pool.reset(seed=seed)
-                for actions in workload.action_batches[: max(steps // 2, 1)]:
-                    pool.step(actions)
+def _obstacle_to_replay(subject: Subject, length: int, seeding: Any) -> str | None:
+    workload = subject.workload
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        stepwell.Pool(
+            workload.env_fns,
+            journal=True,
+            seeding=seeding,
+            vector_rewards=workload.vector_rewards,
+            **subject.patience.pool_options("auto"),
+        ) as pool,
+    ):
+        for seed in (probes.SEED, None):  # A first episode has nothing to inherit.
+            pool.reset(seed=seed)
+            for actions in workload.action_batches[:length]:
+                pool.step(actions)
+        try:
             pool.save(Path(folder, "run"))
+        except (TypeError, ValueError) as error:  # What it is given can't be stored.
+            return f"a run raised {one_line(error)}"
+        try:
             pool.restore(Path(folder, "run"))
-    except stepwell.ReplayError as error:
-        return next(iter(error.reasons.values()))
-    except Exception as error:
-        return f"a run raised {one_line(error)}"
+        except stepwell.ReplayError as error:
+            reason = next(iter(error.reasons.values()))
+            if subject.flaky and " raised " in reason:
+                raise
+            return reason
     return None

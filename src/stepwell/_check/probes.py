@@ -1,11 +1,10 @@
-"""Plain loops over an environment. Each is run in a fresh process, on an instance built there."""
+"""Plain loops over an environment. Each yields as it goes, so a failure loses no results."""
 
 import pickle
 import random
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -14,9 +13,9 @@ from gymnasium.vector import SyncVectorEnv
 import stepwell
 from stepwell._bench import Workload
 from stepwell._bench.workload import AsOne
+from stepwell._buffers.copying import copy_value
+from stepwell._buffers.tree import Tree
 from stepwell._check.difference import differences
-from stepwell._schema.snapshot import snapshot
-from stepwell._schema.tree import Tree
 
 SEED = 0
 
@@ -24,64 +23,68 @@ Record = dict[str, Any]
 """The results of one reset or step, by name."""
 
 
-@dataclass
-class Solo:
-    """What one instance did, with a process to itself."""
+class Call(NamedTuple):
+    """One call of an instance that has a process to itself, and what was wrong with it."""
 
-    records: list[Record] = field(default_factory=list)
-    outside: str | None = None
-    reused: str | None = None
-    global_generator: str | None = None
-
-
-def alone(workload: Workload, steps: int, env: Any) -> Solo:
-    solo, before = Solo(), _global_states()
-    kept: Record = {}
-    for number, record in enumerate(_trajectory(workload, steps, env, 0)):
-        if number and not solo.reused:
-            changed = next(differences(solo.records[-1], kept), None)
-            solo.reused = changed and f"{changed.where} changed during the following call"
-        solo.outside = solo.outside or _outside(workload, record["obs"], number)
-        solo.records.append(snapshot(record))
-        kept = record
-    after = _global_states()
-    solo.global_generator = next((name for name in after if after[name] != before[name]), None)
-    return solo
+    record: Record
+    outside: str | None
+    reused: str | None
+    global_generator: str | None
 
 
-def in_company(workload: Workload, steps: int, env: Any) -> list[Record]:
-    """The same as `alone`, but a second instance makes a call after each of this one's."""
-    with closing(workload.make_env()) as other:
-        others, records = _trajectory(workload, 2 * steps + 1, other, 1), []
+def alone(workload: Workload, steps: int) -> Iterator[Call]:
+    """Yield each call of one instance that has its process to itself."""
+    with closing(workload.make_env()) as env:
+        before = _global_states()
+        kept: Record = {}
+        copy: Record = {}
+        for number, record in enumerate(_trajectory(workload, steps, env, 0)):
+            changed = next(differences(copy, kept), None)
+            kept, copy, after = record, copy_value(record), _global_states()
+            yield Call(
+                copy,
+                _outside(workload, record["obs"], number),
+                changed and f"{changed.where} changed during the following call",
+                next((name for name in after if after[name] != before[name]), None),
+            )
+
+
+def in_company(workload: Workload, steps: int) -> Iterator[Record]:
+    """Yield the records of `alone`'s run, while a second instance makes a call after each."""
+    with closing(workload.make_env()) as env, closing(workload.make_env()) as other:
+        others = _trajectory(workload, 2 * steps + 1, other, 1)
         for record in _trajectory(workload, steps, env, 0):
-            records.append(snapshot(record))
+            yield copy_value(record)
             next(others)
-    return records
 
 
-def reference(workload: Workload, steps: int, _: Any) -> list[Record]:
-    """Gymnasium's loop. It has none for several agents, so those get Stepwell's, in one process."""
+def reference(workload: Workload, steps: int) -> Iterator[Record]:
+    """Yield the records of `SyncVectorEnv`, or for several agents of Stepwell with `workers=0`."""
     if workload.multi_agent:
-        return through_stepwell(workload, steps, workers=0)
+        yield from through_stepwell(workload, steps, workers=0)
+        return
     env_fns = [lambda: _RewardInInfo(workload.make_env())] * workload.num_envs
     with closing(SyncVectorEnv(env_fns if workload.vector_rewards else workload.env_fns)) as envs:
-        records = _vector_run(envs, workload, steps)
-    for record in records[1:] if workload.vector_rewards else ():
-        record["info"].pop("_vector_reward", None)
-        record["reward"] = record["info"].pop("vector_reward", 0 * records[1]["reward"])
-    return records
+        zeros = None
+        for record in _vector_run(envs, workload, steps):
+            if workload.vector_rewards and "reward" in record:
+                record["info"].pop("_vector_reward", None)
+                record["reward"] = record["info"].pop("vector_reward", zeros)
+                zeros = 0 * record["reward"] if zeros is None else zeros
+            yield record
 
 
 def through_stepwell(
     workload: Workload, steps: int, reset_every: int | None = None, **options: Any
-) -> list[Record]:
+) -> Iterator[Record]:
     adapter = stepwell.MultiAgentVectorEnv if workload.multi_agent else stepwell.AsyncVectorEnv
-    with adapter(workload.env_fns, vector_rewards=workload.vector_rewards, **options) as envs:
-        return _vector_run(envs, workload, steps, reset_every)
+    envs = adapter(workload.env_fns, vector_rewards=workload.vector_rewards, **options)
+    with envs.pool:  # Whose errors in closing do not hide an earlier one.
+        yield from _vector_run(envs, workload, steps, reset_every)
 
 
 class _RewardInInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """`SyncVectorEnv` has room for scalar rewards only."""
+    """Moves a vector reward into the info, as `SyncVectorEnv` has room for scalar ones only."""
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(action)
@@ -91,20 +94,19 @@ class _RewardInInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 def _vector_run(
     envs: Any, workload: Workload, steps: int, reset_every: int | None = None
-) -> list[Record]:
-    records = [snapshot(_named(envs.reset(seed=SEED)))]
+) -> Iterator[Record]:
+    yield copy_value(_named(envs.reset(seed=SEED)))
     for number in range(1, steps + 1):
         actions = workload.action_batches[number % len(workload.action_batches)]
         due = reset_every and number % reset_every == 0
-        records.append(snapshot(_named(envs.reset() if due else envs.step(actions))))
-    return records
+        yield copy_value(_named(envs.reset() if due else envs.step(actions)))
 
 
 def _trajectory(workload: Workload, steps: int, env: Any, row: int) -> Iterator[Record]:
     env, batches = AsOne(env) if workload.multi_agent else env, workload.action_lists()
     yield _named(env.reset(seed=SEED + row))
     for number in range(steps):
-        record = _named(env.step(snapshot(batches[number % len(batches)][row])))
+        record = _named(env.step(copy_value(batches[number % len(batches)][row])))
         yield record
         if record["terminated"] or record["truncated"]:
             yield _named(env.reset())

@@ -1,5 +1,6 @@
 """The `stepwell` command. Each sub-command has a module of its own."""
 
+import sys
 from typing import Any, NoReturn
 
 import typer
@@ -7,7 +8,7 @@ from typer.core import TyperGroup
 
 from stepwell._cli.bench import bench
 from stepwell._cli.check import check
-from stepwell._cli.errors import CommandError
+from stepwell._cli.errors import MISUSED, CommandError
 from stepwell._cli.replay import replay
 from stepwell._cli.tune import tune
 
@@ -19,13 +20,15 @@ class _OneLineErrors(TyperGroup):
         try:
             return super().invoke(ctx)
         except typer.BadParameter as error:
-            _fail(error.format_message(), status=2)
+            _fail(error.format_message(), status=MISUSED)
         except CommandError as error:
-            _fail(str(error), status=1)
+            if error.where:
+                typer.echo(error.where, err=True)
+            _fail(str(error), status=error.status)
 
 
 def _fail(message: str, *, status: int) -> NoReturn:
-    typer.echo(f"stepwell: {' '.join(message.split())}", err=True)
+    typer.echo(f"stepwell: {' '.join(message.splitlines())}", err=True)
     raise typer.Exit(status)
 
 
@@ -45,4 +48,6 @@ def _stepwell() -> None:
 
 
 def main() -> None:
-    app(prog_name="stepwell")
+    # Taken away, since a user's module may parse them when it is imported.
+    arguments, sys.argv[1:] = sys.argv[1:], []
+    app(arguments, prog_name="stepwell")

@@ -2,9 +2,9 @@
 
 import importlib.util
 import json
-import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,40 +13,46 @@ import typer
 
 from stepwell._bench import (
     ContenderError,
+    Report,
     Schedule,
     measure,
-    measure_costs,
     peers,
     stepwell_contender,
     usable_cores,
 )
-from stepwell._bench.trace import trace as record_trace
+from stepwell._bench.contenders import MOST_PROCESSES, RESTARTING
+from stepwell._bench.patience import RESET_TIMEOUT, STEP_TIMEOUT, Patience
+from stepwell._bench.subject import Subject
+from stepwell._bench.trace import guarded_trace
 from stepwell._cli.bench_output import BenchRun, print_table, to_json
-from stepwell._cli.environments import parse_env_kwargs, resolve
-from stepwell._cli.errors import CommandError
+from stepwell._cli.environments import parse_env_kwargs
+from stepwell._cli.errors import FAILED, CommandError
+from stepwell._cli.first_look import first_look
 from stepwell._cli.terminal import (
     AsJson,
     EnvKwargs,
     EnvName,
+    ResetTimeout,
+    StepTimeout,
     ThinkMs,
     finite,
+    print_faults,
     progress_bar,
     reserve_stdout,
+    writable,
 )
 
 MIN_DEFAULT_ENVS = 16
 
+_RESTARTS_IN_A_TRACE = 200
+"""In a row. No host's deadline bounds a trace, so this does."""
+
 
 class _Backend(StrEnum):
+    """The choices of `--backend`."""
+
     LOCAL = "local"
     RAY = "ray"
-
-
-def _writable(path: Path | None) -> Path | None:
-    """Checked beforehand, so that no run is wasted."""
-    if path is not None and (path.is_dir() or not os.access(path.parent, os.W_OK)):
-        raise typer.BadParameter(f"{path} is no file in a folder that can be written to.")
-    return path
 
 
 def bench(
@@ -78,59 +84,104 @@ def bench(
         bool, typer.Option("--peers/--no-peers", help="Also time the installed peers.")
     ] = True,
     plot: Annotated[
-        Path | None, typer.Option(metavar="OUT.png", callback=_writable, help="Draw a chart.")
+        Path | None, typer.Option(metavar="OUT.png", callback=writable, help="Draw a chart.")
     ] = None,
     trace: Annotated[
         Path | None,
-        typer.Option(metavar="OUT.json", callback=_writable, help="Write a timeline for Perfetto."),
+        typer.Option(metavar="OUT.json", callback=writable, help="Write a timeline for Perfetto."),
     ] = None,
+    step_timeout: StepTimeout = STEP_TIMEOUT,
+    reset_timeout: ResetTimeout = RESET_TIMEOUT,
     as_json: AsJson = False,
 ) -> None:
     """Time an environment with Stepwell, with the installed peers and as bare loops."""
     start = time.monotonic()
     num_envs = num_envs or max(MIN_DEFAULT_ENVS, 2 * usable_cores())
-    options: dict[str, Any] = {"workers": _parse_workers(workers, num_envs)}
-    contenders = [stepwell_contender("Stepwell", **options)]
+    count = _parse_workers(workers, num_envs)
+    rows: dict[str, dict[str, Any]] = {"Stepwell": {"workers": count}}
     if prefetch:
-        contenders.append(
-            stepwell_contender(f"Stepwell, {prefetch=}", prefetch=prefetch, **options)
-        )
+        rows[f"Stepwell, {prefetch=}"] = {"workers": count, "prefetch": prefetch}
     if backend is _Backend.RAY:
-        contenders.append(stepwell_contender("Stepwell on Ray", backend="ray", **options))
+        _check_ray(count)
+        rows["Stepwell on Ray"] = {"workers": count, "backend": "ray"}
     kwargs = parse_env_kwargs(env_kwargs)
     draw = plot and _plotter(plot)
 
     with reserve_stdout() as stdout:
-        environment = resolve(env_id, kwargs)
-        workload = environment.workload(num_envs)
-        with environment.trying():
-            costs = measure_costs(workload, 1.0 if prefetch else 0.3)
-        if with_peers:
-            contenders += peers(workload)
+        patience = Patience(step_timeout, reset_timeout)
+        environment, subject = first_look(
+            env_id, kwargs, num_envs, 1.0 if prefetch else 0.3, patience
+        )
+        costs, most = subject.costs, min(num_envs, MOST_PROCESSES)
+        waits = costs.waits and most > usable_cores()
+        if waits and count == "auto":
+            rows[f"Stepwell, workers={most}"] = {"workers": most}
         schedule = Schedule(
             rounds=rounds,
             # Spares fill up between turns. A long turn's lead-in uses that head start up.
             turn_seconds=min(max(Schedule.turn_seconds, 20 * prefetch * num_envs * costs.reset), 2),
             think_seconds=think_ms / 1000,
-            time_limit=time_limit - (time.monotonic() - start),
+            time_limit=time_limit - (0 if subject.log.faults else time.monotonic() - start),
+            waits=waits,
         )
-        try:
-            with progress_bar() as progress:
-                report = measure(workload, contenders, schedule, progress)
-        except ContenderError as error:
-            raise CommandError(str(error)) from error
-
-        run = BenchRun(env_id, kwargs, num_envs, think_ms, rounds, costs, report)
+        report = _measure(subject, rows, with_peers, schedule)
+        run = BenchRun(env_id, kwargs, num_envs, think_ms, rounds, costs, report, subject.flaky)
+        _note_faults(subject, report, len(rows))
         if as_json:
-            print(to_json(run), file=stdout)
+            print(to_json(run, subject.log), file=stdout)
         else:
             print_table(run, stdout)
+            print_faults(subject.log, stdout)
+    for result in (report.limit, *report.results[: len(rows)]):
+        if result.status != "ok":
+            raise CommandError(f"{result.name} failed: {result.note}", status=FAILED)
     if plot and draw:
         draw(run, plot)
     if trace:
+        options = _options(subject, {"workers": count, "prefetch": prefetch})
+        if subject.flaky:
+            options["max_restarts"] = _RESTARTS_IN_A_TRACE
         with environment.trying():
-            timeline = record_trace(workload, think_ms / 1000, prefetch=prefetch, **options)
+            timeline = guarded_trace(subject.workload, think_ms / 1000, subject.patience, **options)
         trace.write_text(json.dumps(timeline))
+
+
+def _measure(
+    subject: Subject, rows: dict[str, dict[str, Any]], with_peers: bool, schedule: Schedule
+) -> Report:
+    """Time the contenders, and start again with restarts if the environment first fails now."""
+    flaky = subject.flaky
+    contenders = [stepwell_contender(name, **_options(subject, own)) for name, own in rows.items()]
+    if with_peers:
+        contenders += peers(subject.workload)
+    schedule = replace(schedule, patience=subject.patience, flaky=flaky)
+    try:
+        with progress_bar() as progress:
+            return measure(subject.workload, contenders, schedule, progress)
+    except ContenderError as error:
+        if flaky:
+            raise CommandError(str(error), status=FAILED, where=error.fault.where) from error
+        subject.note(error.fault)
+    return _measure(subject, rows, with_peers, schedule)
+
+
+def _options(subject: Subject, own: dict[str, Any]) -> dict[str, Any]:
+    deadlines = subject.patience.pool_options(own["workers"])
+    return own | deadlines | (RESTARTING if subject.flaky else {})
+
+
+def _note_faults(subject: Subject, report: Report, own_rows: int) -> None:
+    """Log what ended the contenders. Peers reword tracebacks, so theirs are a last resort."""
+    for index, result in enumerate((report.limit, *report.results)):
+        if result.fault and (index <= own_rows or not subject.log.faults):
+            subject.log.add(result.fault)
+
+
+def _check_ray(workers: int | str) -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise CommandError("--backend ray needs Ray. Install it with: pip install ray")
+    if workers == 0:
+        raise CommandError("--backend ray needs workers, so it can't go with --workers 0.")
 
 
 def _parse_workers(text: str, num_envs: int) -> int | str:

@@ -11,8 +11,12 @@ from rich.table import Table
 from rich.text import Text
 
 import stepwell
+from stepwell._backends.process.features import has_fast_link
 from stepwell._bench import Costs, Report, Result, usable_cores
+from stepwell._bench.faults import FaultLog
 from stepwell._cli.terminal import plain_console
+
+_WORTH_SAYING = 1.2
 
 
 @dataclass(frozen=True)
@@ -26,12 +30,19 @@ class BenchRun:
     rounds_asked: int
     costs: Costs
     report: Report
+    restarts: bool = False
+    """Whether the limit and Stepwell replaced environments that failed."""
 
 
-def to_json(run: BenchRun) -> str:
+def to_json(run: BenchRun, log: FaultLog) -> str:
     document = asdict(run)
     document |= document.pop("report")
+    for result in (document["limit"], *document["results"]):
+        del result["fault"]
+    document["failures"] = log.as_json()
     document["cores"] = usable_cores()
+    document["link"] = _link()
+    document["accelerated"] = stepwell.accelerated
     document["versions"] = {"stepwell": stepwell.__version__, "gymnasium": gymnasium.__version__}
     return json.dumps(document, indent=2)
 
@@ -48,18 +59,26 @@ def print_table(run: BenchRun, file: TextIO) -> None:
         style = "bold" if result is report.results[0] else "" if result.rates else "dim"
         table.add_row(*_cells(result, report), style=style)
 
-    console.print(f"{run.env} x{run.num_envs}, usable cores: {usable_cores()}", style="bold")
+    loop = "C" if stepwell.accelerated else "Python"
+    machine = f"usable cores: {usable_cores()}, link: {_link()}, loop: {loop}"
+    console.print(f"{run.env} x{run.num_envs}, {machine}", style="bold")
     console.print(table)
     for footnote in _footnotes(run):
         console.print(footnote)
 
 
+def _link() -> str:
+    return "fast" if has_fast_link() else "portable"
+
+
 def _cells(result: Result, report: Report) -> tuple[str, ...]:
     name = f"{result.name} *" if result.different_code else result.name
-    if result.rate is None or result.share is None:
+    if result.rate is None:
         return name, "", "", "", f"{result.status}: {result.note}"
     rate = f"{result.rate.median:,.{0 if result.rate.median >= 100 else 1}f}"
     share = result.share
+    if share is None:
+        return name, rate, "", "", result.note
     if result is report.limit:
         return name, rate, f"{share.median:.2f}", "", f"bare loops: {report.limit_processes}"
     return name, rate, f"{share.median:.2f}", f"{share.low:.2f}-{share.high:.2f}", result.note
@@ -74,6 +93,13 @@ def _footnotes(run: BenchRun) -> Iterator[str]:
             f"Spread: its {own.share.confidence:.0%} confidence interval."
         )
     yield str(run.costs)
+    if report.limit_processes > usable_cores():
+        yield _waiting(run)
+    if run.restarts:
+        yield (
+            'The environment fails, so Stepwell ran with on_failure="restart", and the limit '
+            "replaced instances that raised. Their rates pay for that."
+        )
     if any(result.different_code for result in report.results):
         yield "* Different code: a rewrite of the environment, whose observations may differ."
     if run.think_ms:
@@ -82,3 +108,18 @@ def _footnotes(run: BenchRun) -> Iterator[str]:
         yield f"Only {report.rounds} of {run.rounds_asked} rounds fitted; raise --time-limit."
     for warning in own.warnings:
         yield f"Warning from Stepwell's run: {Text.from_ansi(warning).plain}"
+
+
+def _waiting(run: BenchRun) -> str:
+    report, processes = run.report, run.report.limit_processes
+    text = (
+        f"The environment waits for {1 - run.costs.cpu_share:.0%} of its time, so the limit has "
+        f"{processes} processes, not one per core."
+    )
+    own = report.results[0].rate
+    for result in report.results:
+        if own and result.rate and result.name == f"Stepwell, workers={processes}":
+            gain = result.rate.median / own.median
+            if gain > _WORTH_SAYING:
+                text += f" Pass workers={processes}: it gave {gain:.1f} times the default's rate."
+    return text

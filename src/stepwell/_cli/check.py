@@ -8,13 +8,19 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
+from stepwell._bench.patience import RESET_TIMEOUT, STEP_TIMEOUT, Patience
 from stepwell._check.findings import CHECKS, Finding, examine
-from stepwell._cli.environments import parse_env_kwargs, resolve
+from stepwell._cli.environments import parse_env_kwargs
+from stepwell._cli.errors import FAILED
+from stepwell._cli.first_look import first_look
 from stepwell._cli.terminal import (
     AsJson,
     EnvKwargs,
     EnvName,
+    ResetTimeout,
+    StepTimeout,
     plain_console,
+    print_faults,
     progress_bar,
     reserve_stdout,
 )
@@ -27,29 +33,35 @@ def check(
     steps: Annotated[int, typer.Option(min=4, help="Steps of each environment in each run.")] = 200,
     num_envs: Annotated[int, typer.Option(min=2, help="Environments in a batch.")] = 4,
     env_kwargs: EnvKwargs = "{}",
+    step_timeout: StepTimeout = STEP_TIMEOUT,
+    reset_timeout: ResetTimeout = RESET_TIMEOUT,
     as_json: AsJson = False,
 ) -> None:
     """Run an environment through Stepwell beside SyncVectorEnv, and look for faults in it.
 
-    Exits with 1 if values differ, observations leave their space, seeding does not repeat or
-    instances share state.
+    Exits with 1 if values differ, observations leave their space, seeding does not repeat,
+    instances share state, or the environment raises, crashes or hangs.
     """
     kwargs, findings = parse_env_kwargs(env_kwargs), []
     with reserve_stdout() as stdout:
-        environment = resolve(env, kwargs)
-        workload = environment.workload(num_envs)
+        patience = Patience(step_timeout, reset_timeout)
+        environment, subject = first_look(env, kwargs, num_envs, 0, patience)
         with progress_bar() as progress, environment.trying():
-            pending = examine(workload, steps)
+            pending = examine(subject, steps)
             for done, name in enumerate(CHECKS):
                 progress(f"Checking {name}", done / len(CHECKS))
                 findings.append(next(pending))
+            findings += pending
         passed = all(finding.status != "failed" for finding in findings)
         if as_json:
             document = {"env": env, "passed": passed, "findings": list(map(asdict, findings))}
-            print(json.dumps(document, indent=2), file=stdout)
+            print(
+                json.dumps({**document, "failures": subject.log.as_json()}, indent=2), file=stdout
+            )
         else:
             _print(findings, stdout)
-    raise typer.Exit(0 if passed else 1)
+            print_faults(subject.log, stdout)
+    raise typer.Exit(0 if passed else FAILED)
 
 
 def _print(findings: list[Finding], file: TextIO) -> None:

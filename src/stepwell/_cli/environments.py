@@ -8,10 +8,11 @@ import keyword
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from types import ModuleType
 from typing import Any
 
@@ -19,7 +20,11 @@ import gymnasium
 import typer
 
 from stepwell._bench import Workload, one_line
-from stepwell._cli.errors import CommandError
+from stepwell._bench.faults import Fault, fault_of
+from stepwell._bench.workload import UnsuitableError
+from stepwell._cli.errors import FAILED, CommandError
+
+_WRONG_CALL = r"unexpected keyword argument|required .*argument|takes no arguments|multiple values"
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,10 @@ _SUITES = (
 
 @dataclass(frozen=True)
 class Environment:
-    """`make` builds one instance, in any process. `env_id` is `None` for a plain factory."""
+    """An environment that the command line has named.
+
+    `make` builds one instance, in any process. `env_id` is `None` for a plain factory.
+    """
 
     name: str
     make: Callable[[], gymnasium.Env[Any, Any]]
@@ -62,9 +70,12 @@ class Environment:
 
     @property
     def source(self) -> str:
-        """`make`, as Python for the user to copy."""
+        """The Python source of `make`, for the user to copy."""
         make: Any = self.make
         function = "gymnasium.make" if self.env_id else self.name.replace(":", ".")
+        if not all(part.isidentifier() for part in function.split(".")):
+            module, _, member = self.name.partition(":")
+            function = f"importlib.import_module({module!r}).{member}"
         arguments = list(map(repr, make.args))
         if all(key.isidentifier() and not keyword.iskeyword(key) for key in make.keywords):
             arguments += [f"{key}={value!r}" for key, value in make.keywords.items()]
@@ -79,17 +90,41 @@ class Environment:
 
     @contextmanager
     def trying(self) -> Iterator[None]:
-        """Turns whatever the environment raises into one line."""
+        """Turn whatever the environment raises into a `CommandError` of one line."""
         try:
             yield
-        except gymnasium.error.DependencyNotInstalled as error:
-            raise CommandError(f"{self.name} needs another package: {error}") from error
-        except ModuleNotFoundError as error:
-            raise CommandError(f"{self.name} needs {error.name!r}; install it.") from error
         except Exception as error:
-            raise CommandError(
-                f"Could not build and step {self.name}: {one_line(error)}"
-            ) from error
+            raise mistake(self.name, error) or unusable(self.name, fault_of(error)) from error
+
+
+def mistake(name: str, error: Exception) -> CommandError | None:
+    """Return advice for an error that lies in the command or the installation, else `None`."""
+    if isinstance(error, CommandError):
+        return error
+    if isinstance(error, gymnasium.error.DependencyNotInstalled):
+        return CommandError(f"{name} needs another package: {error}")
+    if isinstance(error, ModuleNotFoundError):
+        return CommandError(f"{name} needs {error.name or str(error)!r}; install it.")
+    if isinstance(error, UnsuitableError):
+        return CommandError(f"{name} can't be stepped: {error}")
+    if refuses_arguments(error):
+        # Gymnasium goes on to list every argument of the id.
+        reason = str(error).partition(" was raised from the environment creator")[0]
+        return CommandError(f"Could not build {name}: {reason}. Arguments go in --env-kwargs.")
+    return None
+
+
+def refuses_arguments(error: Exception) -> bool:
+    """Return whether a factory or constructor was itself called with the wrong arguments."""
+    if not (isinstance(error, TypeError) and re.search(_WRONG_CALL, str(error))):
+        return False
+    callers = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return callers.isdisjoint({"__init__", "step", "reset", "close"})
+
+
+def unusable(name: str, fault: Fault) -> CommandError:
+    message = f"Could not build and step {name}: {fault.summary}"
+    return CommandError(message, status=FAILED, where=fault.where)
 
 
 def resolve(name: str, kwargs: Mapping[str, Any] | None = None) -> Environment:
@@ -105,7 +140,7 @@ def resolve(name: str, kwargs: Mapping[str, Any] | None = None) -> Environment:
 
     module_name, _, member = name.partition(":")
     module = _import(module_name)
-    factory = getattr(module, member, None)
+    factory = _member(module, member)
     # Before an id without its version, or a user's class Pendulum would be taken for Gymnasium's.
     if callable(factory) and member not in gymnasium.registry:
         return Environment(name, partial(factory, **kwargs), None, kwargs)
@@ -116,6 +151,24 @@ def resolve(name: str, kwargs: Mapping[str, Any] | None = None) -> Environment:
         f"{member!r} is neither a registered id nor a factory in {module_name!r}. "
         + (_suggestion(member, [*gymnasium.registry, *factories]) or "Check its spelling.")
     )
+
+
+def find(name: str) -> Any:
+    """Return the function or class that `module:name` stands for."""
+    module_name, _, member = name.partition(":")
+    if not callable(found := _member(_import(module_name), member)):
+        raise CommandError(f"{name!r} is no function or class. Write it as module:name.")
+    return found
+
+
+def import_from_here() -> None:
+    """Put the current directory on the path, which an installed command starts without."""
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+
+
+def _member(module: Any, name: str) -> Any:
+    return reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
 
 
 def parse_env_kwargs(text: str) -> dict[str, Any]:
@@ -142,7 +195,7 @@ def _from_id(name: str, module: str | None, env_id: str, kwargs: dict[str, Any])
 
 
 def _search_suites(name: str) -> tuple[str | None, str]:
-    """The module that registers `name`, if it needs one, and its full id."""
+    """Return the module that registers `name`, if it needs one, and its full id."""
     likely = [suite for suite in _SUITES if suite.claims(name)]
     installed = [suite.module for suite in likely or _SUITES if suite.installed]
     for module in installed:
@@ -166,7 +219,7 @@ def _search_suites(name: str) -> tuple[str | None, str]:
 
 
 def _registered(name: str) -> str | None:
-    """The id that `name` stands for. As in `gymnasium.make`, no version means the newest."""
+    """Return the id that `name` stands for. As in `gymnasium.make`, no version means the newest."""
     if name in gymnasium.registry:
         return name
     versions = [
@@ -176,13 +229,11 @@ def _registered(name: str) -> str | None:
 
 
 def _import(module: str) -> ModuleType:
-    if module.endswith(".py") or not all(part.isidentifier() for part in module.split(".")):
+    if module.endswith(".py") or not re.fullmatch(r"[^./\\]+(\.[^./\\]+)*", module):
         raise CommandError(
             f"{module!r} is not a module name. For `make` in envs/maze.py, write envs.maze:make."
         )
-    # An installed command, unlike `python -m`, starts without the current directory on its path.
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
+    import_from_here()
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -190,8 +241,9 @@ def _import(module: str) -> ModuleType:
             f"Could not import {module!r}: {error}. "
             "Install it, or run this from the directory that holds it."
         ) from error
-    except Exception as error:
-        raise CommandError(f"Could not import {module!r}: {one_line(error)}") from error
+    except (Exception, SystemExit) as error:
+        message = f"Could not import {module!r}: {one_line(error)}"
+        raise CommandError(message, where=fault_of(error).where) from error
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str | None:

@@ -1,159 +1,180 @@
-"""`stepwell replay`: runs a failing episode again, in this process."""
+"""`stepwell replay`: runs a failing episode again, and says whether it fails in the same way."""
 
 import faulthandler
-import importlib
-import inspect
-import operator
+import os
 import pdb
-import traceback
-from collections.abc import Callable
+import signal
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, NoReturn
 
 import typer
 
-from stepwell._bench import one_line
-from stepwell._cli.environments import parse_env_kwargs, resolve
-from stepwell._cli.errors import CommandError
-from stepwell._cli.terminal import EnvKwargs
+from stepwell._bench.faults import Fault, FaultError, fault_of
+from stepwell._bench.guard import close_broken, guarded
+from stepwell._bench.patience import RESET_TIMEOUT, STEP_TIMEOUT
+from stepwell._cli.environments import parse_env_kwargs
+from stepwell._cli.errors import FAILED, FAILED_OTHERWISE, CommandError
+from stepwell._cli.replay_env import Naming
+from stepwell._cli.replay_episode import Event, Survived, run_episode
+from stepwell._cli.terminal import EnvKwargs, positive, writable
+from stepwell._policies.deadlines import Deadlines, Stage
 from stepwell._pool.storage import failure_file
 from stepwell._pool.storage.failure_file import FailureFile
-from stepwell._schema.table import Schema
-from stepwell._shard.global_generators import GlobalGenerators
-from stepwell._shard.incident import Incident
-from stepwell._shard.instance import Builder, LocalInstance
-from stepwell._shard.messages import Loose
-from stepwell._shard.rehearsal import Rehearsal
-from stepwell._supervisor.deadlines import Stage
 
-_DEFAULT_FPS = 30
+_Timeout = Annotated[
+    float | None,
+    typer.Option(callback=positive, help="Seconds after which such a call counts as a hang."),
+]
 
 
 def replay(
     file: Annotated[Path, typer.Argument(help="A file from a pool's failure_dir.")],
     env: Annotated[
         str | None,
-        typer.Option(metavar="MODULE:FACTORY", help="The environment, if an id is not enough."),
+        typer.Option(
+            metavar="MODULE:NAME", help="A factory or an id, if the file's is not enough."
+        ),
     ] = None,
     env_kwargs: EnvKwargs = "{}",
+    entry_point: Annotated[
+        str | None, typer.Option(metavar="MODULE:NAME", help="The entry point of the recorded id.")
+    ] = None,
+    wrapper: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODULE:NAME", help="A wrapper to add; repeat it, innermost first."),
+    ] = None,
+    cwd: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="The directory to run and import in.")
+    ] = None,
+    path: Annotated[
+        list[Path] | None, typer.Option(metavar="FOLDER", help="A further folder to import from.")
+    ] = None,
+    step_timeout: _Timeout = None,
+    reset_timeout: _Timeout = None,
     debug: Annotated[
         bool, typer.Option("--pdb", help="Debug the exception, or stop before a crash or hang.")
     ] = False,
     video: Annotated[
-        Path | None, typer.Option(metavar="OUT.mp4", help="Film the steps before the failing call.")
+        Path | None,
+        typer.Option(
+            metavar="OUT.mp4", callback=writable, help="Film the steps before the failing call."
+        ),
     ] = None,
 ) -> None:
     """Run a failing episode again, up to and including the failing call.
 
-    Exits with 1 if it fails again, and with 0 if it does not.
+    Exits with 1 if it fails again, with 0 if it does not, with 2 if it could not be run, and with
+    3 if it fails in another way. A crash that happens again ends the command with its signal.
     """
+    naming = Naming(env, entry_point, wrapper or [], parse_env_kwargs(env_kwargs), bool(video))
     try:
         stored = failure_file.read(file)
     except (OSError, ValueError) as error:
         raise CommandError(str(error)) from error
-    faulthandler.enable()
+    video = video and video.absolute()
+    _enter(cwd, path or [])
     typer.echo(f"Recorded: {stored.cause}")
-    instance = _build(stored, env, parse_env_kwargs(env_kwargs), renders=video is not None)
+    if left_out := ", ".join(naming.left_out(stored)):
+        typer.echo(f"Running without its wrappers ({left_out}); --env can supply them.")
+
+    first, last = _deadlines(stored, step_timeout, reset_timeout)
+    loop = partial(run_episode, stored, naming, video, last, debug and not stored.raised)
+    survived: Survived | None = None
     try:
-        _run(instance, stored, _Film(instance, video), stops=debug and not stored.raised)
-    except (CommandError, typer.Exit):
-        raise
-    except Exception as error:
-        traceback.print_exception(error)
-        if debug:
-            pdb.post_mortem(error.__traceback__)
-        raise typer.Exit(1) from None
-    finally:
-        with suppress(Exception):
-            instance.close()
+        for event in _debugged(loop) if debug else guarded(loop, first):
+            if isinstance(event, CommandError):
+                raise event
+            if isinstance(event, Survived):
+                survived = event
+            elif isinstance(event, str):
+                typer.echo(event)
+    except FaultError as error:
+        if survived is None:  # A failure to close is not what was asked about.
+            _judge(error.fault, stored)
+    if left_out and survived and not survived.same:
+        raise CommandError("It is another episode without its wrappers; pass --env module:factory.")
     typer.echo("The failure did not happen again.")
 
 
-def _build(
-    stored: FailureFile, name: str | None, kwargs: dict[str, Any], renders: bool
-) -> LocalInstance:
-    if name is None:
-        # A colon would name a module to import, and a file must not get code run.
-        if stored.recipe is None or ":" in stored.recipe.env_id:
-            raise CommandError("The file names no environment id; pass --env module:factory.")
-        name, kwargs = stored.recipe.env_id, stored.recipe.kwargs | kwargs
-        if stored.recipe.wrappers:
-            wrappers = ", ".join(map(str, stored.recipe.wrappers))
-            typer.echo(f"Running without its wrappers ({wrappers}); --env can supply them.")
-    environment = resolve(name, kwargs)
-    make: Callable[[], Any] = environment.make
-    if renders and (environment.env_id or "render_mode" in inspect.signature(make).parameters):
-        make = partial(make, render_mode="rgb_array")  # type: ignore[call-arg]
+def _enter(cwd: Path | None, folders: list[Path]) -> None:
+    sys.path[:0] = [str(folder.absolute()) for folder in folders]
+    if cwd is not None:
+        try:
+            os.chdir(cwd)
+        except OSError as error:
+            raise typer.BadParameter(f"{cwd}: {error.strerror}.", param_hint="'--cwd'") from None
+
+
+def _deadlines(
+    stored: FailureFile, step: float | None, reset: float | None
+) -> tuple[Deadlines, Deadlines]:
+    """Return the deadlines before the failing call, imports included, and those of that call."""
+    pool = stored.deadlines
+    first = Deadlines(
+        step or max(pool.step_timeout or 0, STEP_TIMEOUT),
+        reset or max(pool.reset_timeout or 0, RESET_TIMEOUT),
+    )
+    last = Deadlines(
+        step or pool.step_timeout or STEP_TIMEOUT, reset or pool.reset_timeout or RESET_TIMEOUT
+    )
+    return first, last if _recorded_kind(stored) == "hung" else first
+
+
+def _debugged(loop: Callable[[], Iterator[Event]]) -> Iterator[Event]:
+    """Run the loop in this process, with no deadline, and open the debugger if it raises."""
+    faulthandler.enable()
     try:
-        return Builder(stored.vector_rewards, GlobalGenerators())(0, Loose(make), 0)
-    except Exception as error:
-        raise CommandError(f"Could not build {name}: {one_line(error)}") from error
+        yield from loop()
+    except (typer.Exit, KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:
+        fault = fault_of(error)
+        typer.echo(str(fault), err=True)
+        pdb.post_mortem(error.__traceback__)
+        raise FaultError(Fault(fault.kind, fault.summary)) from None
+    finally:
+        close_broken()
 
 
-def _run(instance: LocalInstance, stored: FailureFile, film: "_Film", stops: bool) -> None:
-    incident, own = stored.incident, instance.describe()
-    rewards = own.reward_space if stored.vector_rewards or own.multi_agent else None
-    rehearsal = Rehearsal(Schema(1, own.observation_space, own.action_space, rewards))
-    for setting in incident.episode.settings:
-        instance.apply(setting)
-    call = _step_through if stops else operator.call
-    if incident.episode.digest is None:
-        call(partial(rehearsal.run, instance, incident.episode, lambda stage: None))
-        return
-    same = rehearsal.run(instance, incident.episode, film.shoot)
-    film.finish()
-    outcome = "as recorded" if same else "but their results differ from those recorded"
-    typer.echo(f"Replayed the reset and {len(incident.episode.actions):,} steps, {outcome}.")
-    call(partial(_make_failing_call, instance, incident))
+def _judge(fault: Fault, stored: FailureFile) -> NoReturn:
+    """Say whether a fault is the recorded failure, and end the command accordingly."""
+    typer.echo(str(fault), err=True)
+    if not _is_recorded(fault, stored):
+        when = " while it was built" if fault.stage is Stage.CONSTRUCTION else ""
+        typer.echo(f"The environment {fault.kind}{when}, which is not the recorded failure.")
+        raise typer.Exit(FAILED_OTHERWISE)
+    typer.echo("The failure happened again.")
+    if fault.exitcode is not None and fault.exitcode < 0 and sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The worker's is the one to keep.
+        with suppress(OSError):  # SIGKILL has no handler to remove.
+            signal.signal(-fault.exitcode, signal.SIG_DFL)
+        signal.raise_signal(-fault.exitcode)
+    raise typer.Exit(FAILED)
 
 
-def _step_through(function: Callable[[], Any]) -> None:
-    if pdb.runcall(function) is None:  # The user has quit.
-        raise typer.Exit(1)
+def _recorded_kind(stored: FailureFile) -> str:
+    if stored.raised:
+        return "raised"
+    return "hung" if stored.cause.startswith("EnvTimeoutError") else "crashed"
 
 
-def _make_failing_call(instance: LocalInstance, incident: Incident) -> bool:
-    for action in incident.actions:
-        instance.step(action)
-    if incident.resets:
-        instance.reset(None, incident.reset_options)
-    return True
+def _is_recorded(fault: Fault, stored: FailureFile) -> bool:
+    """Return whether a fault is the recorded one, going by its kind and its exception's type.
 
-
-class _Film:
-    """Is finished before the failing call, which may end this process."""
-
-    def __init__(self, instance: LocalInstance, path: Path | None) -> None:
-        self._instance = instance
-        self._path = path
-        self._writer: Any = None
-
-    def shoot(self, stage: Stage) -> None:
-        if self._path is None or stage is not Stage.STEP:
-            return
-        frame = self._instance.call("render", Loose(((), {})))
-        if getattr(frame, "ndim", None) != 3:
-            raise CommandError('--video needs a factory that sets render_mode="rgb_array".')
-        try:
-            if self._writer is None:
-                self._writer = self._open(self._path)
-            self._writer.append_data(frame)
-        except (OSError, ValueError) as error:
-            raise CommandError(f"Could not write {self._path}: {one_line(error)}") from error
-
-    def finish(self) -> None:
-        self.shoot(Stage.STEP)
-        if self._writer:
-            self._writer.close()
-            typer.echo(f"Wrote {self._path}.")
-
-    def _open(self, path: Path) -> Any:
-        try:
-            importlib.import_module("imageio_ffmpeg")
-            imageio = importlib.import_module("imageio.v2")
-        except ImportError:
-            raise CommandError("--video needs: pip install imageio imageio-ffmpeg") from None
-        fps = self._instance.describe().metadata.get("render_fps") or _DEFAULT_FPS
-        return imageio.get_writer(path.resolve(), "FFMPEG", fps=fps, macro_block_size=2)
+    Messages are not compared, as they often hold addresses or times.
+    """
+    if fault.stage is Stage.CONSTRUCTION and stored.reproducer.episode.digest is not None:
+        return False
+    if fault.kind != "raised":
+        return fault.kind == _recorded_kind(stored)
+    name = fault.summary.partition(":")[0]
+    if stored.cause.startswith("EnvExitError") or not stored.raised:
+        return name == "SystemExit" or (stored.raised and name in stored.cause)
+    # An exception that could not be rebuilt was recorded inside a RuntimeError.
+    return name in stored.cause.split(": ")[:2]

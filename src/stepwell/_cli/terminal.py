@@ -5,17 +5,35 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, TextIO
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from stepwell._bench.faults import FaultLog
+
 
 def finite(value: float) -> float:
     if not math.isfinite(value):
         raise typer.BadParameter(f"{value} is not a finite number.")
     return value
+
+
+def positive(value: float | None) -> float | None:
+    if value is not None and finite(value) <= 0:
+        raise typer.BadParameter(f"{value:g} is not a positive number of seconds.")
+    return value
+
+
+def writable(path: Path | None) -> Path | None:
+    """Check that an output file can be written, before a run is wasted on it."""
+    if path is not None and (
+        path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)
+    ):
+        raise typer.BadParameter(f"{path} is no file in a folder that can be written to.")
+    return path
 
 
 EnvName = Annotated[
@@ -32,12 +50,24 @@ ThinkMs = Annotated[
     float,
     typer.Option(min=0, callback=finite, help="Busy time before each batch, in a policy's place."),
 ]
+StepTimeout = Annotated[
+    float, typer.Option(callback=positive, help="Seconds after which a step counts as a hang.")
+]
+ResetTimeout = Annotated[
+    float, typer.Option(callback=positive, help="The same for a reset, a construction or a close.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not text.")]
 
 
 def plain_console(file: TextIO) -> Console:
-    """Names and error messages are the user's text, in which brackets and colons mean nothing."""
+    """Return a console without markup, as brackets and colons in the user's text mean nothing."""
     return Console(file=file, markup=False, emoji=False, highlight=False)
+
+
+def print_faults(log: FaultLog, file: TextIO) -> None:
+    """Show where the environment failed. Lines are not wrapped, so that paths stay whole."""
+    for fault in log.faults:
+        print(f"\nThe environment {fault.kind}:\n{fault}", file=file)
 
 
 def reserve_stdout() -> TextIO:

@@ -9,15 +9,21 @@ import typer
 from rich import box
 from rich.table import Table
 
-from stepwell._bench import Costs, Workload, measure_costs, tuning
-from stepwell._cli.environments import Environment, parse_env_kwargs, resolve
+from stepwell._bench import Costs, tuning
+from stepwell._bench.patience import RESET_TIMEOUT, STEP_TIMEOUT, Patience
+from stepwell._bench.subject import Subject
+from stepwell._cli.environments import Environment, parse_env_kwargs
+from stepwell._cli.first_look import first_look
 from stepwell._cli.terminal import (
     AsJson,
     EnvKwargs,
     EnvName,
+    ResetTimeout,
+    StepTimeout,
     ThinkMs,
     finite,
     plain_console,
+    print_faults,
     progress_bar,
     reserve_stdout,
 )
@@ -35,37 +41,51 @@ def tune(
     ] = None,
     max_envs: Annotated[int, typer.Option(min=1, help="The largest batch to try.")] = 256,
     env_kwargs: EnvKwargs = "{}",
+    step_timeout: StepTimeout = STEP_TIMEOUT,
+    reset_timeout: ResetTimeout = RESET_TIMEOUT,
     as_json: AsJson = False,
 ) -> None:
     """Try workers, batch sizes and prefetch, and print the line of Python to use."""
     start, kwargs = time.monotonic(), parse_env_kwargs(env_kwargs)
     with reserve_stdout() as stdout:
-        environment = resolve(env, kwargs)
-        workload = environment.workload(1)
+        patience = Patience(step_timeout, reset_timeout)
+        environment, subject = first_look(env, kwargs, 1, min(seconds / 20, 2), patience)
+        costs = subject.costs
         with progress_bar() as progress, environment.trying():
-            progress("Timing steps and resets", 0)
-            costs = measure_costs(workload, min(seconds / 20, 2))
             layouts = tuning.short_list(costs, [num_envs] if num_envs else tuning.ladder(max_envs))
-            left = max(seconds - (time.monotonic() - start), 0.1)
-            trials = tuning.race(workload, costs, layouts, left, think_ms / 1000, progress)
-        line = _python(environment, workload, trials[0].layout)
+            left = seconds if subject.log.faults else max(start + seconds - time.monotonic(), 0.1)
+            trials = tuning.choose(subject, layouts, left, think_ms / 1000, progress)
+        line = _python(environment, subject, trials[0].layout, patience)
         if as_json:
             rows = [{**it.layout._asdict(), "rate": it.rate, "turns": it.turns} for it in trials]
             document = {"env": env, "costs": asdict(costs), "choice": rows[0], "trials": rows}
-            print(json.dumps({**document, "python": line}, indent=2), file=stdout)
+            document |= {"python": line, "failures": subject.log.as_json()}
+            print(json.dumps(document, indent=2), file=stdout)
         else:
-            _print(costs, trials, len(layouts) - len(trials), stdout)
+            _print(costs, trials, len(layouts) - len(trials), subject.flaky, stdout)
+            print_faults(subject.log, stdout)
+            if subject.flaky:
+                print("\nThe layouts were timed with restarts, and pay for them.", file=stdout)
             print(f"\n{line}", file=stdout)
 
 
-def _python(environment: Environment, workload: Workload, layout: tuning.Layout) -> str:
+def _python(
+    environment: Environment, subject: Subject, layout: tuning.Layout, patience: Patience
+) -> str:
+    workload = subject.workload
     adapter = "MultiAgentVectorEnv" if workload.multi_agent else "AsyncVectorEnv"
     options = f"workers={layout.workers}" + f", prefetch={layout.prefetch}" * bool(layout.prefetch)
     options += ", vector_rewards=True" * workload.vector_rewards
+    options += ', on_failure="restart"' * subject.flaky
+    if any(fault.kind == "hung" for fault in subject.log.lost_episodes):
+        options += f", step_timeout={patience.step_timeout:g}"
+        options += f", reset_timeout={patience.reset_timeout:g}"
     return f"envs = stepwell.{adapter}([{environment.source}] * {layout.num_envs}, {options})"
 
 
-def _print(costs: Costs, trials: list[tuning.Trial], skipped: int, file: TextIO) -> None:
+def _print(
+    costs: Costs, trials: list[tuning.Trial], skipped: int, flaky: bool, file: TextIO
+) -> None:
     console = plain_console(file)
     console.print(str(costs))
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
@@ -75,7 +95,9 @@ def _print(costs: Costs, trials: list[tuning.Trial], skipped: int, file: TextIO)
         cells = *map(str, trial.layout), f"{trial.rate:,.0f}", str(trial.turns)
         table.add_row(*cells, style="bold" if trial is trials[0] else "")
     console.print(table)
-    if skipped:
+    if skipped and flaky:
+        console.print(f"{skipped} more failed, lacked a worker or had no time; see --seconds.")
+    elif skipped:
         console.print(f"There was no time to build {skipped} more; raise --seconds to try them.")
     if trials[0].layout.prefetch:
         console.print("Spares share no state. `stepwell check` says whether that is safe.")

@@ -1,4 +1,4 @@
-"""Turns a pool's arguments into a layout, a transport and the rules for its shards."""
+"""Turns a pool's arguments into a backend, a partition and the configuration of its workers."""
 
 import importlib.util
 from collections.abc import Callable, Iterable
@@ -6,21 +6,21 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from stepwell._pool.crew import Crew
+from stepwell._backends.inline import InlineBackend
+from stepwell._backends.process.backend import ProcessBackend
+from stepwell._buffers.table import Schema
+from stepwell._envs.instance import Copies
+from stepwell._policies.deadlines import Deadlines
+from stepwell._policies.failures import FailurePolicy
 from stepwell._pool.options import PoolOptions
-from stepwell._pool.selection import Layout
+from stepwell._pool.partition import Partition
 from stepwell._pool.spaces import Spaces
-from stepwell._schema.table import Schema
-from stepwell._shard.instance import Copies
-from stepwell._shard.messages import Rules
-from stepwell._supervisor.deadlines import Deadlines
-from stepwell._supervisor.restarts import RestartPolicy
-from stepwell._transport.inline import InlineTransport
-from stepwell._transport.process.helper import Helpers
-from stepwell._transport.process.transport import ProcessTransport
+from stepwell._pool.worker_group import WorkerGroup
+from stepwell._protocol.config import WorkerConfig
 
 
 def checked_factories(env_fns: Iterable[Callable[[], Any]]) -> list[Callable[[], Any]]:
+    """Return `env_fns` as a list, or raise if it is empty or holds anything but functions."""
     if not isinstance(env_fns, Iterable):
         raise TypeError("env_fns must be a list of functions, such as [make_env] * 8")
     factories = list(env_fns)
@@ -34,12 +34,13 @@ def checked_factories(env_fns: Iterable[Callable[[], Any]]) -> list[Callable[[],
     return factories
 
 
-def new_crew(factories: list[Callable[[], Any]], options: PoolOptions) -> Crew:
+def new_group(factories: list[Callable[[], Any]], options: PoolOptions) -> WorkerGroup:
+    """Choose the backend and the number of workers, and return their group."""
     num_envs = len(factories)
-    rules = Rules(
+    config = WorkerConfig(
         AutoresetMode(options["autoreset_mode"]),
-        RestartPolicy(options["on_failure"], options["max_restarts"]),
-        Deadlines(options["step_timeout"], options["reset_timeout"]),
+        FailurePolicy(options["on_failure"], options["max_restarts"]),
+        Deadlines(options["step_timeout"], options["reset_timeout"], options["close_timeout"]),
         options["recycle_after"],
         seeds_by_episode=options["seeding"] == "episode",
         prefetch=options["prefetch"],
@@ -47,48 +48,51 @@ def new_crew(factories: list[Callable[[], Any]], options: PoolOptions) -> Crew:
         record_episodes=options["record_episodes"],
         discount=options["discount"],
         journal=options["journal"],
-        reports_incidents=options["failure_dir"] is not None,
+        writes_failure_files=options["failure_dir"] is not None,
+        pin_workers=bool(options["pin_workers"]),
+        may_split_workers=options["workers"] == "auto",
     )
     workers = options["workers"]
     if workers == 0:
-        return Crew(InlineTransport(), Layout(num_envs, 1), rules)
+        return WorkerGroup(InlineBackend(), Partition(num_envs, 1), config, has_processes=False)
 
     if options["backend"] == "ray":
-        remote = _ray_transport(num_envs, options, rules.deadlines.inspection_interval)
-        return Crew(remote, Layout(num_envs, remote.workers), rules)
+        remote = _ray_backend(num_envs, options, config.deadlines.inspection_interval)
+        return WorkerGroup(remote, Partition(num_envs, remote.workers), config)
 
     if isinstance(factories[0], Copies):
-        # Its one user never sends work ahead, so a worker would only pass messages on.
-        context = options["context"]
-        transport = InlineTransport(ProcessTransport(context, 1, 1), Helpers(rules, context))
-        return Crew(transport, Layout(num_envs, 1), rules)
+        # The one user of `Copies` never sends work ahead, so a worker would only pass messages on.
+        backend = InlineBackend(ProcessBackend(options["context"], 1, 1))
+        return WorkerGroup(backend, Partition(num_envs, 1), config)
 
     import loky  # Slow to import, and of no use to the workers.
 
     cores = loky.cpu_count()
     workers = min(cores if workers == "auto" else workers, num_envs)
-    return Crew(
-        ProcessTransport(options["context"], workers, cores), Layout(num_envs, workers), rules
+    return WorkerGroup(
+        ProcessBackend(options["context"], workers, cores), Partition(num_envs, workers), config
     )
 
 
-def _ray_transport(num_envs: int, options: PoolOptions, heartbeat: float) -> Any:
+def _ray_backend(num_envs: int, options: PoolOptions, heartbeat: float) -> Any:
+    """Return a Ray backend. Ray is optional, so it is imported only here."""
     if importlib.util.find_spec("ray") is None:
         raise ModuleNotFoundError('backend="ray" needs Ray: pip install ray', name="ray")
-    from stepwell._transport.ray.transport import RayTransport
+    from stepwell._backends.ray.backend import RayBackend
 
     workers = None if options["workers"] == "auto" else options["workers"]
     ray_options = options["ray_options"] or {}
-    return RayTransport(ray_options, options["context"], workers, num_envs, heartbeat)
+    return RayBackend(ray_options, options["context"], workers, num_envs, heartbeat)
 
 
-def new_schema(spaces: Spaces, rules: Rules) -> Schema:
+def new_schema(spaces: Spaces, config: WorkerConfig) -> Schema:
+    """Return the schema of a table with the columns that this configuration needs."""
     return Schema(
         len(spaces.descriptions),
         *spaces.of_rows,
-        with_backup=rules.restart_policy.restarts or rules.journal,
-        with_finals=rules.autoreset_mode is AutoresetMode.SAME_STEP,
-        with_totals=rules.record_episodes,
-        with_journal=rules.journal,
-        roster=spaces.descriptions[0].roster,
+        with_backup=config.keeps_state,
+        with_finals=config.autoreset_mode is AutoresetMode.SAME_STEP,
+        with_totals=config.record_episodes,
+        with_journal=config.journal,
+        agent_spaces=spaces.descriptions[0].agent_spaces,
     )

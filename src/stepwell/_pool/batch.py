@@ -1,34 +1,57 @@
-"""The results of some environments, a row to each."""
+"""Presents the results of a step or a reset, with a row for each environment."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwell._schema import finals, info_columns, packed_infos
-from stepwell._schema.info_columns import InfoPart
-from stepwell._schema.info_records import RecordReader
-from stepwell._shard.messages import Extras
+from stepwell._backends.handle import Future
+from stepwell._buffers import finals, info_columns, packed_infos
+from stepwell._buffers.freezing import thaw
+from stepwell._buffers.info_columns import InfoPart
+from stepwell._buffers.info_records import RecordReader
+from stepwell._native import fastest
+from stepwell._protocol.replies import Overflow
+
+PlacedOverflow: TypeAlias = tuple[Sequence[int], Overflow]
+"""The positions in a batch of one worker's environments, and that worker's overflow."""
+
+_NO_RECORDS = RecordReader(), b"", b""
+_add_final_columns = fastest(finals.add_final_columns)
+
+
+def overflows_of(futures: list[Future]) -> list[PlacedOverflow]:
+    """Return the overflow of each future that has one, with its positions in the batch."""
+    overflows = []
+    for future in futures:
+        if future.result:
+            overflows.append((future.part.positions, future.result))
+    return overflows
 
 
 class Batch:
-    """A row for each entry of `env_ids`. The forms of infos are built only when read.
+    """Holds the results of a step or a reset, with a row for each entry of `env_ids`.
+
+    Row `i` belongs to environment `env_ids[i]`, which matters when only some were stepped:
+
+        batch = pool.step(actions, env_ids=[5, 2])
+        batch.rewards[0]  # The reward of environment 5.
+        batch.env_ids[batch.ended]  # The environments whose episodes ended.
+
+    Learn only from the rows that are `valid`. Infos come in two forms, `infos` and `info_list`, and
+    each is built only when it is first read.
 
     Attributes:
         env_ids: The environment of each row. Read-only.
-        obs: Observations, nested like their space.
-        rewards: float64 of shape `(rows,)`, or `(rows, objectives)` with `vector_rewards`.
+        obs: Observations, nested like their space, with a batch at each leaf.
+        rewards: float64 of shape `(rows,)`. With `vector_rewards`, `(rows, objectives)` in the
+            dtype of the reward space.
         terminated: Whether the episode reached a terminal state.
-        truncated: Whether it was cut short, by a time limit or by a failure.
+        truncated: Whether the episode was cut short, by a time limit or by a failure.
     """
 
     __module__ = "stepwell"
-
-    # The table's records of infos and of final infos, if it has any, and what reads them.
-    _records: bytes = b""
-    _final_records: bytes = b""
-    _reader: RecordReader
 
     _valid: NDArray[np.bool_] | None = None
     _last_infos: dict[int, Any] | None = None
@@ -43,15 +66,18 @@ class Batch:
         terminated: Any,
         truncated: Any,
         endings: list[finals.Ending],
-        extras: Sequence[tuple[Sequence[int], Extras]],
+        overflows: Sequence[PlacedOverflow],
+        records: tuple[RecordReader, bytes, bytes] = _NO_RECORDS,
     ) -> None:
+        # The table's records of infos and of final infos come with the reader of their layouts.
+        self._reader, self._records, self._final_records = records
         self.env_ids = env_ids
         self.obs = obs
         self.rewards = rewards
         self.terminated = terminated
         self.truncated = truncated
         self._endings = endings
-        self._extras = extras
+        self._overflows = overflows
 
     def __len__(self) -> int:
         return len(self.env_ids)
@@ -61,27 +87,39 @@ class Batch:
 
     @property
     def ended(self) -> NDArray[np.bool_]:
-        """Where the episode ended, in either way."""
+        """A mask of the rows whose episode ended: `terminated | truncated`."""
         ended: NDArray[np.bool_] = self.terminated | self.truncated
         return ended
 
     @property
     def valid(self) -> NDArray[np.bool_]:
-        """False where a row is no real transition: a reset, a next-step filler or a failure."""
+        """A mask of the rows that are real transitions.
+
+        It is false for a reset, for the step that next-step autoreset spends on resetting, and for
+        a row that stands in for a failed step.
+        """
         if self._valid is None:
             self._valid = np.ones(len(self), np.bool_)
-            for positions, extras in self._extras:
-                self._valid[[positions[row] for row in extras[2]]] = False
+            for positions, overflow in self._overflows:
+                self._valid[[positions[index] for index in overflow.invalid]] = False
         return self._valid
 
     @property
     def infos(self) -> dict[Any, Any]:
-        """As in Gymnasium: an array under each key, and under `_key` the rows that have it."""
+        """The infos as Gymnasium's vector environments give them.
+
+        Each key holds an array with an entry for every row, and `_key` a mask of the rows that have
+        it. Under same-step autoreset, `final_obs` and `final_info` hold the end of an episode.
+        """
         if self._infos is None:
             parts: list[InfoPart] = []
             last_parts: list[InfoPart] = []
-            if self._extras:
-                parts = [(positions, extras[0]) for positions, extras in self._extras if extras[0]]
+            if self._overflows:
+                parts = [
+                    (positions, overflow.infos)
+                    for positions, overflow in self._overflows
+                    if overflow.infos
+                ]
                 if last := self._thaw_finals():
                     last_parts = [(list(last), packed_infos.pack(list(last.values())))]
             infos = self._columns(self._records, parts) if self._records or parts else {}
@@ -89,31 +127,32 @@ class Batch:
                 final_info = {}
                 if self._final_records or last_parts:
                     final_info = self._columns(self._final_records, last_parts)
-                finals.add_columns(infos, self._endings, final_info, len(self.env_ids))
+                _add_final_columns(infos, self._endings, final_info, len(self.env_ids))
             self._infos = infos
         return self._infos
 
     @property
     def info_list(self) -> list[dict[Any, Any]]:
-        """A dict for each row."""
+        """The infos as a list with a dict for each row, which has only that row's keys."""
         if self._info_list is None:
             infos = self._dicts(self._records)
-            for positions, extras in self._extras:
-                if extras[0]:
-                    packed_infos.unpack_into([infos[row] for row in positions], extras[0])
+            for positions, overflow in self._overflows:
+                if overflow.infos:
+                    packed_infos.unpack_into([infos[at] for at in positions], overflow.infos)
             last = self._thaw_finals()
             recorded = self._reader.dicts(self._final_records) if self._final_records else None
-            for row, observation in self._endings:
-                final_info = last.get(row) or (recorded[row] if recorded else {})
-                infos[row].update(final_obs=observation, final_info=final_info)
+            for position, observation in self._endings:
+                final_info = last.get(position) or (recorded[position] if recorded else {})
+                infos[position].update(final_obs=observation, final_info=final_info)
             self._info_list = infos
         return self._info_list
 
     @property
     def _all_valid(self) -> bool:
-        return not any([extras[2] for _, extras in self._extras])
+        return not any([overflow.invalid for _, overflow in self._overflows])
 
     def _columns(self, records: bytes, parts: list[InfoPart]) -> dict[Any, Any]:
+        """Merge the infos from the table's records with those from replies, as columns."""
         recorded = self._reader.columns(records) if records else {}
         if not parts and recorded is not None:
             return recorded
@@ -128,19 +167,19 @@ class Batch:
         return self._reader.dicts(records) if records else [{} for _ in range(len(self.env_ids))]
 
     def _convert_endings(self, convert: Callable[[Any], Any]) -> dict[int, Any]:
-        """Returns the final observations as they were, by row."""
+        """Convert each final observation, and return the originals by position."""
         self._thaw_finals()
         before = dict(self._endings)
-        self._endings = [(row, convert(observation)) for row, observation in self._endings]
+        self._endings = [(at, convert(observation)) for at, observation in self._endings]
         return before
 
     def _thaw_finals(self) -> dict[int, Any]:
-        """Adds the endings that came in replies to the table's, and returns their infos."""
+        """Add the endings that came in replies to the table's, once, and return their infos."""
         if self._last_infos is None:
             self._last_infos = {}
-            for positions, extras in self._extras:
-                for row, (frozen, info) in extras[3].items():
-                    self._endings.append((positions[row], finals.thaw(frozen)))
+            for positions, overflow in self._overflows:
+                for index, (frozen, info) in overflow.finals.items():
+                    self._endings.append((positions[index], thaw(frozen)))
                     if info:
-                        self._last_infos[positions[row]] = info
+                        self._last_infos[positions[index]] = info
         return self._last_infos

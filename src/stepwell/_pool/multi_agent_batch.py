@@ -1,4 +1,4 @@
-"""The results of some multi-agent environments."""
+"""Presents the results of multi-agent environments by agent."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -6,13 +6,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwell._pool.agents import Agents, ByAgent
+from stepwell._buffers.agent_spaces import ACTS, ALIVE, OBSERVED, TERMINATED, TOOK_PART, TRUNCATED
+from stepwell._buffers.agents import Agents, ByAgent
 from stepwell._pool.batch import Batch
-from stepwell._schema.roster import ACTS, ALIVE, OBSERVED, TERMINATED, TOOK_PART, TRUNCATED
 
 
 class EnvResult(NamedTuple):
-    """One environment's row, with only the agents that it concerns, as in PettingZoo."""
+    """Holds one environment's results as PettingZoo gives them, in dicts by agent.
+
+    `obs` has the agents that were given an observation. `rewards`, `terminated` and `truncated`
+    also have any other that took part in the step or was rewarded. It unpacks like a step:
+
+        for obs, rewards, terminated, truncated, infos in batch.by_env():
+            ...
+    """
 
     obs: ByAgent
     rewards: ByAgent
@@ -22,12 +29,17 @@ class EnvResult(NamedTuple):
 
 
 class MultiAgentBatch(Batch):
-    """`obs`, `rewards`, `terminated`, `truncated` and `valid` are dicts by agent. The rows of an
-    agent that is absent are zero. `valid` says who was in the episode during this step.
+    """Holds the results of multi-agent environments, with a batch for each agent.
+
+    `obs`, `rewards`, `terminated`, `truncated` and `valid` are dicts by agent. An agent has a row
+    for every environment, which is zero where it is absent, so pick its rows with a mask:
+
+        rewards = batch.rewards["player_0"][batch.valid["player_0"]]
+        obs_to_act_on = batch.obs["player_0"][batch.agent_mask["player_0"]]
+
+    `by_env` gives the same results one environment at a time.
 
     Attributes:
-        agent_mask: By agent, where the next step wants an action.
-        observed: By agent, where `obs` holds an observation. That includes an agent's last.
         per_env: The same results with a row for each environment as a whole: its flags say how
             the episode ended, and its `valid` whether the environment was stepped.
     """
@@ -35,8 +47,8 @@ class MultiAgentBatch(Batch):
     __module__ = "stepwell"
 
     def __init__(self, rows: Batch, agents: Agents, same_step: bool) -> None:
+        super().__init__(rows.env_ids, {}, {}, {}, {}, [], ())
         self.per_env = rows
-        self.env_ids = rows.env_ids
         self._agents = agents
         self._ended = rows.ended
         finals = rows._convert_endings(lambda row: agents.one(row)[0])
@@ -57,24 +69,27 @@ class MultiAgentBatch(Batch):
 
     @property
     def ended(self) -> NDArray[np.bool_]:
-        """Where the environment's episode ended, which that of one agent need not."""
+        """A mask of the environments whose episode ended. One agent's may end sooner."""
         return self._ended
 
     @property
     def valid(self) -> Any:
+        """By agent, a mask of the rows where it was in the episode during this step."""
         return _where(self._outcomes, TOOK_PART)
 
     @property
     def agent_mask(self) -> ByAgent:
+        """By agent, a mask of the rows where the next step needs its action."""
         return _where(self._statuses, ACTS if self._same_step else ACTS * ~self._ended)
 
     @property
     def observed(self) -> ByAgent:
+        """By agent, a mask of the rows where `obs` holds an observation, even its last."""
         return _where(self._statuses, OBSERVED)
 
     @property
     def infos(self) -> dict[Any, Any]:
-        """Each agent's columns, beside `final_obs`, `episode` and others of the environment's."""
+        """Each agent's info columns, beside the environment's, such as `final_obs`."""
         infos = self.per_env.infos
         for agent in self.obs:
             if agent not in infos:
@@ -83,6 +98,7 @@ class MultiAgentBatch(Batch):
 
     @property
     def info_list(self) -> list[dict[Any, Any]]:
+        """A dict for each row, with each observed agent's info beside the environment's keys."""
         infos = self.per_env.info_list
         for agent, observed in self.observed.items():
             for row in observed.nonzero()[0]:
@@ -90,6 +106,7 @@ class MultiAgentBatch(Batch):
         return infos
 
     def by_env(self) -> Iterator[EnvResult]:
+        """Yield the results of each environment in `env_ids`, without its absent agents."""
         observed = {agent: mask.tolist() for agent, mask in self.observed.items()}
         outcomes = {agent: bits.tolist() for agent, bits in self._outcomes.items()}
         for row, infos in enumerate(self.info_list):
@@ -98,19 +115,23 @@ class MultiAgentBatch(Batch):
                 for agent in observed
                 if observed[agent][row]
             }
-            told = [
+            reported = [
                 a for a in outcomes if a in obs or outcomes[a][row] or self.rewards[a][row].any()
             ]
             yield EnvResult(
                 obs,
-                {agent: self.rewards[agent][row] for agent in told},
-                {agent: bool(outcomes[agent][row] & TERMINATED) for agent in told},
-                {agent: bool(outcomes[agent][row] & TRUNCATED) for agent in told},
+                {agent: self.rewards[agent][row] for agent in reported},
+                {agent: bool(outcomes[agent][row] & TERMINATED) for agent in reported},
+                {agent: bool(outcomes[agent][row] & TRUNCATED) for agent in reported},
                 infos,
             )
 
     def _blank_out(self, row: int, outcomes: ByAgent, statuses: ByAgent, last: Any) -> None:
-        """A row that is no step pays nothing. If a failure ended it, that truncates all alive."""
+        """Clear the rewards and outcomes of a row that is no real step.
+
+        If a failure ended the episode, every agent that was alive is truncated. `last` holds the
+        statuses of the row's final observation, if it has one.
+        """
         for agent in outcomes:
             alive = (statuses[agent][row] if last is None else last.get(agent, 0)) & ALIVE
             self.rewards[agent][row] = 0
@@ -120,4 +141,5 @@ class MultiAgentBatch(Batch):
 
 
 def _where(bits: ByAgent, wanted: Any) -> ByAgent:
+    """Return, by agent, a mask of the rows that have any of the `wanted` bits."""
     return {agent: (own & wanted).astype(np.bool_) for agent, own in bits.items()}

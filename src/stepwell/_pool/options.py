@@ -22,7 +22,7 @@ from typing import (
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
-from stepwell._supervisor.restarts import OnFailure
+from stepwell._policies.failures import OnFailure
 
 ResetOptions: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
@@ -108,7 +108,59 @@ _start_method = _one_of(None, *multiprocessing.get_all_start_methods())
 
 
 class PoolOptions(TypedDict, total=False):
-    """Keyword options of `Pool`. docs/options.md says what each one does."""
+    """The keyword options of `Pool`, which every adapter passes on. Defaults are in brackets.
+
+    Placement:
+        workers: How many processes step the environments. `"auto"` is one for each usable core,
+            or for each environment if its simulator needs that. `0` is the calling process, where
+            a debugger works. [`"auto"`]
+        context: A start method of `multiprocessing`. `"fork"` lets workers inherit monkeypatches
+            and locks, and is unsafe after CUDA has started. [`None`: fresh interpreters]
+        pin_workers: With a worker for every core, `"auto"` has each wait on a core of its own.
+            `False` never pins. [`"auto"`]
+        backend: `"ray"` spreads the workers over a Ray cluster. [`"local"`]
+        ray_options: Options for the actor on each node, such as `num_gpus`, and `wait`, the
+            seconds to wait for room. [`None`]
+
+    Failures:
+        on_failure: What follows an exception, a crash or a hang. `"raise"` raises an error,
+            `"restart"` cuts the lost episodes short, and `"replay"` runs them again, so that the
+            trainer sees nothing. [`"raise"`]
+        max_restarts: How many failures in a row one environment may have before the first of them
+            is raised. [`3`]
+        step_timeout: Seconds for one step, call or render of one environment. [`None`: no limit]
+        reset_timeout: Seconds for one reset, construction or close. [`None`: no limit]
+        close_timeout: Seconds that closing the whole pool may take before it cuts work short, or
+            `None` for no limit. [`60`]
+        journal: Whether to keep each running episode's seed and actions, which `save` needs.
+            `on_failure="replay"` implies it. [`False`]
+        failure_dir: A folder in which to write each failing episode, for `stepwell replay`. It
+            needs the journal. [`None`]
+
+    Episodes:
+        autoreset_mode: When a finished environment is reset: `"NextStep"`, `"SameStep"` or
+            `"Disabled"`, also as Gymnasium's enum. [`"NextStep"`]
+        seeding: `"index"` gives environment `i` the seed `seed + i`, as Gymnasium does. `"episode"`
+            derives a seed for every episode. [`"episode"` with `prefetch`, else `"index"`]
+        reset_options: A dict, or one for each environment, for every reset that is given none or
+            an empty one, automatic resets too. [`None`]
+        record_episodes: Whether the last info of an episode has its return and length, under
+            `"episode"`. [`False`]
+        discount: The discount of the return `"dr"` that is recorded there. [`1.0`]
+
+    Instances:
+        prefetch: How many spare instances of each environment are reset ahead of need. [`0`]
+        recycle_after: After how many episodes an instance is replaced, for simulators that leak.
+            [`None`: never]
+
+    Output:
+        observation_mode: `"different"` allows observation spaces whose bounds differ. A pair gives
+            the batched space and the single one. [`"same"`]
+        vector_rewards: Whether rewards have a column for each objective of the environment's
+            `reward_space`. [`False`]
+        copy: If false, observations are views, which are valid until those environments are next
+            sent work. [`True`]
+    """
 
     workers: Annotated[int | Literal["auto"], _Option("auto", _whole(0, "auto"))]
     context: Annotated[str | None, _Option(None, _start_method)]
@@ -129,6 +181,8 @@ class PoolOptions(TypedDict, total=False):
     max_restarts: Annotated[int, _Option(3, _whole(0))]
     step_timeout: Annotated[float | None, _Option(None, _seconds)]
     reset_timeout: Annotated[float | None, _Option(None, _seconds)]
+    close_timeout: Annotated[float | None, _Option(60.0, _seconds)]
+    pin_workers: Annotated[Literal["auto", False], _Option("auto", _one_of("auto", False))]
     recycle_after: Annotated[int | None, _Option(None, _whole(1, None))]
     journal: Annotated[bool, _Option(False, _flag)]
     failure_dir: Annotated[str | os.PathLike[str] | None, _Option(None, _folder)]

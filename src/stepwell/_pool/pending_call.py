@@ -1,26 +1,37 @@
 """The results of a call, still to come."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from stepwell._pool.line import Ticket
+from stepwell._backends.handle import Future
+
+_Result = TypeVar("_Result")
 
 
-class PendingCall:
-    """A call that is running in the workers. Dropping it abandons its results."""
+class PendingCall(Generic[_Result]):
+    """A call that is running in the workers, as `Pool.send_call` and `send_collect` return it.
 
-    def __init__(
-        self, wait: Callable[[list[Ticket], float | None], None], tickets: list[Ticket], count: int
-    ) -> None:
-        self._wait = wait
-        self._tickets = tickets
-        self._count = count
+    Dropping it abandons its results. The call runs all the same.
+    """
 
-    def result(self, timeout: float | None = None) -> tuple[Any, ...]:
-        """A value for each environment. After a `TimeoutError` it can be asked for again."""
-        self._wait(self._tickets, timeout)
-        results: list[Any] = [None] * self._count
-        for ticket in self._tickets:
-            for position, result in zip(ticket.share.positions, ticket.result, strict=True):
-                results[position] = result
-        return tuple(results)
+    __module__ = "stepwell"
+
+    def __init__(self, finish: Callable[[float | None], _Result]) -> None:
+        self._finish = finish
+
+    def result(self, timeout: float | None = None) -> _Result:
+        """Wait for the call, and return what `call` or `collect` would have.
+
+        Raises:
+            TimeoutError: It took over `timeout` seconds. The result can be asked for again.
+        """
+        return self._finish(timeout)
+
+
+def results_of(futures: list[Future]) -> tuple[Any, ...]:
+    """Return the values that these futures hold, in the order of the call's environments."""
+    results: list[Any] = [None] * sum(len(future.part.env_ids) for future in futures)
+    for future in futures:
+        for position, result in zip(future.part.positions, future.result, strict=True):
+            results[position] = result
+    return tuple(results)

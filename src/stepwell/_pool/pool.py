@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from multiprocessing.util import Finalize
 from time import perf_counter
-from types import TracebackType
-from typing import Any, Self, Unpack
+from types import MappingProxyType, TracebackType
+from typing import Any, NoReturn, Self, TypeVar, Unpack
 
 import numpy as np
 from gymnasium import Space
@@ -13,90 +13,103 @@ from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 
+from stepwell._backends.handle import Future
+from stepwell._buffers.actions import ActionCodec
+from stepwell._buffers.agents import Agents, KnownAgents, OpenAgents, acting_masks, fold_actions
+from stepwell._errors import error_of
 from stepwell._pool import assembly
-from stepwell._pool.agents import Agents, KnownAgents, OpenAgents, fold_actions
-from stepwell._pool.batch import Batch
-from stepwell._pool.flights import Flights, extras_of
-from stepwell._pool.line import Ticket
-from stepwell._pool.lock_step import LockStep
+from stepwell._pool.batch import Batch, PlacedOverflow, overflows_of
+from stepwell._pool.closing import log_all, shut_down, shut_down_quietly
+from stepwell._pool.commands import CommandBuilder, Seed, one_each
 from stepwell._pool.multi_agent_batch import MultiAgentBatch
 from stepwell._pool.options import PoolOptions, ResetOptions, resolve
-from stepwell._pool.pending_call import PendingCall
-from stepwell._pool.requests import Requests, Seed, one_each
-from stepwell._pool.selection import EnvIds, Selection, read_only
-from stepwell._pool.shutdown import log_all, shut_down, shut_down_quietly
+from stepwell._pool.partition import EnvIds, EnvSubset, read_only
+from stepwell._pool.pending import PendingSteps
+from stepwell._pool.pending_call import PendingCall, results_of
+from stepwell._pool.rollouts.collector import Collector, Finish, Policy, PolicyIn
+from stepwell._pool.rollouts.rollout import Rollout
 from stepwell._pool.spaces import agree_on_spaces
 from stepwell._pool.statistics import Statistics, times
 from stepwell._pool.storage import checkpoint, failure_file
 from stepwell._pool.storage.archive import FilePath
-from stepwell._schema.actions import ActionCodec
-from stepwell._schema.roster import ACTS
 
 EnvFactory = Callable[[], Any]
+_Result = TypeVar("_Result")
 
 
 class Pool:
     """Steps environments in parallel: all at once, any subset, or whichever are ready first.
 
     Wherever `env_ids` is given, values and results have an entry for each id, in that order.
-    `None` means all. A pool is for one thread at a time.
+    `None` means all. A pool is for one thread at a time. A call takes effect whole or not at all,
+    whenever Ctrl-C or another signal comes, except that with `workers=0` Ctrl-C stops an
+    environment at once.
+
+    Example:
+        >>> import gymnasium, stepwell
+        >>> with stepwell.Pool([lambda: gymnasium.make("CartPole-v1")] * 4) as pool:
+        ...     _ = pool.reset(seed=0)
+        ...     pool.step([0, 1], env_ids=[3, 1]).obs.shape
+        (2, 4)
 
     Args:
         env_fns: Functions that each build one environment.
         **options: See `PoolOptions`.
 
     Attributes:
+        options: The value of every option, read-only.
         worker_of: The index of the worker that holds each environment.
-        reward_space: That of one environment, or `None` without `vector_rewards`.
+        reward_space: The space of one environment's rewards, or `None` without `vector_rewards`.
         possible_agents: `None` for single-agent environments; empty if they name none.
-        metadata: That of environment 0, as are `render_mode` and `spec`.
+        metadata: The metadata of environment 0. `render_mode` and `spec` are its too.
     """
 
     __module__ = "stepwell"
+
+    _agree_on_spaces = staticmethod(agree_on_spaces)
 
     def __init__(self, env_fns: Iterable[EnvFactory], **options: Unpack[PoolOptions]) -> None:
         options = resolve(options)
         factories = assembly.checked_factories(env_fns)
         if isinstance(options["reset_options"], list | tuple):
             one_each(options["reset_options"], len(factories), "reset_options")
-        self._crew = crew = assembly.new_crew(factories, options)
+        self._group = group = assembly.new_group(factories, options)
         # Unlike `weakref.finalize`, this is skipped in forks, and at exit it runs before
         # `multiprocessing` terminates its daemons.
-        self._finalizer = Finalize(self, shut_down_quietly, (crew,), exitpriority=10)
-        self.closed = False
+        self._finalizer = Finalize(self, shut_down_quietly, (group,), exitpriority=10)
         try:
-            descriptions = crew.build(factories)
-            self._spaces = spaces = agree_on_spaces(descriptions, options)
-            self._schema = assembly.new_schema(spaces, crew.rules)
-            self._table = crew.attach(self._schema)
+            descriptions = group.build(factories)
+            self._spaces = spaces = self._agree_on_spaces(descriptions, options)
+            self._schema = assembly.new_schema(spaces, group.config)
+            group.attach(self._schema)
         except BaseException:
-            self._close(patience=0)
+            self._finalizer.cancel()
+            shut_down(group, patience=0)
             raise
 
-        if folder := options["failure_dir"]:
-            vectors = options["vector_rewards"]
-            crew.ledger.write_failure = partial(failure_file.write, folder, descriptions, vectors)
-        self._layout = crew.layout
-        codec = ActionCodec(spaces.single_action)
-        self._requests = Requests(crew, codec)
-        self._flights = Flights(crew)
-        self._copy = options["copy"]
-        self._lock_step = LockStep(crew, codec)
+        if options["failure_dir"]:
+            write = partial(failure_file.write, options, factories, descriptions)
+            group.failures.write_failure = write
+        self._guard, self._states, self._partition = group.guard, group.states, group.partition
+        codec, by_episode = ActionCodec(spaces.single_action), group.config.seeds_by_episode
+        self._commands = CommandBuilder(group.backend, codec, self._states.histories, by_episode)
+        self._pending = PendingSteps(group)
         self._built_at, self._waited = perf_counter(), 0.0
-        self._records = crew.ledger.records
-        self._need_reset = crew.ledger.need_reset
 
         self._agents: Agents | None = None
         self.possible_agents: tuple[Any, ...] | None = None
         if descriptions[0].multi_agent:
-            roster = descriptions[0].roster
-            self._agents = KnownAgents(roster) if roster else OpenAgents()
-            self.possible_agents = roster.agents if roster else ()
+            agent_spaces = descriptions[0].agent_spaces
+            self._agents = KnownAgents(agent_spaces) if agent_spaces else OpenAgents()
+            self.possible_agents = agent_spaces.agents if agent_spaces else ()
+        self._collector = Collector(group, self._schema, self._agents)
 
+        self.closed = False
+        self.options: Mapping[str, Any] = MappingProxyType(options)
         self.num_envs = len(factories)
-        self.env_ids = crew.layout.everyone.array
-        self.worker_of = read_only(crew.layout.worker_of)
-        self.autoreset_mode = crew.rules.autoreset_mode
+        self.env_ids = self._partition.everyone.array
+        self.worker_of = read_only(self._partition.worker_of)
+        self.autoreset_mode = group.config.autoreset_mode
         self.single_observation_space = spaces.single_observation
         self.single_action_space = spaces.single_action
         self.reward_space = spaces.reward
@@ -108,18 +121,18 @@ class Pool:
 
     @property
     def observation_space(self) -> Space[Any]:
-        """That of a batch of all environments."""
+        """The space of a batch of observations, with a row for every environment."""
         return self._spaces.observation
 
     @property
     def action_space(self) -> Space[Any]:
-        """That of a batch of all environments."""
+        """The space of a batch of actions, with a row for every environment."""
         return self._spaces.action
 
     def reset(
         self, env_ids: EnvIds = None, *, seed: Seed = None, options: ResetOptions = None
     ) -> Batch:
-        """Starts new episodes.
+        """Start new episodes, and return their first observations.
 
         Args:
             env_ids: The environments to reset.
@@ -127,41 +140,40 @@ class Pool:
                 seed `seed + i`. With `"episode"` seeding, these are roots from which seeds come.
             options: A dict for all of them, or one for each, in place of `reset_options`.
         """
-        if self._flights.of_env and any(self._need_reset.values()):
-            self.discard(env_ids)  # After a failure in `recv`, others may still be in flight.
-        selection = self._select(env_ids)
-        return self._run(selection, self._requests.reset(selection, seed, options))
+        with self._guard:
+            # After a failure in `recv`, others may still be in flight. A reset abandons them.
+            has_failed = bool(self._pending.of_env) and any(self._states.need_reset.values())
+            subset = self._select_to_write(env_ids, may_be_pending=has_failed)
+            futures = self._commands.reset(subset, seed, options)
+            if has_failed:
+                self._pending.remove(subset.env_ids)
+            return self._run(subset, futures)
 
     def step(self, actions: Any, env_ids: EnvIds = None) -> Batch:
-        """Steps these environments and waits for them, whatever else is in flight.
+        """Step these environments and return their results, whatever else is in flight.
 
-        Several agents' actions are a batch for each agent in a dict, or a dict for each row.
+        Args:
+            actions: A batch, nested like the action space. For several agents, a batch for each
+                agent in a dict, or a dict for each row.
+            env_ids: The environments to step.
         """
-        if env_ids is None and not (self._need_reset or self._flights.of_env or self.closed):
-            start, tickets = perf_counter(), self._lock_step.run(actions)
-            self._waited += perf_counter() - start
-            if tickets:
-                return self._finish(self._layout.everyone, tickets)
-            if tickets is not None:
-                return self._batch(self._layout.everyone, tickets)
-        selection = self._select(env_ids)
-        return self._run(selection, self._step_tickets(selection, actions))
+        with self._guard:
+            subset = self._select_to_write(env_ids)
+            return self._run(subset, self._step_futures(subset, actions))
 
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
-        """Starts a step, whose results come from `recv`. The actions are copied at once."""
-        ordinary = env_ids is None and not (self._need_reset or self._flights.of_env or self.closed)
-        if ordinary and (tickets := self._lock_step.start(actions)):
-            self._flights.add(self._layout.everyone, tickets)
-            return
-        selection = self._select(env_ids)
-        self._send(selection, self._step_tickets(selection, actions))
+        """Start a step, whose results come from `recv`. The actions are copied at once."""
+        with self._guard:
+            subset = self._select_to_write(env_ids)
+            self._send(subset, self._step_futures(subset, actions))
 
     def send_reset(
         self, env_ids: EnvIds = None, *, seed: Seed = None, options: ResetOptions = None
     ) -> None:
-        """Starts a `reset`, whose results come from `recv`."""
-        selection = self._select(env_ids)
-        self._send(selection, self._requests.reset(selection, seed, options))
+        """Start a `reset`, whose results come from `recv`."""
+        with self._guard:
+            subset = self._select_to_write(env_ids)
+            self._send(subset, self._commands.reset(subset, seed, options))
 
     def recv(
         self,
@@ -171,7 +183,14 @@ class Pool:
         *,
         env_ids: EnvIds = None,
     ) -> Batch:
-        """Takes the results that are ready, those sent earliest first.
+        """Return the results that are ready, those sent earliest first.
+
+        To keep every worker busy, answer whichever environments come back:
+
+            pool.send_reset()
+            while training:
+                batch = pool.recv(min_envs=8)
+                pool.send(policy(batch.obs), batch.env_ids)
 
         Args:
             min_envs: How many to wait for. By default all in flight, or `max_envs` if fewer.
@@ -179,54 +198,129 @@ class Pool:
             timeout: Seconds to wait before raising `TimeoutError`, which loses nothing.
             env_ids: In place of the two counts: wait for just these, which one `send` was given.
         """
-        self._check_open()
-        start = perf_counter()
-        if env_ids is None:
-            landed = self._flights.land(min_envs, max_envs, timeout)
-        elif min_envs is None and max_envs is None:
-            landed = self._flights.land_one(self._layout.select(env_ids), timeout)
-        else:
-            raise ValueError("give recv either env_ids, or min_envs and max_envs")
-        self._waited += perf_counter() - start
-        return self._batch(*landed)
+        with self._guard:
+            subset, start = self._select_to_write(env_ids, may_be_pending=True), perf_counter()
+            if env_ids is None:
+                taken = self._pending.take_ready(min_envs, max_envs, timeout)
+            elif min_envs is None and max_envs is None:
+                taken = self._pending.take_send(subset, timeout)
+            else:
+                raise ValueError("give recv either env_ids, or min_envs and max_envs")
+            self._waited += perf_counter() - start
+            return self._batch(*taken)
+
+    def collect(
+        self,
+        policy: Policy,
+        steps: int,
+        *,
+        env_ids: EnvIds = None,
+        inputs: Any = None,
+        state: Any = None,
+        policy_in: PolicyIn = "workers",
+        groups: int | None = None,
+    ) -> Rollout:
+        """Take many steps with a policy, in which no worker waits for another or for the caller.
+
+        The results are those of as many calls of `step`, and the pool goes on from there:
+
+            rollout = pool.collect(lambda obs, ids, starts: (obs @ weights).argmax(1), 128)
+
+        Each worker gets a copy of the policy with every call, so it is never stale, and what it
+        changes in itself is lost. A random generator within it is seeded anew in each copy.
+
+        Args:
+            policy: Called as `policy(obs, env_ids, episode_start)` with one worker's rows. Returns
+                their actions, or a `PolicyOutput`. If it raises, so does this call, and the error's
+                `steps_taken` says by `env_id` how far each got.
+            steps: How many each environment takes.
+            env_ids: The environments to step.
+            inputs: `[steps, envs, ...]`, or a dict of such. The policy gets its rows for the step
+                as the keyword `inputs`. Send noise this way, and any number of workers acts alike.
+            state: `[envs, ...]`, or a dict or tuple of such, for a recurrent policy. It gets its
+                rows as the keyword `state`, and returns the next in a `PolicyOutput`.
+            policy_in: `"caller"` runs the policy itself in this process, for a GPU or for one that
+                can't be pickled. It serves each worker that is ready while the others step.
+            groups: With the policy in the caller, joins the workers into this many groups, and
+                calls it with all the rows of a group. Use 1 or 2 if a call costs more than a step.
+        """
+        with self._guard:
+            subset = self._select_to_write(env_ids)
+            arguments = policy, steps, inputs, state, policy_in, groups
+            finish = self._collector.collect(subset, *arguments)
+            return self._finish_rollout(finish)
+
+    def send_collect(
+        self,
+        policy: Policy,
+        steps: int,
+        *,
+        env_ids: EnvIds = None,
+        inputs: Any = None,
+        state: Any = None,
+        policy_in: PolicyIn = "workers",
+        groups: int | None = None,
+    ) -> PendingCall[Rollout]:
+        """Start a `collect` without waiting for it, so as to learn from the last one meanwhile.
+
+        Later calls for the same workers run after it. With `policy_in="caller"` or `workers=0`
+        nothing can run meanwhile, so the steps are taken before this returns.
+        """
+        with self._guard:
+            subset = self._select_to_write(env_ids)
+            arguments = policy, steps, inputs, state, policy_in, groups
+            finish = self._collector.collect(subset, *arguments)
+            return self._pending_call(partial(self._finish_rollout, finish))
+
+    def step_many(self, actions: Any, env_ids: EnvIds = None) -> Rollout:
+        """Take many steps whose actions are known already, and wait only once.
+
+        Args:
+            actions: `[steps, envs, ...]` at each leaf of the action space, or a list of batches.
+                For several agents, every one of `possible_agents` needs an action at every step.
+            env_ids: The environments to step.
+        """
+        with self._guard:
+            subset = self._select_to_write(env_ids)
+            return self._finish_rollout(self._collector.step_many(subset, actions))
 
     @property
     def in_flight(self) -> tuple[int, ...]:
         """The environments that were sent work and not yet received, earliest first."""
-        return self._flights.in_order()
+        return self._pending.in_order()
 
     def discard(self, env_ids: EnvIds = None) -> None:
-        """Forgets work in flight. It still runs, before any that is sent later."""
-        self._flights.remove(self._layout.select(env_ids).env_ids)
+        """Forget work in flight. It still runs, before any that is sent later."""
+        with self._guard:
+            self._refuse_in_handler()
+            self._pending.remove(self._partition.select(env_ids).env_ids)
 
     def observe(self, env_ids: EnvIds = None) -> Any:
-        """The latest observations, without stepping."""
-        selection = self._select(env_ids)
-        self._crew.settle(selection)
-        rows = self._table.observations.read(selection.where, self._copy)
-        return self._agents.observations(rows)[0] if self._agents else rows
+        """Return the latest observations, without stepping."""
+        with self._guard:
+            where = self._select_to_read(env_ids).where
+            rows = self._states.table.buffers.observations.read(where, self.options["copy"])
+            return self._agents.observations(rows)[0] if self._agents else rows
 
     def ended(self, env_ids: EnvIds = None) -> NDArray[np.bool_]:
-        """Whether the latest step of each ended its episode."""
-        selection = self._select(env_ids)
-        self._crew.settle(selection)
-        flags: NDArray[np.bool_] = self._table.terminated | self._table.truncated
-        return flags[selection.where]
+        """Return, for each environment, whether its latest step ended its episode."""
+        with self._guard:
+            return self._ended(self._select_to_read(env_ids))
 
     def agent_mask(self, env_ids: EnvIds = None) -> dict[Any, NDArray[np.bool_]]:
-        """By agent, whether the next step of each environment uses its action."""
-        if self._agents is None:
-            raise TypeError("these environments have a single agent")
-        going_on = ~self.ended(env_ids) | (self.autoreset_mode is AutoresetMode.SAME_STEP)
-        rows = self._table.observations.read(self._select(env_ids).where, False)
-        statuses = self._agents.observations(rows)[1]
-        return {agent: (bits & ACTS > 0) & going_on for agent, bits in statuses.items()}
+        """Return, by agent, whether the next step of each environment uses its action."""
+        with self._guard:
+            return self._agent_mask(self._select(env_ids))
 
     def rebuild(self, env_ids: EnvIds = None) -> None:
-        """Closes these instances. Their next reset, which must come before a step, builds anew."""
-        selection = self._select(env_ids)
-        self._need_reset.update(dict.fromkeys(selection.env_ids, ""))
-        self._ask(env_ids, self._requests.rebuild).result()
+        """Close these instances. Their next reset, which must come before a step, builds anew."""
+        with self._guard:
+            subset = self._select_to_write(env_ids)
+            self._group.wait_for_writes(subset)  # A discarded reset would make them steppable.
+            futures = self._commands.rebuild(subset)
+            self._states.require_reset(subset.env_ids)
+            self._group.submit(futures)
+            self._wait(futures)
 
     def call(
         self,
@@ -236,8 +330,12 @@ class Pool:
         *,
         env_ids: EnvIds = None,
     ) -> tuple[Any, ...]:
-        """Calls a method of the live instances. An attribute that is no method is returned."""
-        return self.send_call(name, args, kwargs, env_ids=env_ids).result()
+        """Call a method that asks something, on the live instances, and return each result.
+
+        An attribute that is no method is returned as it is. For a method that changes a setting,
+        choose `broadcast`.
+        """
+        return self._ask(env_ids, self._commands.call, name, args, kwargs)
 
     def send_call(
         self,
@@ -246,9 +344,12 @@ class Pool:
         kwargs: Mapping[str, Any] | None = None,
         *,
         env_ids: EnvIds = None,
-    ) -> PendingCall:
-        """Starts a `call` without waiting for it."""
-        return self._ask(env_ids, self._requests.call, name, args, kwargs)
+    ) -> PendingCall[tuple[Any, ...]]:
+        """Start a `call` without waiting for it, when there is other work to do meanwhile."""
+        with self._guard:
+            futures = self._commands.call(self._select_for_call(env_ids), name, args, kwargs)
+            self._group.submit(futures)
+            return self._pending_call(partial(self._results, futures))
 
     def broadcast(
         self,
@@ -258,48 +359,53 @@ class Pool:
         *,
         env_ids: EnvIds = None,
     ) -> tuple[Any, ...]:
-        """Like `call`, for a method that changes a setting: later instances get it too.
+        """Call a method that changes a setting, so that spares and rebuilt instances get it too.
 
-        Only the latest call is kept among those that differ in their last argument alone.
+        Only the latest call is kept among those that differ in their last argument alone. So
+        `broadcast("set_param", ("wind", 2))` replaces an earlier wind, and not an earlier gravity.
         """
-        return self._ask(env_ids, self._requests.broadcast, name, args, kwargs).result()
+        return self._ask(env_ids, self._commands.broadcast, name, args, kwargs)
 
     def map(self, function: Callable[[Any], Any], *, env_ids: EnvIds = None) -> tuple[Any, ...]:
-        """Runs `function(env)` on the live instances, in their processes."""
-        return self._ask(env_ids, self._requests.map, function).result()
+        """Run `function(env)` in the workers, when no one method or attribute gives the answer."""
+        return self._ask(env_ids, self._commands.map, function)
 
     def get_attr(self, name: str, *, env_ids: EnvIds = None) -> tuple[Any, ...]:
-        """Reads an attribute, through any wrappers. Never calls it."""
-        return self._ask(env_ids, self._requests.get_attr, name).result()
+        """Read an attribute through any wrappers, when it must not be called even if it can be."""
+        return self._ask(env_ids, self._commands.get_attr, name)
 
     def set_attr(self, name: str, values: Any, *, env_ids: EnvIds = None) -> None:
-        """Sets an attribute, on later instances too. A list or tuple holds a value for each."""
-        self._ask(env_ids, self._requests.set_attr, name, values).result()
+        """Set an attribute, on later instances too. A list or tuple holds a value for each."""
+        self._ask(env_ids, self._commands.set_attr, name, values)
 
     def set_reset_options(self, options: ResetOptions, *, env_ids: EnvIds = None) -> None:
-        """Changes `reset_options`, from each environment's next episode on. `None` clears them."""
-        self._ask(env_ids, self._requests.set_reset_options, options).result()
+        """Change `reset_options`, from each environment's next episode on. `None` clears them."""
+        self._ask(env_ids, self._commands.set_reset_options, options)
 
     def render(self, env_ids: EnvIds = None) -> tuple[Any, ...]:
+        """Return what each environment's `render` does."""
         return self.call("render", env_ids=env_ids)
 
     def statistics(self) -> Statistics:
-        """Counts of failures, and where the time went. Still answers after `close`."""
+        """Return counts of failures, and where the time went. It still answers after `close`."""
         if not self.closed:
             elapsed = perf_counter() - self._built_at
-            self._times = times(self._table, self._layout.blocks, elapsed, self._waited)
-        return Statistics(**self._crew.ledger.counts(), **self._times)
+            self._times = times(self._states.table, self._partition.blocks, elapsed, self._waited)
+        return Statistics(**self._group.failures.counts(), **self._times)
 
     def save(self, path: FilePath) -> None:
-        """Writes every running episode, with its settings and statistics. Needs `journal=True`.
+        """Write every running episode, with its settings and statistics. Needs `journal=True`.
 
-        The file is replaced as a whole or not at all.
+        The file is replaced as a whole or not at all. A signal handler may call this while `step`
+        waits, and then saves the state after that step.
         """
-        self._settle_journal("save")
-        checkpoint.save(path, self._crew, self._schema)
+        with self._guard:
+            self._require_journal("save")
+            self._select_to_read(None)
+            checkpoint.save(path, self._group, self._schema)
 
     def restore(self, path: FilePath) -> Batch:
-        """Replays the episodes of a checkpoint, so that the run goes on as it would have.
+        """Replay the episodes of a checkpoint, so that the run goes on as it would have.
 
         The pool must have been built from the same factories, with any number of workers.
 
@@ -310,27 +416,30 @@ class Pool:
             ValueError: The file can't be used. Nothing has changed.
             ReplayError: Some environments did not repeat their episodes, and must be reset.
         """
-        everyone, ledger = self._settle_journal("restore"), self._crew.ledger
-        saved = checkpoint.load(path, self._crew, self._schema)
-        tickets = self._requests.restore(everyone, saved)
-        self._need_reset.update(dict.fromkeys(everyone.env_ids, ""))
-        ledger.histories[:] = [own.history for own in saved]
-        ledger.unrestored = {}
-        self._crew.submit(tickets)
-        self._crew.wait(tickets)
-        if ledger.unrestored:
-            raise checkpoint.unrestored_error(path, ledger.unrestored)
-        return self._batch(everyone, extras_of(tickets))
+        with self._guard:
+            everyone, states = self._select_to_write(None), self._states
+            self._require_journal("restore")
+            self._group.wait_for_writes(everyone)
+            saved = checkpoint.load(path, self._group, self._schema)
+            futures = self._commands.restore(everyone, saved)
+            states.require_reset(everyone.env_ids)
+            states.histories[:] = [own.history.copy() for own in saved]
+            states.unrestored = {}
+            self._group.submit(futures)
+            self._wait(futures)
+            if states.unrestored:
+                raise checkpoint.unrestored_error(path, states.unrestored)
+            return self._batch(everyone, overflows_of(futures))
 
     def close(self, timeout: float | None = None) -> None:
-        """Closes every environment and ends the workers. May be repeated.
+        """Close every environment and end the workers. It may be called again.
 
         Args:
-            timeout: Seconds to let work in flight go on. A call that holds closing up for 3 s
-                is interrupted in any case.
+            timeout: Seconds to let work in flight go on, which is 3 s at most for one call. The
+                environments' own closing has `close_timeout`.
         """
         errors = self._close(timeout)
-        if errors and not self._crew.rules.restart_policy.restarts:
+        if errors and not self._group.config.failure_policy.restarts:
             raise errors[0]
         log_all(errors)
 
@@ -349,85 +458,142 @@ class Pool:
             log_all(self._close(None))  # They must not hide the error that is on its way.
 
     def __repr__(self) -> str:
-        return f"Pool(num_envs={self.num_envs}, workers={len(self._layout.blocks)})"
+        return f"Pool(num_envs={self.num_envs}, workers={len(self._partition.blocks)})"
+
+    def __getstate__(self) -> NoReturn:
+        raise error_of(
+            (TypeError, RuntimeError),
+            "a pool can't be copied or pickled; stepwell.SyncVectorEnv can, and save() and "
+            "restore() carry episodes from one pool to another",
+        )
 
     def _close(self, patience: float | None) -> list[BaseException]:
         if self.closed or not self._finalizer.still_active():
             return []
-        if hasattr(self, "_built_at"):
+        with self._guard:
             self.statistics()
-        self.closed = True
-        for holder_of_shared_memory in ("_table", "_lock_step"):
-            vars(self).pop(holder_of_shared_memory, None)
-        self._finalizer.cancel()
-        return shut_down(self._crew, patience)
+            self.closed = True
+            self._finalizer.cancel()
+            return shut_down(self._group, patience)
 
     def _check_open(self) -> None:
         if self.closed:
             raise ClosedEnvironmentError("the pool is closed")
 
-    def _select(self, env_ids: EnvIds) -> Selection:
-        if self.closed:
-            self._check_open()
-        selection = self._layout.everyone if env_ids is None else self._layout.select(env_ids)
-        if self._flights.of_env:
-            self._flights.check_free(selection.env_ids)
-        return selection
+    def _refuse_in_handler(self) -> None:
+        if self._guard.nested:
+            raise RuntimeError(
+                "a signal handler can't step, reset or receive while the call that it interrupted "
+                "is still waiting; set a flag, and act after that call"
+            )
 
-    def _settle_journal(self, method: str) -> Selection:
-        everyone = self._select(None)
-        if not self._crew.rules.journal:
-            raise ValueError(f"{method} needs a pool that was built with journal=True")
-        self._crew.settle(everyone)
-        return everyone
-
-    def _step_tickets(self, selection: Selection, actions: Any) -> list[Ticket]:
-        if self._need_reset:
-            self._crew.ledger.check_steppable(selection.env_ids)
-        if self._agents:
-            acting = partial(self.agent_mask, selection.env_ids)
-            actions = fold_actions(self._agents, actions, selection.env_ids, acting)
-        return self._requests.step(selection, actions)
-
-    def _run(self, selection: Selection, tickets: list[Ticket]) -> Batch:
-        self._crew.submit(tickets)
-        return self._finish(selection, tickets)
-
-    def _finish(self, selection: Selection, tickets: list[Ticket]) -> Batch:
-        start = perf_counter()
-        try:
-            self._crew.wait(tickets)
-        except Exception as error:
-            self._crew.ledger.spoil(selection.env_ids, error)
-            raise
-        self._waited += perf_counter() - start
-        return self._batch(selection, extras_of(tickets))
-
-    def _send(self, selection: Selection, tickets: list[Ticket]) -> None:
-        self._crew.submit(tickets)
-        self._flights.add(selection, tickets)
-
-    def _ask(self, env_ids: EnvIds, write: Callable[..., list[Ticket]], *what: Any) -> PendingCall:
-        selection = self._select(env_ids)
-        tickets = write(selection, *what)
-        self._crew.submit(tickets)
-        return PendingCall(self._wait_for_call, tickets, len(selection.env_ids))
-
-    def _wait_for_call(self, tickets: list[Ticket], timeout: float | None) -> None:
+    def _require_journal(self, method: str) -> None:
         self._check_open()
-        self._crew.wait(tickets, timeout)
+        if not self._group.config.journal:
+            raise ValueError(f"{method} needs a pool that was built with journal=True")
 
-    def _batch(self, selection: Selection, extras: list[Any]) -> Batch:
-        if not selection.readers:
-            selection.readers += self._table.readers(selection.where, self._copy)
-        obs, rewards, terminated, truncated, endings, records, final_records = selection.readers
-        rows = Batch(
-            selection.array, obs(), rewards(), terminated(), truncated(), endings(), extras
+    def _select(self, env_ids: EnvIds) -> EnvSubset:
+        """Return these environments, none of which may be in flight."""
+        self._check_open()
+        subset = self._partition.select(env_ids)
+        self._pending.check_free(subset.env_ids)
+        return subset
+
+    def _select_for_call(self, env_ids: EnvIds) -> EnvSubset:
+        return self._select(env_ids)
+
+    def _select_to_read(self, env_ids: EnvIds) -> EnvSubset:
+        subset = self._select(env_ids)
+        self._group.wait_for_writes(subset)
+        return subset
+
+    def _select_to_write(self, env_ids: EnvIds, may_be_pending: bool = False) -> EnvSubset:
+        if self.closed or self._guard.nested:
+            self._check_open()
+            self._refuse_in_handler()
+        subset = self._partition.everyone if env_ids is None else self._partition.select(env_ids)
+        if self._pending.of_env and not may_be_pending:
+            self._pending.check_free(subset.env_ids)
+        return subset
+
+    def _ended(self, subset: EnvSubset) -> NDArray[np.bool_]:
+        buffers = self._states.table.buffers
+        flags: NDArray[np.bool_] = (
+            buffers.terminated[subset.where] | buffers.truncated[subset.where]
         )
-        if self._records.layouts:
-            rows._reader, rows._records = self._records, records()
-            if extras or rows._endings:
-                rows._final_records = final_records()
+        return flags
+
+    def _agent_mask(self, subset: EnvSubset) -> dict[Any, NDArray[np.bool_]]:
+        if self._agents is None:
+            raise TypeError("these environments have a single agent")
+        self._group.wait_for_writes(subset)
+        same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
+        return acting_masks(self._agents, self._states.table.buffers, subset.where, same_step)
+
+    def _step_futures(self, subset: EnvSubset, actions: Any) -> list[Future]:
+        if self._states.need_reset:
+            self._states.check_steppable(subset.env_ids, self._group.being_reset())
+        if self._agents:
+            acting = partial(self._agent_mask, subset)
+            actions = fold_actions(self._agents, actions, subset.env_ids, acting)
+        return self._commands.step(subset, actions)
+
+    def _run(self, subset: EnvSubset, futures: list[Future]) -> Batch:
+        """Submit steps or resets, and return their results."""
+        start = perf_counter()
+        self._group.submit(futures)
+        if error := self._group.wait(futures):
+            self._states.require_reset(subset.env_ids, error)  # Their results are lost.
+            raise error
+        self._waited += perf_counter() - start
+        return self._batch(subset, overflows_of(futures))
+
+    def _send(self, subset: EnvSubset, futures: list[Future]) -> None:
+        self._group.submit(futures)
+        self._pending.add(subset, futures)
+
+    def _ask(
+        self, env_ids: EnvIds, build: Callable[..., list[Future]], *arguments: Any
+    ) -> tuple[Any, ...]:
+        with self._guard:
+            futures = build(self._select_for_call(env_ids), *arguments)
+            self._group.submit(futures)
+            return self._results(futures)
+
+    def _wait(self, futures: list[Future], timeout: float | None = None) -> None:
+        if error := self._group.wait(futures, timeout):
+            raise error
+
+    def _results(self, futures: list[Future], timeout: float | None = None) -> tuple[Any, ...]:
+        self._wait(futures, timeout)
+        return results_of(futures)
+
+    def _pending_call(self, finish: Callable[[float | None], _Result]) -> PendingCall[_Result]:
+        def guarded(timeout: float | None) -> _Result:
+            with self._guard:
+                self._check_open()
+                return finish(timeout)
+
+        return PendingCall(guarded)
+
+    def _finish_rollout(self, finish: Finish, timeout: float | None = None) -> Rollout:
+        start = perf_counter()
+        rollout = finish(timeout)
+        self._waited += perf_counter() - start
+        return rollout
+
+    def _batch(self, subset: EnvSubset, overflows: list[PlacedOverflow]) -> Batch:
+        """Copy these environments' rows out of the table."""
+        if subset.readers is None:
+            subset.readers = self._states.table.buffers.readers(subset.where, self.options["copy"])
+        obs, rewards, terminated, truncated, read_endings, records, final_records = subset.readers
+        endings, reader, infos, final_infos = read_endings(), self._states.records, b"", b""
+        if reader.layouts:
+            infos, final_infos = records(), final_records() if overflows or endings else b""
+        recorded = reader, infos, final_infos
+        rows = Batch(
+            subset.array, obs(), rewards(), terminated(), truncated(), endings, overflows, recorded
+        )
         if self._agents is None:
             return rows
         return MultiAgentBatch(rows, self._agents, self.autoreset_mode is AutoresetMode.SAME_STEP)

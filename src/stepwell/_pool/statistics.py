@@ -1,17 +1,24 @@
-"""What has happened to a pool, and where its time has gone."""
+"""Reports a pool's failures, and where its time has gone."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from stepwell._schema.table import Table
+from stepwell._buffers.table import Table
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """A snapshot, from when the pool was built. The four times are seconds, averaged over the
-    workers, and add up to the time that has passed.
+    """Counts a pool's failures, and says where its time has gone, since it was built.
+
+    `Pool.statistics` returns one, which does not change afterwards. The four times, from `stepping`
+    to `waiting_for_caller`, are seconds, averaged over the workers, and add up to the time that has
+    passed. The largest says what to speed up:
+
+        stats = pool.statistics()
+        if stats.waiting_for_slowest > stats.stepping:
+            print("the workers mostly wait; look at environment", stats.slowest_env)
 
     Attributes:
         exceptions: Exceptions from environments that interrupted an episode or a construction.
@@ -19,14 +26,14 @@ class Statistics:
         timeouts: Calls that passed their deadline.
         restarts: For each environment, how often it was restarted after a failure.
         replays: For each environment, how often a replay hid a failure.
-        stepping: In environments' steps, and writing their results.
-        resetting: In resets, or waiting for a spare to finish one.
-        waiting_for_slowest: Idle while the caller waited for other workers. When the caller works
-            between `send` and `recv`, some of this is counted as waiting for the caller.
+        stepping: Time in environments' steps, and writing their results.
+        resetting: Time in resets, or waiting for a spare to finish one.
+        waiting_for_slowest: Time idle while the caller waited for other workers. When the caller
+            works between `send` and `recv`, some of this is counted as waiting for the caller.
         waiting_for_caller: All the rest: the policy, learning, and calls such as `render`.
-        seconds_per_step: For each environment, with its resets spread over its steps. For steps
-            under 2 ms it comes from a sample.
-        slowest_env: The one with the most `seconds_per_step`; `None` before any step.
+        seconds_per_step: For each environment, the mean time of a step, with its resets spread
+            over its steps. For steps under 2 ms it comes from a sample.
+        slowest_env: The environment with the most `seconds_per_step`; `None` before any step.
     """
 
     __module__ = "stepwell"
@@ -45,7 +52,10 @@ class Statistics:
 
 
 def times(table: Table, blocks: list[range], elapsed: float, waited: float) -> dict[str, Any]:
-    """The fields of `Statistics` that are about time. `waited` is the caller's, for workers."""
+    """Return the fields of `Statistics` that are about time.
+
+    `elapsed` is the pool's age, and `waited` is how long the caller has waited for workers.
+    """
     columns, starts = table.columns, [block.start for block in blocks]
     resetting = np.add.reduceat(columns["reset_seconds"], starts)
     busy = np.maximum(np.add.reduceat(columns["busy_seconds"], starts), resetting)

@@ -18,9 +18,11 @@ FINAL_OBS_KEYS = ("final_obs", "final_observation")
 
 _REQUIRED = ("num_envs", "single_observation_space", "single_action_space", "reset", "step")
 
+_ISAAC_LAB_CLASSES = {"ManagerBasedRLEnv", "DirectRLEnv"}
+
 
 class Step(NamedTuple):
-    """NumPy copies, apart from `extras`."""
+    """The results of one step of a simulator. All but the extras are NumPy copies."""
 
     obs: Any
     rewards: NDArray[Any]
@@ -34,6 +36,8 @@ class Step(NamedTuple):
 
 
 class Simulator:
+    """A batched simulator behind one interface, with NumPy values and same-step autoreset."""
+
     def __init__(self, env: Any, obs_group: str | None) -> None:
         self.env = env
         self.core = getattr(env, "unwrapped", env)
@@ -48,12 +52,18 @@ class Simulator:
         whole = to_gymnasium(self.find("single_observation_space"))
         self._group = self._choose_group(whole, obs_group)
         self.observation_space = self._pick(whole)
-        self._device = self.find("device")
+        self.device = self.find("device")
+        # By name, since importing Isaac Lab needs its application to be running.
+        bases = {base.__name__ for base in type(self.core).__mro__}
+        self.is_isaac_lab = bool(bases & _ISAAC_LAB_CLASSES) or hasattr(
+            getattr(self.core, "cfg", None), "compute_final_obs"
+        )
         self._changed_settings: dict[str, Any] = {}
-        self._on_trust = False
+        self._checks_resets = False
         self._reset_rows = self._choose_reset()
 
     def find(self, name: str) -> Any:
+        """Return an attribute of the simulator or else of its unwrapped form, or `None`."""
         found = getattr(self.env, name, None)
         return getattr(self.core, name, None) if found is None else found
 
@@ -70,7 +80,7 @@ class Simulator:
         if len(ended) and self._reset_rows:
             final_obs, extras = take(obs, ended), plain(extras)
             fresh, reset_extras = self._reset_rows(dones.copy())
-            if self._on_trust and not _same_rows(obs, to_numpy(self._pick(fresh)), ~dones):
+            if self._checks_resets and not _same_rows(obs, to_numpy(self._pick(fresh)), ~dones):
                 raise ValueError(f"{self.env!r} ignores reset_mask, and has reset every row")
             map_leaves(lambda a, b: a.__setitem__(ended, b), obs, take(self._pick(fresh), ended))
         elif len(ended):
@@ -78,12 +88,14 @@ class Simulator:
         return Step(obs, rewards, terminated, dones, ended, final_obs, extras, reset_extras)
 
     def close(self) -> None:
+        """Restore the settings that were changed, and close the simulator."""
         for name, value in self._changed_settings.items():
             setattr(self.core.cfg, name, value)
         if close := self.find("close"):
             close()
 
     def _choose_group(self, space: gymnasium.Space[Any], group: str | None) -> str | None:
+        """Return the key of the observation group to use, or `None` for the whole observation."""
         groups = list(space.keys()) if isinstance(space, gymnasium.spaces.Dict) else []
         if group is None or group in groups:
             return group
@@ -95,12 +107,14 @@ class Simulator:
         )
 
     def _pick(self, value: Any) -> Any:
+        """Return the chosen group of an observation or of its space."""
         return value if self._group is None else value[self._group]
 
     def _on_device(self, array: NDArray[Any]) -> Any:
-        return array if self._device is None else torch.as_tensor(array, device=self._device)
+        return array if self.device is None else torch.as_tensor(array, device=self.device)
 
     def _reported_final_obs(self, extras: Mapping[str, Any], ended: NDArray[np.intp]) -> Any:
+        """Return the last observations of the `ended` rows from the extras, or `None`."""
         final = next((extras[key] for key in FINAL_OBS_KEYS if key in extras), None)
         if isinstance(final, np.ndarray) and final.dtype == object:
             each = [to_numpy(self._pick(final[row])) for row in ended]
@@ -108,7 +122,7 @@ class Simulator:
         return None if final is None else take(self._pick(final), ended)
 
     def _choose_reset(self) -> Callable[[NDArray[np.bool_]], Any] | None:
-        """How to reset finished rows, unless the simulator does so within its step."""
+        """Return a function that resets finished rows, or `None` if the simulator's step does."""
         metadata = self.find("metadata") or {}
         # The attribute comes first, as Gymnasium's vector envs share one `metadata` per class.
         mode = self.find("autoreset_mode") or metadata.get("autoreset_mode")
@@ -138,6 +152,7 @@ class Simulator:
         return self.env.reset(options={"reset_mask": mask})
 
     def _obstacle_to_masked_resets(self) -> str | None:
+        """Return why `reset_mask` can't be used, or `None`. Finding out may reset and step."""
         if isinstance(self.core, AsyncVectorEnv) and not self.core.shared_memory:
             return "with shared_memory=False a reset leaves the automatic one pending"
         if isinstance(self.env, SyncVectorEnv | AsyncVectorEnv | stepwell.AsyncVectorEnv):
@@ -150,13 +165,16 @@ class Simulator:
             after = to_numpy(self._pick(self._masked_reset(np.arange(self.num_envs) == 0)[0]))
         except Exception as error:
             return f"a masked reset raises {error!r}"
-        self._on_trust = True  # One step may have changed nothing, so each later reset is checked.
+        self._checks_resets = (
+            True  # One step may have changed nothing, so each later reset is checked.
+        )
         if _same_rows(before, after, np.arange(self.num_envs) > 0):
             return None
         return "a masked reset changes the other environments' rows"
 
 
 def _same_rows(one: Any, other: Any, mask: NDArray[np.bool_]) -> bool:
+    """Return whether two batches are the same, bit for bit, in the rows that `mask` selects."""
     same: list[bool] = []
 
     def compare(a: NDArray[Any], b: NDArray[Any]) -> None:

@@ -1,4 +1,4 @@
-"""From a simulator's spaces, which may be classes of its own, to what SB3 can train on."""
+"""Converts a simulator's spaces, which may be of its own classes, to ones that SB3 can train on."""
 
 import math
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from stepwell._adapters.batched.values import map_leaves
 
 
 def to_gymnasium(space: Any) -> Space[Any]:
+    """Return the Gymnasium space for anything that looks like a box, discrete space or dict."""
     if isinstance(getattr(space, "spaces", None), Mapping):
         return spaces.Dict([(key, to_gymnasium(part)) for key, part in space.spaces.items()])
     if isinstance(space, Space):
@@ -27,7 +28,7 @@ def to_gymnasium(space: Any) -> Space[Any]:
 
 
 def bounded(space: Space[Any], bounds: tuple[float, float]) -> Space[Any]:
-    """SB3 refuses unbounded actions. The bounds that the simulator has are kept."""
+    """Return an action space with `bounds` in place of its infinite ones, which SB3 refuses."""
     if len(bounds) != 2 or not (-math.inf < bounds[0] < bounds[1] < math.inf):
         raise ValueError(f"action_bounds must be finite and increasing, not {bounds!r}")
     if not isinstance(space, spaces.Box) or space.is_bounded():
@@ -40,8 +41,11 @@ def bounded(space: Space[Any], bounds: tuple[float, float]) -> Space[Any]:
 
 
 class ObservationFormat:
-    """Casts observations to their space. With `fit_images`, images in a dict are put in one of
-    the two forms that SB3 knows: bytes, or normalised with the channels first."""
+    """Casts batches of observations to the dtypes of `space`.
+
+    With `fit_images`, images in a dict are put in one of the two forms that SB3 knows: bytes, or
+    normalised with the channels first.
+    """
 
     def __init__(self, space: Space[Any], fit_images: bool) -> None:
         self._transposed: set[str] = set()
@@ -55,6 +59,7 @@ class ObservationFormat:
         return map_leaves(lambda leaf, own: leaf.astype(own.dtype, copy=False), batch, self.space)
 
     def _fit(self, key: str, space: Space[Any]) -> Space[Any]:
+        """Return an image's space in SB3's form, noting its key if its channels must be moved."""
         if not (isinstance(space, spaces.Box) and len(space.shape) == 3):
             return space
         if (space.low == 0).all() and (space.high == 255).all():

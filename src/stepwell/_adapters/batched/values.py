@@ -1,4 +1,4 @@
-"""Nested batches of tensors or arrays, on whichever device."""
+"""Copies and splits nested batches of tensors or arrays, on whichever device they are."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,16 +8,17 @@ import torch
 
 
 def to_numpy(value: Any) -> Any:
-    """A copy that shares no memory with the simulator's buffers."""
+    """Return a NumPy copy of a batch, which shares no memory with the simulator's buffers."""
     return map_leaves(_copy_leaf, value)
 
 
 def take(batch: Any, rows: Any) -> Any:
-    """Copies just these rows, so that little crosses from a GPU."""
+    """Return a NumPy copy of just these rows, so that little crosses from a GPU."""
     return map_leaves(lambda leaf: _take_from_leaf(leaf, rows), batch)
 
 
 def map_leaves(function: Callable[..., Any], value: Any, *alike: Any) -> Any:
+    """Apply a function to each leaf of nested dicts, with the matching leaves of `alike`."""
     if isinstance(value, Mapping):
         return {
             key: map_leaves(function, item, *[other[key] for other in alike])
@@ -27,13 +28,14 @@ def map_leaves(function: Callable[..., Any], value: Any, *alike: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """For extras: a single number as Python's, and a tensor or an array as a copy."""
+    """Return a value with its 0-d tensors and arrays as numbers, and others as NumPy copies."""
     if isinstance(value, torch.Tensor | np.ndarray):
         return value.item() if value.ndim == 0 else _copy_leaf(value)
     return map_leaves(plain, value) if isinstance(value, Mapping) else value
 
 
 def has_rows(value: Any, count: int) -> bool:
+    """Return whether a value is a tensor or an array with `count` rows."""
     return isinstance(value, torch.Tensor | np.ndarray) and value.shape[:1] == (count,)
 
 
@@ -53,6 +55,7 @@ def _take_from_leaf(leaf: Any, rows: Any) -> Any:
 
 
 def unstack(batch: Any) -> list[Any]:
+    """Split a batch into a value for each row."""
     if not isinstance(batch, Mapping):
         return list(batch)
     rows = zip(*map(unstack, batch.values()), strict=True)

@@ -1,5 +1,6 @@
 """A drop-in replacement for Isaac Lab's `Sb3VecEnvWrapper`, for any batched simulator."""
 
+import inspect
 import warnings
 from collections.abc import Mapping, Sequence
 from itertools import repeat
@@ -12,7 +13,8 @@ from stepwell._adapters.batched.simulator import FINAL_OBS_KEYS, Simulator, Step
 from stepwell._adapters.batched.spaces import ObservationFormat, bounded
 from stepwell._adapters.batched.values import has_rows, plain, take, unstack
 from stepwell._adapters.sb3_subproc import ClosingVecEnv
-from stepwell._schema.episode_totals import EpisodeTotals
+from stepwell._buffers.columns import long_axes
+from stepwell._buffers.episode_totals import EpisodeTotals
 
 _NOT_FOR_INFOS = ("log", "final_info", "episode", *FINAL_OBS_KEYS)
 
@@ -20,16 +22,22 @@ _NOT_FOR_INFOS = ("log", "final_info", "episode", *FINAL_OBS_KEYS)
 class Sb3VecEnvWrapper(ClosingVecEnv):
     """Presents a simulator that is already batched to SB3. It must be the outermost wrapper.
 
+        model = PPO("MlpPolicy", Sb3VecEnvWrapper(simulator))
+
     Where a setting makes the simulator give each episode's true last observation, as in Isaac
     Lab and mjlab, it is changed until `close`.
 
     Args:
         env: Anything with `num_envs`, `single_observation_space`, `single_action_space`, `reset`
-            and `step`. If it has a `device`, its actions are tensors there.
+            and `step`. If it has a `device`, its actions are tensors there. Isaac Lab's are
+            float32, and other simulators' have the dtype of their space.
         fast_variant: Leaves the infos of running episodes empty. Otherwise each info has its row
             of the extras, and `extras["log"]` is added to `info["episode"]`.
         action_bounds: What SB3 is told in place of infinite bounds.
         obs_group: The group that SB3 observes, or `None` for the whole observation.
+
+    Attributes:
+        sim_device: The simulator's `device`, or `None`.
     """
 
     __module__ = "stepwell.sb3"
@@ -45,6 +53,7 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
         self.env = env
         self.fast_variant = fast_variant
         self._simulator = simulator = Simulator(env, obs_group)
+        self.sim_device = simulator.device
         self._format = ObservationFormat(simulator.observation_space, not simulator.is_vector_env)
         self._totals = EpisodeTotals.of_scalars(simulator.num_envs)
         self._actions: np.ndarray[Any, Any] | None = None
@@ -52,29 +61,43 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
         action_space = bounded(simulator.action_space, action_bounds)
         super().__init__(simulator.num_envs, self._format.space, action_space)
 
+    def __repr__(self) -> str:
+        return f"<{self.class_name()}{self.env}>"
+
+    @classmethod
+    def class_name(cls) -> str:
+        return cls.__name__
+
     @property
     def unwrapped(self) -> Any:
-        """The simulator, as in Isaac Lab."""
+        """The simulator without its wrappers, as in Isaac Lab."""
         return self._simulator.core
 
     def get_episode_rewards(self) -> list[float]:
-        """The return so far of each running episode."""
+        """Return the total reward so far of each running episode."""
         rewards: list[float] = self._totals.returns.tolist()
         return rewards
 
     def get_episode_lengths(self) -> list[int]:
-        """The steps so far of each running episode."""
+        """Return the number of steps so far of each running episode."""
         lengths: list[int] = self._totals.lengths.tolist()
         return lengths
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
-        """Seeds the next `reset`, and the simulator at once if it has a `seed` method."""
+        """Seed the next `reset`, and the simulator at once if it has a `seed` method.
+
+        Isaac Lab's reset is left unseeded: a seed there would restart torch's generator, from
+        which the policy has drawn its weights by then.
+        """
         super().seed(seed)
         first = self._seeds[0]
         if self._simulator.is_vector_env:
             return self._seeds
         if seed_now := self._simulator.find("seed"):
-            seed_now(first)
+            used = seed_now(first)
+            if self._simulator.is_isaac_lab:
+                first = first if used is None else used
+                self._reset_seeds()
         return [first] * self.num_envs
 
     def reset(self) -> Any:
@@ -89,10 +112,12 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
         return self._format(obs)
 
     def step_async(self, actions: Any) -> None:
-        array = np.array(
-            actions if type(actions) is np.ndarray else plain(actions), self.action_space.dtype
-        )
-        if array.shape != (expected := (self.num_envs, *(self.action_space.shape or ()))):
+        dtype = np.float32 if self._simulator.is_isaac_lab else self.action_space.dtype
+        array = np.array(actions if type(actions) is np.ndarray else plain(actions), dtype)
+        expected = self.num_envs, *(self.action_space.shape or ())
+        if array.shape != expected and (
+            array.shape[:1] != expected[:1] or long_axes(array.shape) != long_axes(expected)
+        ):
             raise ValueError(f"the actions have shape {array.shape}, not {expected}")
         self._actions = array
 
@@ -112,23 +137,31 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
         return obs, step.rewards.astype(np.float32, copy=False), step.dones, infos
 
     def close(self) -> None:
+        """Close the simulator, after restoring any setting that this wrapper changed."""
         self._simulator.close()
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        """A tensor or array with a row per environment is split. Other values are repeated."""
+        """Return an attribute of the simulator, as a value for each index.
+
+        A tensor or array with a row for each environment is split. Other values are repeated.
+        """
         rows = self._rows(indices)
         if attr_name == "render_mode":
             return [self._simulator.find(attr_name)] * len(rows)
-        if self._is_of_members(attr_name):
+        if self._is_of_sub_envs(attr_name):
             values = self.unwrapped.get_attr(attr_name)
             return [values[row] for row in rows]
         value = getattr(self._owner(attr_name), attr_name)
         return list(take(value, rows)) if has_rows(value, self.num_envs) else [value] * len(rows)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        """Sets those rows of a tensor or array with a row per environment, or else the whole."""
+        """Set an attribute of the simulator, for these environments.
+
+        In a tensor or array with a row for each environment, their rows are set. Any other
+        attribute of the simulator itself can be set only for all.
+        """
         rows, owner = self._rows(indices), self._owner(attr_name)
-        if self._is_of_members(attr_name):
+        if self._is_of_sub_envs(attr_name):
             whole = len(set(rows)) == self.num_envs
             values = [value] * self.num_envs if whole else self.unwrapped.get_attr(attr_name)
             changed = [value if row in rows else own for row, own in enumerate(values)]
@@ -143,14 +176,18 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
     def env_method(
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **kwargs: Any
     ) -> list[Any]:
-        """Makes one call, and splits its result like an attribute. `indices` is passed on."""
-        if self._is_of_members(method_name):
+        """Call a method of the simulator once, and split its result as `get_attr` would.
+
+        `indices` is passed on to the method, if it is given or the method requires it.
+        """
+        if self._is_of_sub_envs(method_name):
             if indices is not None:
                 raise ValueError("a vector env calls a method of all its environments or none")
             return list(self.unwrapped.call(method_name, *method_args, **kwargs))
-        if indices is not None and method_name != "render":
+        method = getattr(self._owner(method_name), method_name)
+        if method_name != "render" and (indices is not None or _needs_indices(method, method_args)):
             kwargs["indices"] = indices
-        result = getattr(self._owner(method_name), method_name)(*method_args, **kwargs)
+        result = method(*method_args, **kwargs)
         rows = self._rows(indices)
         return list(take(result, rows)) if has_rows(result, self.num_envs) else [result] * len(rows)
 
@@ -161,14 +198,16 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
         frames = plain(self.env.render())
         return [frames] if getattr(frames, "ndim", None) == 3 else list(frames)
 
-    def _is_of_members(self, name: str) -> bool:
-        """Whether it is to be looked for in the separate environments of a vector env."""
+    def _is_of_sub_envs(self, name: str) -> bool:
+        """Return whether to look for a name in the separate environments of a vector env."""
         return hasattr(self.unwrapped, "call") and not hasattr(self._owner(name), name)
 
     def _owner(self, name: str) -> Any:
+        """Return the outermost object if it has this attribute, and else the unwrapped one."""
         return self.env if hasattr(self.env, name) else self._simulator.core
 
     def _describe_endings(self, infos: list[dict[str, Any]], step: Step, obs: Any) -> None:
+        """Give ended rows' infos their episode's totals, last observation and time-out flag."""
         if step.final_obs is None and not self._warned:
             self._warned = True
             warnings.warn(
@@ -202,7 +241,7 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
         self._totals.begin(step.ended)
 
     def _split(self, extras: Mapping[str, Any], hidden: Sequence[str] = _NOT_FOR_INFOS) -> Any:
-        """A dict for each environment. Gymnasium's masks say which rows have a key."""
+        """Split extras into a dict for each environment. Gymnasium's masks say which have a key."""
         infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         masks = {f"_{key}" for key in extras}
         for key, value in extras.items():
@@ -217,3 +256,14 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
             for row in range(self.num_envs) if mask is None else np.flatnonzero(plain(mask)):
                 infos[row][key] = values[row]
         return infos
+
+
+def _needs_indices(method: Any, args: Sequence[Any]) -> bool:
+    """Return whether a method has a required parameter `indices` that `args` leave open."""
+    try:
+        signature = inspect.signature(method)
+        given = signature.bind_partial(*args).arguments
+    except (TypeError, ValueError):
+        return False
+    parameter = signature.parameters.get("indices")
+    return parameter is not None and parameter.default is parameter.empty and "indices" not in given

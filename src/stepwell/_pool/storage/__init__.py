@@ -1,1 +1,1 @@
-"""Checkpoints, and files that reproduce a failure. See docs/replay.md."""
+"""Writes and reads checkpoints, and files that reproduce a failure. See docs/replay.md."""

@@ -1,4 +1,4 @@
-"""The container of every stored file: an uncompressed ZIP of a manifest and a block of bytes."""
+"""Writes and reads the container of every stored file: a ZIP of a manifest and raw bytes."""
 
 import json
 import os
@@ -24,7 +24,10 @@ _KINDS = {
 
 
 def write(path: FilePath, kind: str, content: dict[str, Any]) -> None:
-    """Whatever goes wrong, `path` holds either what it did before or the whole new file."""
+    """Write `content` as an uncompressed file of this kind.
+
+    Whatever goes wrong, `path` holds either what it did before or the whole new file.
+    """
     path, encoder = Path(path).expanduser().resolve(), Encoder()
     header = {"format": "stepwell", "version": VERSION, "kind": kind}
     manifest = json.dumps({**header, "content": encoder.encode(content)}, separators=(",", ":"))
@@ -45,7 +48,10 @@ def write(path: FilePath, kind: str, content: dict[str, Any]) -> None:
 
 
 def read(path: FilePath, kind: str) -> Any:
-    """Raises `ValueError` for a file that can't be used, and `OSError` if it can't be opened."""
+    """Return the content of a file of this kind.
+
+    Raise `ValueError` if the file can't be used, and `OSError` if it can't be opened.
+    """
     with Path(path).expanduser().open("rb") as file:
         if os.fstat(file.fileno()).st_size > MAX_BYTES:
             raise ValueError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes")
@@ -70,7 +76,7 @@ def read(path: FilePath, kind: str) -> Any:
 
 @contextmanager
 def blaming(path: FilePath, problem: str = "is damaged") -> Iterator[None]:
-    """For code that takes a file apart, where any error is the file's fault."""
+    """Turn any error of the enclosed code into a `ValueError` that says the file is at fault."""
     try:
         yield
     except Exception as error:
@@ -78,7 +84,10 @@ def blaming(path: FilePath, problem: str = "is damaged") -> Iterator[None]:
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> bytes:
-    """People unpack and pack such files, so compression is fine within the limit on size."""
+    """Return the bytes of one member of the ZIP.
+
+    People unpack and repack such files, so compression is accepted within the limit on size.
+    """
     if archive.getinfo(name).file_size > MAX_BYTES:
         raise ValueError(f"{name} is larger than the limit of {MAX_BYTES:,} bytes")
     return archive.read(name)

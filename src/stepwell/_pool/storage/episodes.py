@@ -1,19 +1,20 @@
-"""The stored form of settings and episodes."""
+"""Converts settings and episodes to the plain data that files hold, and back."""
 
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from stepwell._pool.storage.plain_data import Encoder, NotPlainError
-from stepwell._shard.journal import Episode, Start
-from stepwell._shard.messages import Parcel
-from stepwell._shard.settings import Setting, call_setting
+from stepwell._protocol.payloads import Payload
+from stepwell._protocol.settings import Setting, call_setting
+from stepwell._protocol.state import Episode, Start
 
-Wrap = Callable[[Any], Parcel]
+Wrap = Callable[[Any], Payload]
 
 
-def store_value(parcel: Parcel | None, what: str) -> Any:
-    value = parcel and parcel.open()
+def store_value(payload: Payload | None, what: str) -> Any:
+    """Return a payload's value. If it is not plain data, raise an error that calls it `what`."""
+    value = payload and payload.open()
     try:
         Encoder().encode(value)
     except NotPlainError as kind:
@@ -21,7 +22,7 @@ def store_value(parcel: Parcel | None, what: str) -> Any:
     return value
 
 
-def load_options(stored: Any, wrap: Wrap) -> Parcel | None:
+def load_options(stored: Any, wrap: Wrap) -> Payload | None:
     return None if stored is None else wrap(dict(stored))
 
 
@@ -33,6 +34,7 @@ def store_settings(settings: Iterable[Setting]) -> list[Any]:
 
 
 def load_setting(stored: Any, wrap: Wrap) -> Setting:
+    """Return a stored setting, and refuse one that names a special method or attribute."""
     method, name, value = stored
     if method not in ("set_attr", "call") or name.startswith("__"):
         raise ValueError(f"no setting is a {method} of {name!r}")
@@ -67,6 +69,7 @@ def load_episode(stored: Any, wrap: Wrap) -> Episode:
 
 
 def whole(stored: Any) -> int | None:
+    """Return a stored value if it is `None` or a non-negative int, and raise otherwise."""
     if stored is not None and (type(stored) is not int or stored < 0):
         raise ValueError(f"{stored!r} is no whole number")
     return stored

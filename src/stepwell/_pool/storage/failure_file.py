@@ -1,86 +1,147 @@
-"""The file that holds one failing episode."""
+"""Writes and reads the file that holds one failing episode."""
 
+import math
 import secrets
 import time
+import traceback
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stepwell._errors import EnvTimeoutError, WorkerDiedError
+from stepwell._errors import EnvExitError, EnvTimeoutError, WorkerDiedError
+from stepwell._policies.deadlines import Deadlines
+from stepwell._pool.options import PoolOptions
 from stepwell._pool.storage import archive, episodes
 from stepwell._pool.storage.plain_data import NotPlainError
-from stepwell._shard.incident import Incident
-from stepwell._shard.messages import Description, Failure, Loose
+from stepwell._pool.storage.replay_command import NamedCall, command_for, find_source
+from stepwell._protocol.payloads import ByReference
+from stepwell._protocol.replies import Description, Failure
+from stepwell._protocol.state import Reproducer
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to make the environment from its id. The wrappers are only named."""
+    """Says how to make the environment from its Gymnasium id. The wrappers are only named."""
 
     env_id: str
     kwargs: dict[str, Any]
     wrappers: list[str]
+    checked: bool = False
+    """Whether the failing call went through Gymnasium's passive checker."""
 
 
 @dataclass(frozen=True)
 class FailureFile:
-    incident: Incident
+    """Holds the contents of a failure file: what went wrong, and how to make it happen again."""
+
+    reproducer: Reproducer
     cause: str
     raised: bool
-    """Whether it was an exception, and not a death or a hang."""
+    """Whether the failure was an exception, and not a death or a hang."""
     vector_rewards: bool
     recipe: Recipe | None
+    factory: NamedCall | None = None
+    """The factory's arguments. The name is never imported: it says which `--env` they are for."""
+    wrappers: Sequence[NamedCall] = ()
+    """The wrappers' arguments, each for the `--wrapper` of the same name."""
+    deadlines: Deadlines = field(default_factory=Deadlines)
 
 
 def write(
-    folder: archive.FilePath,
+    options: PoolOptions,
+    factories: list[Callable[[], Any]],
     descriptions: list[Description],
-    vector_rewards: bool,
     failure: Failure,
-) -> Path:
+) -> str:
+    """Write the failing episode to `failure_dir`, and return the command that runs it again.
+
+    Where no command can build the same environment, a comment after it says what to supply.
+    """
+    folder, vector_rewards = options["failure_dir"], options["vector_rewards"]
+    assert folder is not None
     assert failure.env_id is not None
-    incident: Incident = failure.incident
+    reproducer = failure.reproducer
+    assert isinstance(reproducer, Reproducer)
     when = time.strftime("%Y%m%d-%H%M%S")
     path = Path(folder, f"env{failure.env_id}-{when}-{secrets.token_hex(3)}.stepwell")
+    description = descriptions[failure.env_id]
+    recipe = _recipe(description, failure.error)
+    source = find_source(factories[failure.env_id], description, has_recipe=recipe is not None)
     content = {
         "env_index": failure.env_id,
         "cause": failure.cause,
-        "raised": not isinstance(failure.error, WorkerDiedError | EnvTimeoutError),
+        "raised": isinstance(failure.error, EnvExitError)
+        or not isinstance(failure.error, WorkerDiedError | EnvTimeoutError),
         "vector_rewards": vector_rewards,
-        "recipe": _recipe(descriptions[failure.env_id]),
-        "episode": episodes.store_episode(incident.episode),
-        "actions": incident.actions,
-        "resets": incident.resets,
-        "reset_options": episodes.store_value(incident.reset_options, "reset_options"),
+        "recipe": recipe,
+        "factory": source.factory and vars(source.factory),
+        "wrappers": [vars(wrapper) for wrapper in source.wrappers],
+        "step_timeout": options["step_timeout"],
+        "reset_timeout": options["reset_timeout"],
+        "episode": episodes.store_episode(reproducer.episode),
+        "actions": reproducer.actions,
+        "resets": reproducer.resets,
+        "reset_options": episodes.store_value(reproducer.reset_options, "reset_options"),
     }
     archive.write(path, "failure", content)
-    return path
+    return command_for(path, source, description)
 
 
 def read(path: archive.FilePath) -> FailureFile:
+    """Read a failure file, and raise `ValueError` if it is damaged or of another kind."""
     content = archive.read(path, "failure")
     with archive.blaming(path):
-        incident = Incident(
-            episodes.load_episode(content["episode"], Loose),
+        reproducer = Reproducer(
+            episodes.load_episode(content["episode"], ByReference),
             list(content["actions"]),
             bool(content["resets"]),
-            episodes.load_options(content["reset_options"], Loose),
+            episodes.load_options(content["reset_options"], ByReference),
         )
         recipe = content["recipe"]
         return FailureFile(
-            incident,
+            reproducer,
             str(content["cause"]),
             bool(content["raised"]),
             bool(content["vector_rewards"]),
-            recipe and Recipe(str(recipe["id"]), dict(recipe["kwargs"]), list(recipe["wrappers"])),
+            recipe and _load_recipe(recipe),
+            _load_call(content["factory"]) if content.get("factory") else None,
+            [_load_call(wrapper) for wrapper in content.get("wrappers", ())],
+            Deadlines(
+                _seconds(content.get("step_timeout")), _seconds(content.get("reset_timeout"))
+            ),
         )
 
 
-def _recipe(description: Description) -> dict[str, Any] | None:
+def _load_recipe(stored: Any) -> Recipe:
+    kwargs, wrappers = dict(stored["kwargs"]), list(stored["wrappers"])
+    return Recipe(str(stored["id"]), kwargs, wrappers, bool(stored.get("checked")))
+
+
+def _load_call(stored: Any) -> NamedCall:
+    return NamedCall(str(stored["name"]), list(stored["args"]), dict(stored["kwargs"]))
+
+
+def _seconds(stored: Any) -> float | None:
+    if stored is not None and not 0 < stored < math.inf:
+        raise ValueError(f"{stored!r} is no timeout")
+    return None if stored is None else float(stored)
+
+
+def _recipe(description: Description, error: BaseException) -> dict[str, Any] | None:
+    """Return the stored form of a `Recipe`, or `None` without a spec whose arguments are plain."""
     if (spec := description.spec) is not None:
         kwargs = {**spec.kwargs, "max_episode_steps": description.max_episode_steps or -1}
         with suppress(NotPlainError):
-            episodes.store_value(Loose(kwargs), "an argument")
-            return {"id": spec.id, "kwargs": kwargs, "wrappers": list(description.wrappers)}
+            episodes.store_value(ByReference(kwargs), "an argument")
+            files = [
+                frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)
+            ]
+            return {
+                "id": spec.id,
+                "kwargs": kwargs,
+                "wrappers": list(description.wrappers),
+                "checked": any(file.endswith("passive_env_checker.py") for file in files),
+            }
     return None

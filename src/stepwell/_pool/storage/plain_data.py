@@ -1,4 +1,4 @@
-"""Turns plain data and arrays into JSON and one block of bytes, and back. Nothing is executed."""
+"""Turns plain data and arrays into JSON and one run of bytes, and back. Nothing is executed."""
 
 import math
 from typing import Any
@@ -9,14 +9,17 @@ _NUMERIC = "biufc"
 
 
 class NotPlainError(TypeError):
-    """Its message describes the value."""
+    """Reports a value that can't be stored. The message describes it, to complete a sentence."""
 
 
 class Encoder:
+    """Turns values into what JSON can hold, and gathers the bytes of their arrays in `data`."""
+
     def __init__(self) -> None:
         self.data = bytearray()
 
     def encode(self, value: Any) -> Any:
+        """Return a value in a form that JSON can hold, or raise `NotPlainError`."""
         kind = type(value)
         if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
             return value
@@ -28,7 +31,7 @@ class Encoder:
             return {"array" if kind is np.ndarray else "scalar": self._array(np.asarray(value))}
         if kind is list:
             if _are_rows(value):
-                return {"rows": self._array(np.array(value))}
+                return {"rows": self._array(np.array(value, value[0].dtype))}
             return list(map(self.encode, value))
         if kind is tuple:
             return {"tuple": list(map(self.encode, value))}
@@ -37,13 +40,17 @@ class Encoder:
         raise NotPlainError(f"a {kind.__qualname__}, which is neither plain data nor an array")
 
     def _array(self, array: np.ndarray[Any, Any]) -> list[Any]:
+        """Append an array's bytes to `data`, and return its dtype, shape and offset."""
         place = [array.dtype.str, list(array.shape), len(self.data)]
         self.data += array.tobytes()
         return place
 
 
 class Decoder:
-    """Raises `ValueError`, `TypeError` or `LookupError` for what no `Encoder` wrote."""
+    """Rebuilds the values that an `Encoder` encoded, in the same order.
+
+    It raises `ValueError`, `TypeError` or `LookupError` for what no `Encoder` wrote.
+    """
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -83,7 +90,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _are_rows(values: list[Any]) -> bool:
-    """Whether iterating over one array gives them back exactly."""
+    """Return whether stacking the values into one array, and iterating it, gives them back."""
     if len(values) < 2 or not _is_array(first := values[0]) or first.dtype.kind not in _NUMERIC:
         return False
     if not first.size or (type(first) is np.ndarray and not first.shape):

@@ -1,0 +1,1 @@
+"""Stable-Baselines3's PPO and A2C, with their rollouts taken by `Pool.collect`."""

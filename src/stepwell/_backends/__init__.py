@@ -1,0 +1,1 @@
+"""Runs workers in this process, in child processes or on Ray."""

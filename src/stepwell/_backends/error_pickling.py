@@ -1,0 +1,97 @@
+"""Carries any exception to the caller, with its type, message, frames and causes.
+
+Many don't survive plain pickling: they hold a lock, or their `__init__` wants other arguments
+than `args`. So several forms are sent, and the caller takes the best one that it can rebuild.
+"""
+
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import tblib
+
+_Dumps = Callable[[Any], bytes]
+
+_LONGEST_CHAIN = 8
+
+
+def reduce_error(error: BaseException, dumps: _Dumps) -> tuple[Any, ...]:
+    """Return a `__reduce__` value for an exception and the chain of those that led to it."""
+    links: list[Any] = []
+    link: BaseException | None = error
+    while link is not None and len(links) < _LONGEST_CHAIN:
+        frames = link.__traceback__ and tblib.Traceback(link.__traceback__).as_dict()
+        forms = _forms(link, dumps)
+        links.append((forms, type(link).__name__, _message(link), frames, bool(link.__cause__)))
+        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+    return _rebuild_chain, (links,)
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<no message>"
+
+
+def _forms(error: BaseException, dumps: _Dumps) -> list[bytes]:
+    """Return pickled ways to rebuild an exception, the most faithful first."""
+
+    def portable(value: Any) -> Any:
+        try:
+            dumps(value)
+        except Exception:
+            return repr(value)
+        return value
+
+    forms = []
+    with suppress(Exception):
+        reduced: Any = error.__reduce__()
+        build, arguments, *state = reduced
+        forms.append(dumps((build, arguments, state[0] if state else {})))
+    with suppress(Exception):
+        attributes = {name: portable(value) for name, value in vars(error).items()}
+        forms.append(dumps((_bare, (type(error), *map(portable, error.args)), attributes)))
+    return forms
+
+
+def _bare(kind: type[BaseException], *arguments: Any) -> BaseException:
+    """Create an exception with these `args`, without running its `__init__`."""
+    error = kind.__new__(kind)
+    error.args = arguments
+    return error
+
+
+def _rebuild_chain(links: list[Any]) -> BaseException:
+    """Rebuild the exceptions that `reduce_error` listed, and return the outermost."""
+    earlier = None
+    for forms, name, message, frames, was_caused in reversed(links):
+        error = _rebuild(forms, name, message)
+        error.__traceback__ = frames and tblib.Traceback.from_dict(frames).as_traceback()
+        if was_caused:
+            error.__cause__ = earlier
+        else:
+            error.__context__ = earlier
+        earlier = error
+    return error
+
+
+def _rebuild(forms: list[bytes], name: str, message: str) -> BaseException:
+    """Rebuild an exception from the first form that gives its original message.
+
+    Failing that, one with another message gets a note. A `RuntimeError` is the last resort.
+    """
+    inexact = None
+    for form in forms:
+        with suppress(Exception):
+            build, arguments, attributes = pickle.loads(form)
+            error: BaseException = build(*arguments)
+            error.__setstate__(attributes or {})
+            if _message(error) == message:
+                return error
+            inexact = error
+    if inexact is None:
+        return RuntimeError(f"{name}: {message}")
+    inexact.add_note(f"Its message in the worker: {message}")
+    return inexact

@@ -1,0 +1,162 @@
+"""Pickles users' values between a caller and its workers. `pickle.loads` reads all of it.
+
+A class that workers can't import, as in a script or notebook, travels by value. It must come back
+as the caller's own class, or `except` and `isinstance` would fail; and cloudpickle's way of
+arranging that overwrites the class's methods. So it comes back as its `id` in the caller.
+"""
+
+import io
+import pickle
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+from stepwell._backends.error_pickling import reduce_error
+
+_ids_in_caller: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+_classes_by_id: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_definitions: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakKeyDictionary()
+_parent_lacks_classes = False
+
+
+@dataclass(frozen=True)
+class Pickled:
+    """A payload that holds a pickle, so that each opening gives a new copy."""
+
+    data: bytes
+
+    def open(self) -> Any:
+        return pickle.loads(self.data)
+
+
+def for_worker(value: Any, visit: Callable[[Any], None] | None = None) -> bytes:
+    """Pickle a value for a worker, with the caller's id of each class that travels by value.
+
+    `visit` is shown each object within it that is of no basic type.
+    """
+    file = io.BytesIO()
+    pickler = _Outbound(file, visit)
+    pickler.dump(value)
+    pickler.dump([(kind, _ids_in_caller.get(kind, id(kind))) for kind in pickler.by_value])
+    return pickle.dumps(_Deferred(_load_noting_classes, file.getvalue()), pickle.HIGHEST_PROTOCOL)
+
+
+def pickled_factory(factory: Any, advice: str) -> Pickled:
+    """Pickle a factory for a worker, or raise a `PicklingError` that ends with `advice`."""
+    try:
+        return Pickled(for_worker(factory))
+    except Exception as error:
+        message = f"the factory {factory!r} can't be sent to a worker: {error}. {advice}"
+        raise pickle.PicklingError(message) from error
+
+
+def for_caller(value: Any) -> bytes:
+    """Pickle a value for the caller, so that its classes arrive as the caller's own."""
+    file = io.BytesIO()
+    _Inbound(file).dump(value)
+    return file.getvalue()
+
+
+def send_class_definitions() -> None:
+    """Make `for_caller` send the definition of every class that travels by value.
+
+    An instance's own process needs this, as its results go through a worker that has never opened a
+    factory.
+    """
+    global _parent_lacks_classes
+    _parent_lacks_classes = True
+
+
+def clone(value: Any) -> Any:
+    """Return a copy of a value, as a worker would receive it."""
+    return pickle.loads(for_worker(value))
+
+
+class _Deferred:
+    """Unpickles as `function(*arguments)`."""
+
+    def __init__(self, function: Any, *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._call
+
+
+class _Outbound(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles for a worker, and lists the classes that it sends by value."""
+
+    def __init__(self, file: io.BytesIO, visit: Callable[[Any], None] | None) -> None:
+        super().__init__(file)
+        self.by_value: list[type] = []
+        self._visit = visit
+
+    def reducer_override(self, value: Any) -> Any:
+        if self._visit:
+            self._visit(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and _is_by_value(value, reduced):
+            self.by_value.append(value)
+        return reduced
+
+
+class _Inbound(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles for the caller: exceptions with their frames, and by-value classes by their id."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, BaseException):
+            return reduce_error(value, for_caller)
+        reduced = super().reducer_override(value)
+        if not (isinstance(value, type) and _is_by_value(value, reduced)):
+            return reduced
+        known = value in _ids_in_caller
+        # A fork's classes have their caller's ids, unless they were made since.
+        identity = _ids_in_caller[value] if known else id(value)
+        definition = None if known and not _parent_lacks_classes else _definition(value)
+        return _callers_class, (identity, value.__name__, definition)
+
+
+def _definition(kind: type) -> bytes | None:
+    """Return a class pickled by value, or `None` if it can't be pickled."""
+    if kind not in _definitions:
+        _definitions[kind] = None
+        with suppress(Exception):
+            _definitions[kind] = cloudpickle.dumps(kind)
+    return _definitions[kind]
+
+
+def _is_by_value(kind: type, reduced: Any) -> bool:
+    return reduced is not NotImplemented and kind.__module__ != "builtins"
+
+
+def _load_noting_classes(data: bytes) -> Any:
+    """Unpickle a value of `for_worker`, and remember the caller's ids of its classes."""
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    value = unpickler.load()
+    _ids_in_caller.update(unpickler.load())
+    return value
+
+
+def _callers_class(identity: int, name: str, definition: bytes | None) -> Any:
+    """Return the class with this id and name, or else build it from its definition."""
+    if identity not in _classes_by_id:
+        unseen, seen = [object], set()
+        while unseen:
+            kind = unseen.pop()
+            if id(kind) == identity:
+                _classes_by_id[identity] = kind
+                break
+            if id(kind) not in seen:
+                seen.add(id(kind))
+                unseen += type.__subclasses__(kind)
+    found = _classes_by_id.get(identity)
+    if found is not None and found.__name__ == name:
+        return found
+    if definition is None:
+        raise pickle.UnpicklingError(f"the class {name} does not exist in this process")
+    found = _classes_by_id[identity] = pickle.loads(definition)
+    _ids_in_caller[found] = identity
+    return found

@@ -1,0 +1,1 @@
+"""Runs workers in processes on this machine, over shared memory."""

@@ -1,0 +1,156 @@
+"""Starts a pool's worker processes, each in the context that the caller had at the outset."""
+
+import multiprocessing
+import os
+import pickle
+import secrets
+import uuid
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, Protocol
+
+from stepwell._backends import pickling
+from stepwell._backends.context.state import CallerState
+from stepwell._backends.process import limits, maths_threads, process_tree, serve
+from stepwell._backends.process.features import has_fast_link
+from stepwell._backends.process.interpreter import CommandLine, Interpreter
+from stepwell._backends.process.link import ClientEnd, LinkFactory, Spin
+from stepwell._backends.process.watchdog import Watchdog
+from stepwell._protocol.status import Status
+
+_MPI_PREFIXES = "OMPI_", "PMI_"
+"""A process that has these variables takes itself for a rank of the caller's job, and hangs."""
+
+_closed_in_forks: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _close_in_fork() -> None:
+    """Close links and watchdog pipes in a fork, where they would hide the client's death."""
+    for each in list(_closed_in_forks):
+        each.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_in_fork)
+
+
+class Process(Protocol):
+    """The part of `multiprocessing.Process` that is needed."""
+
+    @property
+    def pid(self) -> Any: ...
+
+    @property
+    def exitcode(self) -> int | None: ...
+
+    def join(self, timeout: float | None = None) -> None: ...
+
+    def kill(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Launched(NamedTuple):
+    """A process that has been started, its link, and the name that marks its process tree."""
+
+    process: Process
+    link: ClientEnd
+    tree_name: str
+
+
+def new_link_factory() -> LinkFactory:
+    """Return a factory of rings if this system can run them, and otherwise one of pipes."""
+    if has_fast_link():
+        from stepwell._backends.process.ring import RingFactory
+
+        return RingFactory()
+    from stepwell._backends.process.pipe import PipeFactory
+
+    return PipeFactory()
+
+
+class Launcher:
+    """Starts fresh interpreters, or processes by the `multiprocessing` method named `method`.
+
+    `state` is what they are to take over from the caller. Forks need none.
+    """
+
+    def __init__(self, method: str | None, state: CallerState | None) -> None:
+        self.method = method
+        self._state = state
+        self._command = CommandLine()
+        self._authkey = bytes(multiprocessing.current_process().authkey)
+        self._directory = None
+        with suppress(FileNotFoundError):  # It has been removed.
+            self._directory = os.getcwd()
+        self._variables = {k: v for k, v in os.environ.items() if not k.startswith(_MPI_PREFIXES)}
+        if method is None:
+            self._variables |= maths_threads.defaults(self._variables)
+        # As in forks, a set of strings has one order in all workers and in their replacements.
+        self._hash_seed = {"PYTHONHASHSEED": str(secrets.randbelow(1 << 31) + 1)}
+        self._watchdog: Watchdog | None = None
+        with limits.starting_workers():
+            self.links = new_link_factory()
+
+    def start(self, program: serve.Program, spin: Spin) -> Launched:
+        """Start a process that serves `program`, and have the watchdog watch it."""
+        name = uuid.uuid4().hex
+        variables = process_tree.marked(self._variables, name)
+        inherited = program if self.method == "fork" else None
+        payload = None if inherited else pickling.Pickled(pickling.for_worker(program))
+        start_up = serve.StartUp(
+            name, self._directory, variables, self._authkey, self._state, payload
+        )
+        with limits.starting_workers(), ExitStack() as undo:
+            if self._watchdog is None:
+                self._watchdog = Watchdog(self.links.folder)
+                _closed_in_forks.add(self._watchdog.pipe)
+            near, far = multiprocessing.Pipe()
+            undo.callback(near.close)
+            with far:
+                link = self.links.connect(near, pickle.dumps(start_up), spin)
+                undo.callback(link.close)
+                _closed_in_forks.add(link)
+                Status(link.status_buffer).clear()
+                process = self._start_process(far, variables, inherited)
+            undo.pop_all()
+        self._watchdog.watch(process.pid, name)
+        return Launched(process, link, name)
+
+    def forget(self, pid: int) -> None:
+        """Stop watching a worker that has been ended, since another process may get its pid."""
+        if self._watchdog:
+            self._watchdog.forget(pid)
+
+    def close(self) -> None:
+        watchdog, self._watchdog = self._watchdog, None
+        self.links.close()
+        if watchdog:
+            watchdog.close()
+
+    def _start_process(
+        self, connection: Connection, variables: dict[str, str], inherited: serve.Program | None
+    ) -> Process:
+        if self.method is None:
+            variables = self._hash_seed | variables
+            return Interpreter(self._command, self._directory, variables, connection)
+        starter: Any = multiprocessing.get_context(self.method)
+        process = starter.Process(target=serve.main, args=(connection, inherited), daemon=True)
+        with _without_mpi():  # "spawn" runs the script's imports before any code of ours.
+            process.start()
+        # At its exit, any fork of this process would terminate the daemons that are listed here.
+        multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
+        started: Process = process
+        return started
+
+
+@contextmanager
+def _without_mpi() -> Iterator[None]:
+    """Remove MPI's variables from this process's environment during the `with` body."""
+    hidden = {k: os.environ.pop(k) for k in list(os.environ) if k.startswith(_MPI_PREFIXES)}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)

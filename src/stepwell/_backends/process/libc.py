@@ -1,0 +1,73 @@
+"""The few things that the ring needs of Linux and that not every build of Python offers.
+
+Importing this fails on a system that lacks one of them.
+"""
+
+import ctypes
+import mmap
+import os
+import platform
+import weakref
+from functools import partial
+
+WEAKLY_ORDERED = platform.machine() != "x86_64"
+"""Whether `fence` is needed to keep stores in order, and loads. On x86 they are in order anyway."""
+
+_blocking = ctypes.CDLL(None, use_errno=True)
+_instant = ctypes.PyDLL(None)  # Keeps the GIL, which is faster.
+
+_blocking.mmap.restype = ctypes.c_void_p
+_fallocate = _blocking.fallocate
+_PUNCH_HOLE_KEEPING_SIZE = 3
+_CLOSE_ON_EXEC = 1
+_MEMFD_CREATE_NUMBERS = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
+
+_private_semaphore = (ctypes.c_int64 * 16)()
+_instant.sem_init(_private_semaphore, 0, 0)
+
+current_core = _instant.sched_getcpu
+
+
+def memfd_create(name: str) -> int:
+    """Create an anonymous file in memory, and return its descriptor.
+
+    `os.memfd_create` is missing from Pythons that were built for old systems, such as conda's.
+    Those systems' own libc lacks it too, though their kernels have the call.
+    """
+    create = getattr(_blocking, "memfd_create", None) or partial(
+        _blocking.syscall, _MEMFD_CREATE_NUMBERS.get(platform.machine(), -1)
+    )
+    descriptor: int = create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise _last_error()
+    return descriptor
+
+
+def map_shared(descriptor: int, nbytes: int) -> memoryview:
+    """Map a file into shared memory, for as long as any view of the result lasts.
+
+    Unlike `mmap.mmap`, the mapping holds no descriptor.
+    """
+    size, access = ctypes.c_size_t(nbytes), mmap.PROT_READ | mmap.PROT_WRITE
+    address = _blocking.mmap(None, size, access, mmap.MAP_SHARED, descriptor, ctypes.c_long(0))
+    if address == ctypes.c_void_p(-1).value:
+        raise _last_error()
+    memory = (ctypes.c_char * nbytes).from_address(address)
+    weakref.finalize(memory, _blocking.munmap, ctypes.c_void_p(address), size).atexit = False
+    return memoryview(memory).cast("B")
+
+
+def release(descriptor: int, offset: int, nbytes: int) -> None:
+    """Return the memory of part of a file to the system, keeping the file's size."""
+    span = ctypes.c_int64(offset), ctypes.c_int64(nbytes)
+    _fallocate(descriptor, _PUNCH_HOLE_KEEPING_SIZE, *span)
+
+
+def fence() -> None:
+    """Keep memory accesses before this call ahead of those after it, by using a semaphore."""
+    _instant.sem_post(_private_semaphore)
+    _instant.sem_trywait(_private_semaphore)
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

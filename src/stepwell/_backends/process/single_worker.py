@@ -1,0 +1,105 @@
+"""One worker process outside any pool, which is called and awaited under deadlines."""
+
+import math
+from time import monotonic
+from typing import Any
+
+from stepwell._backends import losses, wire
+from stepwell._backends.base import Listener
+from stepwell._backends.handle import Future, WorkerHandle, WorkerSlice
+from stepwell._backends.process.launch import Launcher
+from stepwell._backends.process.link import Spin, sleep_until_reply
+from stepwell._backends.process.serve import Program
+from stepwell._backends.process.worker_process import WorkerProcess
+from stepwell._policies.deadlines import Deadlines
+from stepwell._protocol.replies import Failure, Notices
+
+
+class SingleWorker:
+    """Runs `program` in a process, for the environment `env_id`. Notices go to `listener`.
+
+    Attributes:
+        deadlines: May be changed between calls.
+        loss: How the process died or hung, once it has. Every later call fails with that.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        launcher: Launcher,
+        env_id: int,
+        deadlines: Deadlines,
+        listener: Listener,
+    ) -> None:
+        self.process = WorkerProcess(program, launcher, Spin.NEVER, deadlines)
+        self.deadlines = deadlines
+        self.loss: Failure | None = None
+        self._part = WorkerSlice(0, [env_id], None, [0])
+        self._block = range(env_id, env_id + 1)
+        self._listener = listener
+        self._handle = WorkerHandle(self.process, self._on_reply)
+        self._handle.reports_empty_replies = True
+
+    def submit(self, command: Any) -> Future:
+        future = Future(self._part, command, wire.encode_command(command))
+        if self.loss:
+            future.error, future.done = self.loss.error, True
+        else:
+            self._handle.submit(future)
+        return future
+
+    def is_idle(self) -> bool:
+        """Take any replies that have come, and return whether none is awaited."""
+        if self._handle.busy:
+            self._handle.collect()
+        return not self._handle.busy
+
+    def wait(self, future: Future, seconds: float = math.inf) -> bool:
+        """Wait for a future, and return whether it is done."""
+        handle, give_up_at = self._handle, monotonic() + seconds
+        if not future.done:
+            handle.collect_one(True)
+        while not future.done and monotonic() <= give_up_at:
+            sleep_until_reply(
+                [(self.process.link, handle.answered)], self.deadlines.inspection_interval
+            )
+            if not handle.collect():
+                self._inspect()
+        return future.done
+
+    def result(self, future: Future) -> Any:
+        """Wait for a future, and return its result or raise its error."""
+        self.wait(future)
+        if future.error:
+            raise future.error
+        return future.result
+
+    def _inspect(self) -> None:
+        handle = self._handle
+        loss = losses.inspect(
+            self.process, handle.answered, self._block, self.deadlines, monotonic()
+        )
+        self.process.pass_notices(self._listener)
+        if loss:
+            handle.collect()  # It may have answered, and then ended as it should.
+            self.loss = loss
+            handle.fail(loss.error)
+            self.process.terminate(0)
+
+    def _on_reply(self, future: Future, message: bytes) -> None:
+        if not message:
+            future.error = InterruptedError("the call was interrupted")
+            return
+        try:
+            reply = wire.decode_reply(message)
+        except Exception as error:
+            future.error = error
+            return
+        future.result = reply.result
+        for event in reply.events:
+            if isinstance(event, Notices):
+                self.process.pass_notices(self._listener)
+                for notice in event.overflow:
+                    self._listener(notice)
+            elif isinstance(event, Failure):
+                future.error = future.error or event.error

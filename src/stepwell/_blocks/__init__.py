@@ -1,0 +1,1 @@
+"""Steps a block of environments, and the wrappers that add features to that."""

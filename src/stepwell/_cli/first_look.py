@@ -1,0 +1,92 @@
+"""The first run of a named environment, made in a process that can crash or hang."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from stepwell._bench import Costs, Workload
+from stepwell._bench.costs import costs_so_far
+from stepwell._bench.faults import FaultError, FaultLog
+from stepwell._bench.guard import guarded, watched
+from stepwell._bench.patience import Patience
+from stepwell._bench.subject import Subject, without_close
+from stepwell._cli.environments import Environment, import_from_here, mistake, resolve, unusable
+from stepwell._cli.errors import CommandError
+from stepwell._policies.deadlines import Stage
+
+_TRIES = 5
+_MOST_HANGS = 2
+
+
+def first_look(
+    name: str, kwargs: dict[str, Any], num_envs: int, seconds: float, patience: Patience
+) -> tuple[Environment, Subject]:
+    """Find an environment, learn its spaces, and time it for `seconds` or until it fails.
+
+    Raises:
+        CommandError: There is no such environment, or it fails each time before its first step.
+    """
+    if ":" in name:
+        import_from_here()
+    log, hangs, closes = FaultLog(), 0, True
+    workload: Workload | None = None
+    costs: Costs | None = None
+    for tries_left in reversed(range(_TRIES)):
+        start = time.monotonic()
+        look = partial(_look, name, kwargs, num_envs, seconds, workload, closes)
+        try:
+            for found in guarded(look, patience.deadlines):
+                if isinstance(found, CommandError):
+                    raise found
+                if isinstance(found, Workload):
+                    workload = found
+                    patience = replace(patience, start_up=time.monotonic() - start)
+                else:
+                    costs = found
+        except FaultError as error:
+            log.add(error.fault)
+            closes &= error.fault.stage is not Stage.CLOSE
+            hangs += error.fault.kind == "hung"
+            if costs is None and (hangs == _MOST_HANGS or not tries_left):
+                raise unusable(name, error.fault) from error
+            if costs is None and error.fault.stage is Stage.STEP:
+                patience = patience.after(error.fault)
+        if workload and costs:
+            break
+    assert workload is not None
+    assert costs is not None
+    environment = resolve(name, kwargs)
+    patience = replace(
+        patience, step=costs.step, reset=costs.reset, construction=costs.construction
+    )
+    subject = Subject(replace(workload, make_env=environment.make), costs, patience, log)
+    for fault in log.faults:
+        subject.adapt(fault)
+    return environment, subject
+
+
+def _look(
+    name: str,
+    kwargs: dict[str, Any],
+    num_envs: int,
+    seconds: float,
+    workload: Workload | None,
+    closes: bool,
+) -> Iterator[Workload | Costs | CommandError]:
+    try:
+        environment = resolve(name, kwargs)
+        make = environment.make if closes else partial(without_close, environment.make)
+        if workload is None:
+            workload = Workload.probe(
+                partial(watched, make), num_envs, env_id=environment.env_id, env_kwargs=kwargs
+            )
+            yield workload
+    except Exception as error:
+        if (advice := mistake(name, error)) is None:
+            raise
+        yield advice
+        return
+    # The timed calls are marked from outside, so that they pay nothing for it.
+    yield from costs_so_far(replace(workload, make_env=partial(watched, make, ())), seconds)

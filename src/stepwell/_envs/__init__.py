@@ -1,0 +1,1 @@
+"""Builds, resets and replaces the instances of one environment."""

@@ -1,0 +1,220 @@
+"""Builds environment objects, and defines the interface to one, wherever it lives."""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from gymnasium import Wrapper
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+from numpy.random import BitGenerator, Generator
+
+from stepwell._envs import mujoco_rendering
+from stepwell._envs.attributes import call_attribute, layers_of, set_attribute
+from stepwell._envs.global_generators import GlobalGenerators
+from stepwell._envs.parallel_agents import ParallelEnvAdapter, is_multi_agent
+from stepwell._protocol.payloads import ByReference, Payload
+from stepwell._protocol.replies import Description
+from stepwell._protocol.settings import Setting
+from stepwell._protocol.state import GeneratorState
+
+_ADDED_BY_MAKE = TimeLimit, OrderEnforcing, PassiveEnvChecker
+_BIT_GENERATORS = {kind.__name__: kind for kind in BitGenerator.__subclasses__()}
+
+
+class Instance(Protocol):
+    """Operates one environment object, which may be on another thread or in another process."""
+
+    @property
+    def step(self) -> Callable[[Any], Any]: ...
+
+    def describe(self) -> Description: ...
+
+    def reset(self, seed: int | None, options: Payload | None) -> tuple[Any, Any]: ...
+
+    def run(self, function: Callable[[Any, Any], Any], argument: Payload) -> Any:
+        """Return `function(env, argument)`, called where the environment object is."""
+
+    def apply(self, setting: Setting) -> Any:
+        """Set an attribute or call a method, as the setting says, and return any result."""
+
+    def generator_state(self) -> GeneratorState:
+        """Return the state of the environment's `np_random`, or `None` if it can't be restored."""
+
+    def set_generator_state(self, state: GeneratorState) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Copies:
+    """Takes a factory's place, to give each of an environment's `prefetch + 1` instances its own.
+
+    Attributes:
+        any_thread: Whether, without workers, steps may run on another thread than resets.
+    """
+
+    factories: Sequence[Callable[[], Any]]
+    any_thread: bool = False
+
+    def __call__(self) -> Any:
+        return self.factories[0]()
+
+
+class Builder:
+    """Runs factories in this process, and refuses to let two instances share an environment object.
+
+    `generators`, `clone` and `on_built` are `None` in the caller's process, whose state Stepwell
+    must not change. `clone` copies a factory, and `on_built` is given each new environment's
+    layers.
+    """
+
+    def __init__(
+        self,
+        vector_rewards: bool,
+        generators: GlobalGenerators | None = None,
+        clone: Callable[[Any], Any] | None = None,
+        on_built: Callable[[Sequence[Any]], None] | None = None,
+    ) -> None:
+        self._vector_rewards = vector_rewards
+        self._generators = generators
+        self._clone = clone
+        self._on_built = on_built
+        self._owners: weakref.WeakValueDictionary[int, LocalInstance] = (
+            weakref.WeakValueDictionary()
+        )
+
+    def __call__(self, env_id: int, factory: Payload, copy: int) -> "LocalInstance":
+        """Build an instance. `copy` says which of the environment's `prefetch + 1` it is."""
+        place = env_id, copy
+        env = self._run(_opened(factory), copy)
+        if self._other_owner(env, place) and self._clone and isinstance(factory, ByReference):
+            # A fork's factories were never pickled, so `[lambda: env] * n` still holds one `env`.
+            with suppress(Exception):
+                env = self._run(self._clone(factory.open()), copy)
+        if other := self._other_owner(env, place):
+            pair = f"environments {other[0]} and {env_id}"
+            if other[0] == env_id:
+                pair = f"environment {env_id} and its spare"
+            raise ValueError(f"{pair} are the same instance; each factory must build a new one")
+        agents = ParallelEnvAdapter(env, self._vector_rewards) if is_multi_agent(env) else None
+        instance = LocalInstance(env, agents, place, self._generators)
+        self._owners[id(env.unwrapped)] = instance
+        if self._on_built:
+            self._on_built(list(layers_of(env)))
+        return instance
+
+    def _run(self, factory: Callable[[], Any], copy: int) -> Any:
+        with self._generators.constructing() if self._generators else nullcontext():
+            env = factory.factories[copy]() if isinstance(factory, Copies) else factory()
+        if not (hasattr(env, "step") and hasattr(env, "unwrapped")):
+            raise TypeError(f"the factory returned {env!r}, which is no environment")
+        return env
+
+    def _other_owner(self, env: Any, place: tuple[int, int]) -> tuple[int, int] | None:
+        """Return the place of another instance that already holds `env`, if there is one."""
+        owner = self._owners.get(id(env.unwrapped))
+        return owner.place if owner is not None and owner.place != place else None
+
+
+def _opened(factory: Payload) -> Any:
+    """Unpack a factory, and add advice to the error if this process can't import it."""
+    try:
+        return factory.open()
+    except (ImportError, AttributeError) as error:
+        error.add_note(
+            "A worker is a fresh interpreter, and imports what the factory refers to by its name. "
+            'Put that in a module on sys.path, or pass context="fork" for workers to inherit it.'
+        )
+        raise
+
+
+class LocalInstance:
+    """Implements `Instance` for an environment object that is called directly.
+
+    Attributes:
+        place: The `env_id`, and which of that environment's copies this is.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        agents: ParallelEnvAdapter | None,
+        place: tuple[int, int],
+        generators: GlobalGenerators | None,
+    ) -> None:
+        self.place = place
+        self.step: Callable[[Any], Any] = (agents or env).step
+        self._reset = (agents or env).reset
+        self._agents = agents
+        self._env = env
+        self._core = env.unwrapped
+        self._generators = generators
+        mujoco_rendering.register(self._core)
+
+    def describe(self) -> Description:
+        if self._agents:
+            return self._agents.describe()
+        env = self._env
+        has_rewards = env.has_wrapper_attr("reward_space")
+        layers = [env]
+        while isinstance(layers[-1], Wrapper):
+            layers.append(layers[-1].env)
+        limits = [layer._max_episode_steps for layer in layers if isinstance(layer, TimeLimit)]
+        return Description(
+            env.observation_space,
+            env.action_space,
+            env.get_wrapper_attr("reward_space") if has_rewards else None,
+            dict(env.metadata),
+            env.render_mode,
+            env.unwrapped.spec,
+            max_episode_steps=min(limits, default=None),
+            wrappers=tuple(
+                type(it).__name__ for it in layers[:-1] if type(it) not in _ADDED_BY_MAKE
+            ),
+        )
+
+    def reset(self, seed: int | None, options: Payload | None) -> tuple[Any, Any]:
+        if seed is None and options is None:
+            observation, info = self._reset()
+        else:
+            if seed is not None and self._generators:
+                self._generators.follow(seed, self.place[0])
+            observation, info = self._reset(seed=seed, options=options and options.open())
+        return observation, info
+
+    def run(self, function: Callable[[Any, Any], Any], argument: Payload) -> Any:
+        return function(self._env, argument.open())
+
+    def apply(self, setting: Setting) -> Any:
+        if setting.method == "call":
+            args, kwargs = setting.payload.open()
+            return call_attribute(self._env, (setting.name, args, kwargs))
+        set_attribute(self._env, setting.name, setting.payload.open())
+        return None
+
+    def generator_state(self) -> GeneratorState:
+        generator = getattr(self._core, "np_random", None)
+        return generator.bit_generator.state if type(generator) is Generator else None  # type: ignore[return-value]
+
+    def set_generator_state(self, state: GeneratorState) -> None:
+        if state is not None:
+            own = self.generator_state()
+            if own is None or own["bit_generator"] != state["bit_generator"]:
+                self._core.np_random = Generator(_BIT_GENERATORS[state["bit_generator"]]())
+            self._core.np_random.bit_generator.state = state
+
+    def close(self) -> None:
+        with mujoco_rendering.closing(self._core):
+            self._env.close()
+
+
+def bring_up_to_date(instance: Instance, settings: Iterable[Setting]) -> None:
+    """Apply the settings to an instance that is about to be reset."""
+    for setting in settings:
+        try:
+            instance.apply(setting)
+        except Exception:
+            instance.reset(None, None)  # Some make their simulator only in their first reset.
+            instance.apply(setting)

@@ -1,0 +1,31 @@
+"""Loads the optional C extension, whose parts each have a twin in Python that specifies them.
+
+| In C                                | Its twin                       |
+|-------------------------------------|--------------------------------|
+| `step_rows`                         | `_blocks/row_loop.py`          |
+| `record_columns`                    | `_buffers/info_records.py`     |
+| `read_endings`, `add_final_columns` | `_buffers/finals.py`           |
+| `Channel`                           | `_backends/process/channel.py` |
+"""
+
+import os
+from contextlib import suppress
+from importlib import import_module
+from typing import Any, TypeVar
+
+_Twin = TypeVar("_Twin")
+
+extension: Any = None
+if os.environ.get("STEPWELL_PURE_PYTHON", "0") in ("", "0"):
+    with suppress(ImportError):
+        extension = import_module("stepwell._native._extension")
+
+accelerated: bool = extension is not None
+"""Whether the stepping loop runs in C. It is false where Stepwell was installed without a compiler,
+or with `STEPWELL_PURE_PYTHON=1` set. The results are the same either way."""
+
+
+def fastest(twin: _Twin) -> _Twin:
+    """Return the extension's function or class of the same name, or else the twin itself."""
+    chosen: _Twin = getattr(extension, twin.__name__, twin)  # type: ignore[attr-defined]
+    return chosen

@@ -1,0 +1,62 @@
+"""Decides what follows a failure. Exceptions, deaths and hangs all go through this one machine.
+
+failure            -> one more in a row, then REPLAY, RESTART or RAISE
+past the failure   -> one fewer, since a replay that worked has hidden it
+end of an episode  -> none
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Literal, NamedTuple, TypeAlias
+
+OnFailure: TypeAlias = Literal["raise", "restart", "replay"]
+
+
+class FailureAction(Enum):
+    RAISE = auto()
+    RESTART = auto()
+    REPLAY = auto()
+
+
+class FailureState(NamedTuple):
+    """What is remembered of one environment's failures."""
+
+    streak: int = 0
+    """Its failures in a row."""
+    replayed: bool = False
+    """Whether it has been replayed since the last of them, and has yet to get past that."""
+
+
+class Decision(NamedTuple):
+    action: FailureAction
+    streak: int
+    """The failures in a row, with this one."""
+    next_state: FailureState
+
+
+@dataclass(frozen=True)
+class FailurePolicy:
+    on_failure: OnFailure = "raise"
+    max_restarts: int = 3
+
+    @property
+    def restarts(self) -> bool:
+        """Whether any failure is survived."""
+        return self.on_failure != "raise"
+
+    def after_failure(self, state: FailureState, can_replay: bool = True) -> Decision:
+        """Decide what to do about one more failure. A replay is tried once for each."""
+        streak = state.streak + 1
+        if not self.restarts or streak > self.max_restarts:
+            return Decision(FailureAction.RAISE, streak, FailureState())
+        replays = self.on_failure == "replay" and can_replay and not state.replayed
+        action = FailureAction.REPLAY if replays else FailureAction.RESTART
+        return Decision(action, streak, FailureState(streak, replays))
+
+    def after_failed_replay(self, state: FailureState) -> FailureState:
+        """Return the state of an environment that is restarted, as its replay went wrong."""
+        return FailureState(state.streak)
+
+    def after_recovery(self, state: FailureState) -> FailureState:
+        """Return the state of a replayed environment that has got past its failure."""
+        return FailureState(max(state.streak - 1, 0))

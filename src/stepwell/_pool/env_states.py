@@ -1,0 +1,112 @@
+"""What a pool knows of each environment, kept up to date from its workers' replies."""
+
+from collections.abc import Container, Iterable
+
+from gymnasium.error import ClosedEnvironmentError, ResetNeeded
+
+from stepwell._backends.handle import Future
+from stepwell._buffers.info_records import RecordReader
+from stepwell._buffers.table import Schema, Table
+from stepwell._errors import log, name_environments
+from stepwell._policies.failures import FailureAction
+from stepwell._pool.journals import Journals
+from stepwell._pool.partition import Partition
+from stepwell._protocol.commands import Apply, Collect, Reset, Restore, Step
+from stepwell._protocol.replies import Event, Failure, Overflow, cause_of
+from stepwell._protocol.settings import MAX_CALLS_PER_NAME
+from stepwell._protocol.state import EnvState, Episode, History
+
+
+class EnvStates:
+    """Holds all that a replacement worker or a checkpoint needs.
+
+    Attributes:
+        need_reset: The environments that can't be stepped, each with the cause if it is a failure.
+        unrestored: The environments that the latest `restore` could not replay, with the reasons.
+        records: Reads the table's records of infos.
+        journals: `None` without `journal=True`.
+    """
+
+    def __init__(self, num_envs: int) -> None:
+        self.histories = [History() for _ in range(num_envs)]
+        self.need_reset: dict[int, str] = dict.fromkeys(range(num_envs), "")
+        self.unrestored: dict[int, str] = {}
+        self.records = RecordReader()
+        self.journals: Journals | None = None
+        self._table: Table | None = None
+        self._overflowed_names: set[str] = set()
+
+    @property
+    def table(self) -> Table:
+        if self._table is None:
+            raise ClosedEnvironmentError("the pool is closed")
+        return self._table
+
+    def attach(self, partition: Partition, schema: Schema, memory: memoryview) -> None:
+        self._table = Table(schema, memory, range(schema.num_envs))
+        if schema.with_journal:
+            self.journals = Journals(partition, schema, memory, self.histories)
+
+    def release_table(self) -> None:
+        """Drop every view of the table, so that its memory can go."""
+        self._table = self.journals = None
+
+    def require_reset(self, env_ids: Iterable[int], error: BaseException | None = None) -> None:
+        """Record that these episodes can't go on, because of `error` if there is one."""
+        self.need_reset.update(dict.fromkeys(env_ids, cause_of(error) if error else ""))
+
+    def check_steppable(self, env_ids: list[int], being_reset: Container[int]) -> None:
+        blocked = [it for it in env_ids if it in self.need_reset and it not in being_reset]
+        if blocked:
+            cause = self.need_reset[blocked[0]]
+            reason = f", after a failure ({cause})" if cause else ""
+            raise ResetNeeded(f"{name_environments(blocked)} must be reset before a step{reason}")
+
+    def state_of(self, env_id: int, steppable: bool, replays: bool) -> EnvState:
+        """Return an environment's state for a worker that has its row of the table already."""
+        observations = self.table.buffers.observations
+        episode = self.journals.episode(env_id) if self.journals and steppable and replays else None
+        last = [observations.read_one(env_id)] if observations.vary_in_size else []
+        return EnvState(self.histories[env_id], steppable, episode, {}, last)
+
+    def update(self, future: Future, events: Iterable[Event]) -> None:
+        """Take in the effects of a command that a worker has answered."""
+        command, env_ids, result = future.command, future.part.env_ids, future.result
+        if isinstance(command, Step | Reset | Restore):
+            if isinstance(result, Overflow) and result.variable_observations:
+                self.table.buffers.observations.write_variable(
+                    env_ids, result.variable_observations
+                )
+            if future.error:
+                self.require_reset(env_ids, future.error)
+            elif result and isinstance(command, Reset):
+                for env_id in env_ids:
+                    self.need_reset.pop(env_id, None)
+            elif result and isinstance(command, Restore) and command.is_checkpoint:
+                self._note_restored(env_ids, command.states)
+        elif isinstance(command, Collect) and future.error:
+            self.require_reset(env_ids, future.error)
+        elif isinstance(command, Apply):
+            self._note_settings(env_ids, command, events)
+
+    def _note_restored(self, env_ids: list[int], states: list[EnvState]) -> None:
+        assert self.journals is not None
+        for env_id, state in zip(env_ids, states, strict=True):
+            if state.steppable and env_id not in self.unrestored:
+                self.need_reset.pop(env_id, None)
+                if isinstance(state.episode, Episode):
+                    self.journals.adopt(env_id, state.episode)
+
+    def _note_settings(self, env_ids: list[int], command: Apply, events: Iterable[Event]) -> None:
+        failures = [event for event in events if isinstance(event, Failure)]
+        refused = {each.env_id for each in failures if each.action is FailureAction.RAISE}
+        for env_id, setting in zip(env_ids, command.settings, strict=True):
+            if env_id in refused:
+                continue
+            if self.journals:
+                self.journals.note_setting(env_id, setting)
+            evicted = self.histories[env_id].settings.add(setting)
+            if evicted and setting.name not in self._overflowed_names:
+                self._overflowed_names.add(setting.name)
+                message = "New instances will get only the last %d different broadcasts of %r."
+                log.warning(message, MAX_CALLS_PER_NAME, setting.name)

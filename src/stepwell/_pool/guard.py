@@ -1,0 +1,77 @@
+"""Makes each call to a pool take effect whole, whatever other threads and signal handlers do."""
+
+import sys
+from threading import get_ident
+from types import FrameType
+
+from stepwell._backends import signals
+
+
+class CallGuard:
+    """Surrounds, as a context manager, each call that uses a pool's workers or changes its state.
+
+    It refuses a second thread, and holds signal handlers back until the call ends or until it
+    waits, at `run_handlers`. A handler that runs there may itself call the pool.
+
+    Attributes:
+        nested: For each call that a handler is making, whether it began to hold signals.
+    """
+
+    def __init__(self) -> None:
+        self.nested: list[bool] = []
+        self._running: dict[str, tuple[int, FrameType, bool]] = {}
+        """The outermost call's thread and frame, and whether it began to hold signals."""
+        self._handlers_are_running = False
+
+    def __enter__(self) -> None:
+        began_hold = signals.hold()
+        call = get_ident(), sys._getframe(1), began_hold
+        if self._running.setdefault("call", call) is not call:
+            try:
+                self._enter_beside_another(call)
+            except RuntimeError:
+                if began_hold:
+                    signals.release()
+                raise
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if self.nested:
+            began_hold = self.nested.pop()
+        else:
+            _, _, began_hold = self._running.pop("call")
+        if began_hold:
+            signals.release()
+
+    def run_handlers(self) -> None:
+        """Run the handlers of signals that have come. The pool's state must be whole."""
+        if not (signals.pending and self._running):
+            return
+        _, _, began_hold = self._running["call"]
+        if self.nested[-1] if self.nested else began_hold:
+            before, self._handlers_are_running = self._handlers_are_running, True
+            try:
+                signals.run_pending()
+            finally:
+                self._handlers_are_running = before
+
+    def _enter_beside_another(self, call: tuple[int, FrameType, bool]) -> None:
+        thread, own_frame, began_hold = call
+        outer_thread, outer_frame, outer_began_hold = self._running.get("call", (0, None, False))
+        if thread != outer_thread:
+            raise RuntimeError(
+                "a pool is for one thread at a time, and another thread is using this one; "
+                "guard it with a lock, or give each thread a pool"
+            )
+        frame: FrameType | None = own_frame
+        while frame and frame is not outer_frame:
+            frame = frame.f_back
+        if frame is None:  # Two interrupts in quick succession kept that call from leaving.
+            self._running["call"] = thread, own_frame, began_hold or outer_began_hold
+            self.nested = []
+        elif self._handlers_are_running:
+            self.nested.append(began_hold)
+        else:
+            raise RuntimeError(
+                "the pool is in the middle of a call that runs in this process, so a signal "
+                "handler or an environment can't use it; set a flag, and act after the call"
+            )

@@ -1,0 +1,1 @@
+"""Checks, runs and presents rollouts, for `Pool.collect` and its relatives."""

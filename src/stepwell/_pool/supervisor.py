@@ -1,0 +1,157 @@
+"""Notices workers that have died or hung, and replaces them as the failure policy says."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from stepwell._backends import losses
+from stepwell._backends.handle import Future
+from stepwell._policies.deadlines import Stage
+from stepwell._policies.failures import FailureAction, FailureState
+from stepwell._pool.rollouts.future import RolloutFuture
+from stepwell._protocol.commands import Attach, Reset, Restore
+from stepwell._protocol.replies import Failure
+from stepwell._protocol.status import BACKED_UP
+from stepwell._recovery.failure_states import FailureStates
+
+if TYPE_CHECKING:
+    from stepwell._pool.worker_group import WorkerGroup
+
+_BLAMELESS_REPLAYS = 2
+_SET_UP_COMMANDS = 2  # A replacement's `Attach` and `Restore`.
+
+
+class Supervisor:
+    """Does for a lost process what `FailureHandler` does, in the worker, for an exception."""
+
+    def __init__(self, group: "WorkerGroup") -> None:
+        self.next_inspection = 0.0
+        self._group = group
+        self._blameless: dict[int, FailureState] = {}
+        """By worker, the losses during start-up or while no environment was running."""
+
+    def forget_start_up_failures(self) -> None:
+        self._blameless.clear()
+
+    def inspect(self, now: float) -> None:
+        """Look at every busy worker, and deal with those that are lost."""
+        group = self._group
+        self.next_inspection = now + group.config.deadlines.inspection_interval
+        for index, handle in enumerate(group.handles):
+            if handle.busy:
+                block, deadlines = group.partition.blocks[index], group.config.deadlines
+                if group.config.isolates(block):
+                    deadlines = deadlines.backstop()
+                handle.worker.pass_notices(group.backend.listener)
+                if failure := losses.inspect(handle.worker, handle.answered, block, deadlines, now):
+                    self._on_loss(index, failure)
+
+    def replace_ended(self, index: int) -> None:
+        """Replace a worker whose loss has been raised, now that it is needed again."""
+        self._replace(index, "", [], restarted=self._group.partition.blocks[index])
+
+    def _on_loss(self, index: int, failure: Failure) -> None:
+        group = self._group
+        handle, block = group.handles[index], group.partition.blocks[index]
+        handle.worker.pass_notices(group.backend.listener)
+        handle.worker.kill()
+        handle.collect()
+        unanswered = list(handle.unanswered)
+        if unanswered and handle.worker.status.words[BACKED_UP] == handle.answered:
+            group.states.table.roll_back(unanswered[0].part.env_ids)
+        had_worked = bool(group.attachment) and handle.answered > _SET_UP_COMMANDS
+        if unanswered and type(rollout := unanswered[0]) is RolloutFuture:
+            group.read_partial_replies(rollout, handle.answered)
+            if group.config.keeps_state:
+                had_worked |= rollout.resume(group.states, group.backend.encode)
+        handle.worker.terminate(0)
+
+        failure = self._decide(index, failure, had_worked)
+        restarted: Sequence[int] = block
+        if group.attachment:
+            failure = self._with_reproducer(failure, unanswered)
+            self._skip_failed_seed(failure, unanswered)
+            if group.config.failure_policy.on_failure == "replay":
+                failed_again = failure.action is FailureAction.RESTART
+                restarted = [it for it in block if failed_again and failure.env_id in (it, None)]
+
+        error = group.failures.record(failure, block, restarted)
+        if error is None:
+            try:
+                self._replace(index, failure.cause, unanswered, restarted)
+                return
+            except (OSError, RuntimeError, MemoryError) as obstacle:
+                error = obstacle
+                error.__context__ = failure.error
+        group.states.require_reset(block, error)
+        handle.fail(error)
+
+    def _decide(self, index: int, failure: Failure, had_worked: bool) -> Failure:
+        """Ask the policy, about the environment to blame or else about the worker."""
+        group = self._group
+        policy = group.config.failure_policy
+        if group.attachment and failure.env_id is not None:
+            states = FailureStates(group.states.table)
+            action, streak, states[failure.env_id] = policy.after_failure(states[failure.env_id])
+        else:
+            streak = 0 if had_worked else self._blameless.get(index, FailureState()).streak
+            can_replay = bool(group.attachment) and streak < _BLAMELESS_REPLAYS
+            decision = policy.after_failure(FailureState(streak), can_replay)
+            action, streak, self._blameless[index] = decision
+        return replace(failure, streak=streak, action=action)
+
+    def _with_reproducer(self, failure: Failure, unanswered: list[Future]) -> Failure:
+        group = self._group
+        if not (unanswered and group.config.writes_failure_files and group.states.journals):
+            return failure
+        journals, table, future = group.states.journals, group.states.table, unanswered[0]
+        if type(future) is RolloutFuture:
+            future = Future(future.part, future.next_step, None)
+        return replace(
+            failure, reproducer=journals.reproducer(failure, future, table, group.config)
+        )
+
+    def _skip_failed_seed(self, failure: Failure, unanswered: list[Future]) -> None:
+        """Keep a reset that has ended its process from being tried with the same seed for ever."""
+        if failure.stage is not Stage.RESET or failure.action is FailureAction.REPLAY:
+            return
+        self._group.states.table.episodes[failure.env_id] += 1
+        for future in unanswered[:1] if failure.streak > 1 else ():  # The caller's is tried twice.
+            if isinstance(future.command, Reset) and failure.env_id in future.part.env_ids:
+                future.command.seeds[future.part.env_ids.index(failure.env_id)] = None
+                future.message = self._group.backend.encode(future.command)
+
+    def _replace(
+        self, index: int, cause: str, unanswered: list[Future], restarted: Sequence[int]
+    ) -> None:
+        """Start a new worker, and give it the old one's environments and unanswered commands.
+
+        The environments that are in use, and are not `restarted`, are replayed.
+        """
+        group, states, restarts = self._group, self._group.states, set(restarted)
+        set_up = []
+        if group.attachment:
+            resets = [it for it in unanswered if isinstance(it.command, Reset)]
+            resetting = {env_id for future in resets for env_id in future.part.env_ids}
+            each = [
+                states.state_of(
+                    env_id,
+                    steppable=env_id not in states.need_reset
+                    or (env_id in restarts and env_id in resetting),
+                    replays=env_id not in restarts,
+                )
+                for env_id in group.partition.blocks[index]
+            ]
+            set_up = [group.future(index, it) for it in (group.attachment, Restore(each, cause))]
+            unanswered = [future for future in unanswered if not _is_set_up(future)]
+        handle = group.start_worker(index)
+        group.handles[index] = handle
+        for future in set_up + unanswered:
+            handle.submit(future)
+
+
+def _is_set_up(future: Future) -> bool:
+    command = future.command
+    return isinstance(command, Attach) or (
+        isinstance(command, Restore) and not command.is_checkpoint
+    )

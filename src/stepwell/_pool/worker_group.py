@@ -1,0 +1,288 @@
+"""A pool's workers: starts them, submits commands to them, and waits for their replies."""
+
+import math
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any
+
+from gymnasium.error import ClosedEnvironmentError
+
+from stepwell._backends.base import CUT_SHORT, Backend
+from stepwell._backends.handle import Future, WorkerHandle
+from stepwell._buffers.table import Schema
+from stepwell._errors import PackingWarning, log, warn_user
+from stepwell._policies.failures import FailureAction
+from stepwell._pool.closing import end_workers, log_all
+from stepwell._pool.env_states import EnvStates
+from stepwell._pool.failure_log import FailureLog
+from stepwell._pool.guard import CallGuard
+from stepwell._pool.partition import EnvSubset, Partition
+from stepwell._pool.rollouts.future import RolloutFuture
+from stepwell._pool.supervisor import Supervisor
+from stepwell._protocol.commands import Attach, Build, Command, Reset, Restore
+from stepwell._protocol.config import WorkerConfig, WorkerSpec
+from stepwell._protocol.payloads import Payload
+from stepwell._protocol.replies import (
+    Description,
+    Event,
+    Failure,
+    InfoLayout,
+    NextActions,
+    Notices,
+    Replayed,
+    Reply,
+    RolloutStopped,
+    SharingProblem,
+)
+
+_groups_with_processes: "weakref.WeakSet[WorkerGroup]" = weakref.WeakSet()
+
+
+def _disown_in_fork() -> None:
+    """Send every use of an inherited pool down a path that checks its owner."""
+    for group in _groups_with_processes:
+        for handle in group.handles:
+            handle.ended = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_in_fork)
+
+
+class WorkerGroup:
+    """Holds a `WorkerHandle` for each worker, and passes what they answer to those it concerns.
+
+    Attributes:
+        owner: The id of the process that built the pool.
+        attachment: The command that gives a worker the table, once there is one.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        partition: Partition,
+        config: WorkerConfig,
+        has_processes: bool = True,
+    ) -> None:
+        """Unless it `has_processes`, a fork of this process gets a copy that it can step."""
+        if has_processes:
+            _groups_with_processes.add(self)
+        self.owner = os.getpid()
+        self.backend = backend
+        self.partition = partition
+        self.config = config
+        self.handles: list[WorkerHandle] = []
+        self.attachment: Attach | None = None
+        self.calls_submitted = 0
+        self.guard = CallGuard()
+        self.states = EnvStates(len(partition.worker_of))
+        self.failures = FailureLog(partition.blocks, config)
+        self._supervisor = Supervisor(weakref.proxy(self))
+        self._specs: list[WorkerSpec] = []
+        self._process_wide: str | None = None
+        self._has_warned_of_sharing = False
+
+    def build(self, factories: Sequence[Callable[[], Any]]) -> list[Description]:
+        """Start the workers, and have them build the environments."""
+        distinct = {id(factory): factory for factory in factories}
+        payloads = {key: self.backend.wrap_factory(each) for key, each in distinct.items()}
+        each = [payloads[id(factory)] for factory in factories]
+        descriptions = self._start_and_build(each)
+        if reason := self._process_wide:
+            log.warning("Each environment gets a process of its own, since they %s.", reason)
+            log_all(end_workers(self, None))
+            self.backend.split_workers(self.partition.worker_of)
+            self.partition = Partition(len(each), len(each))
+            self.failures.blocks = self.partition.blocks
+            descriptions = self._start_and_build(each)
+        self.backend.listener.settings.compare()
+        return descriptions
+
+    def attach(self, schema: Schema) -> None:
+        """Allocate the table, and give it to the workers."""
+        memory, handle = self.backend.allocate(schema)
+        self.states.attach(self.partition, schema, memory)
+        self._tell_all(Attach(schema, handle))
+        self.attachment = Attach(schema, handle)
+        self._supervisor.forget_start_up_failures()
+
+    def start_worker(self, index: int) -> WorkerHandle:
+        handle = WorkerHandle(self.backend.start(index, self._specs[index]), self._on_reply)
+        handle.reports_empty_replies = self.config.journal
+        return handle
+
+    def future(self, index: int, command: Command) -> Future:
+        """Return the future of a command to the whole of one worker."""
+        return Future(self.partition.everyone.parts[index], command, self.backend.encode(command))
+
+    def submit(self, futures: list[Future]) -> None:
+        """Queue the commands of one call. This is the one place where a call takes effect."""
+        handles = self.handles
+        self.calls_submitted += 1
+        for future in futures:
+            if handles[future.part.worker].ended:
+                self._check_owner()
+                self._supervisor.replace_ended(future.part.worker)
+        for future in futures:
+            handles[future.part.worker].submit(future)
+        self.backend.flush()
+
+    def wait(self, futures: list[Future], timeout: float | None = None) -> BaseException | None:
+        """Wait until all are done or one has failed, and return the error of the first that has."""
+        handles = self.handles
+        for future in futures:
+            if not future.done:
+                handle = handles[future.part.worker]
+                if not handle.ended:
+                    # A worker with more to do keeps its core from a caller that only yields.
+                    handle.collect_one(timeout is None and len(handle.unanswered) == 1)
+            if not future.done or future.error:
+                break
+        else:
+            return None
+        self.wait_until(
+            lambda: all([each.done for each in futures]) or any([each.error for each in futures]),
+            timeout,
+        )
+        return next((future.error for future in futures if future.error), None)
+
+    def wait_until(self, satisfied: Callable[[], bool], timeout: float | None) -> None:
+        """Collect replies and watch for lost workers until `satisfied()`. Signal handlers run."""
+        self._check_owner()
+        deadline = math.inf if timeout is None else monotonic() + timeout
+        slept = False
+        while True:
+            progressed = False
+            for handle in self.handles:
+                if handle.unanswered and not handle.ended and handle.collect():
+                    progressed = True
+            now = monotonic()
+            if now >= self._supervisor.next_inspection or (slept and not progressed):
+                self._supervisor.inspect(now)
+            if satisfied():
+                return
+            if now >= deadline and slept:
+                raise TimeoutError(f"the environments were not ready within {timeout:g} s")
+            self.guard.run_handlers()
+            if not self.handles:
+                raise ClosedEnvironmentError("the pool was closed while this call waited")
+            if any([handle.busy for handle in self.handles]):
+                self.sleep(min(self._supervisor.next_inspection, deadline) - now)
+            slept = True
+
+    def read_partial_replies(self, future: RolloutFuture, number: int) -> None:
+        """Read the segments that a worker has left for its command `number`."""
+        for message in self.handles[future.part.worker].worker.partial_replies(number):
+            self._read(future, message)
+
+    def wait_for_writes(self, subset: EnvSubset) -> None:
+        """Wait out any abandoned commands that could still write these environments' rows."""
+        wanted = set(subset.env_ids)
+
+        def is_idle() -> bool:
+            queued = (it for handle in self.handles if handle.busy for it in handle.unanswered)
+            return all(wanted.isdisjoint(future.part.env_ids) for future in queued)
+
+        if not is_idle():
+            self.wait_until(is_idle, None)
+
+    def being_reset(self) -> set[int]:
+        """Return the environments that have a reset queued."""
+        queued = (future for handle in self.handles for future in handle.unanswered)
+        return {
+            it for future in queued if type(future.command) is Reset for it in future.part.env_ids
+        }
+
+    def sleep(self, seconds: float) -> None:
+        """Sleep until a reply may have come, or for `seconds`."""
+        self.backend.flush()
+        awaited = [(handle.worker, handle.answered) for handle in self.handles if handle.busy]
+        self.backend.wait(awaited, max(seconds, 0))
+
+    def _start_and_build(self, factories: list[Payload]) -> list[Description]:
+        blocks = self.partition.blocks
+        self._specs = [WorkerSpec(it, factories[it.start : it.stop], self.config) for it in blocks]
+        for index in range(len(blocks)):
+            self.handles.append(self.start_worker(index))
+        return [each for future in self._tell_all(Build()) for each in future.result]
+
+    def _tell_all(self, command: Command) -> list[Future]:
+        futures = [self.future(index, command) for index in range(len(self.handles))]
+        self.submit(futures)
+        if error := self.wait(futures):
+            raise error
+        return futures
+
+    def _check_owner(self) -> None:
+        if os.getpid() != self.owner and self in _groups_with_processes:
+            raise RuntimeError(
+                f"this pool belongs to process {self.owner}, and can't be used in a fork of it; "
+                "build a pool in the process that steps it"
+            )
+
+    def _on_reply(self, future: Future, message: Any) -> None:
+        if message is CUT_SHORT:
+            return
+        if self.states.journals:
+            self.states.journals.note(future)
+        if type(future) is RolloutFuture:
+            self.read_partial_replies(future, self.handles[future.part.worker].answered - 1)
+        if not message:
+            return
+        self.states.update(future, self._read(future, message))
+        if type(future) is RolloutFuture:
+            future.update(self.states)
+        elif type(future.command) is Reset and not future.error:
+            self.failures.never_reset.difference_update(future.part.env_ids)
+
+    def _read(self, future: Future, message: Any) -> Sequence[Event]:
+        """Give a future the result in a message, and act on the events, which are returned."""
+        try:
+            reply = self.backend.decode(message)
+        except Exception as error:
+            error.add_note("The caller could not unpickle a worker's result.")
+            reply = Reply(None, [Failure(None, None, error)])
+        future.take(reply.result)
+        for event in reply.events:
+            try:
+                self._on_event(future, event)
+            except Warning as warning:  # The user's filter has made it an error.
+                future.error = future.error or warning
+        return reply.events
+
+    def _on_event(self, future: Future, event: Event) -> None:
+        match event:
+            case InfoLayout(fields):
+                self.states.records.learn(fields)
+            case Failure():
+                lost = future.part.env_ids if event.env_id is None else [event.env_id]
+                restarted = lost if event.action is FailureAction.RESTART else []
+                error = self.failures.record(event, lost, restarted)
+                future.error = future.error or error
+                if error and event.streak:
+                    self.states.require_reset(lost, error)
+            case Replayed(env_id, obstacle):
+                if (
+                    isinstance(future.command, Restore)
+                    and future.command.is_checkpoint
+                    and obstacle
+                ):
+                    self.states.unrestored[env_id] = obstacle
+                else:
+                    self.failures.record_replay(event)
+            case RolloutStopped() | NextActions():
+                assert type(future) is RolloutFuture
+                future.note(event)
+            case Notices(overflow):
+                self.handles[future.part.worker].worker.pass_notices(self.backend.listener)
+                for notice in overflow:
+                    self.backend.listener(notice)
+            case SharingProblem(reason, is_certain):
+                if is_certain and self.config.may_split_workers:
+                    self._process_wide = reason
+                elif not self._has_warned_of_sharing:
+                    self._has_warned_of_sharing = True
+                    remedy = "To give each a process, pass workers=len(env_fns)."
+                    warn_user(PackingWarning(f"Environments {reason}. {remedy}"))

@@ -1,0 +1,1 @@
+"""The typed values that a pool and its workers exchange."""

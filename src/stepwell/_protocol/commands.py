@@ -1,0 +1,142 @@
+"""What a pool can ask of a worker. `Worker.handle` runs each, and `replies` has what comes back.
+
+`rows` are indices into the worker's block, and `None` means all of them, in order. A list in a
+command has an entry for each of its rows.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from stepwell._buffers.actions import PackedActions
+from stepwell._buffers.agents import Agents
+from stepwell._buffers.table import Schema
+from stepwell._policies.deadlines import Stage
+from stepwell._protocol.payloads import Payload
+from stepwell._protocol.settings import Setting
+from stepwell._protocol.state import EnvState
+
+BlockRows: TypeAlias = list[int] | None
+
+
+@dataclass(slots=True)
+class Build:
+    """Build the environments. The result is a `Description` of each."""
+
+
+@dataclass(slots=True)
+class Attach:
+    """Open the table, which can be laid out only once the environments' spaces are known."""
+
+    schema: Schema
+    handle: Any
+    """What the backend needs to open the table's memory."""
+
+
+@dataclass(slots=True)
+class Step:
+    """Step these rows. The result is an `Overflow`, or `None` if the table holds everything."""
+
+    rows: BlockRows
+    actions: PackedActions
+
+
+@dataclass(slots=True)
+class Reset:
+    """Reset these rows. The result is an `Overflow`."""
+
+    rows: BlockRows
+    root_seeds: list[int]
+    seeds: list[int | None]
+    options: list[Payload | None]
+
+
+@dataclass(frozen=True)
+class PolicySource:
+    """A policy that chooses the actions of some environments, with their share of its arguments."""
+
+    policy: Payload
+    """Opens as the policy, and a list of the random generators within it."""
+    seeds: list[int]
+    """A number that the caller has drawn from each of those generators."""
+    env_ids: list[int]
+    inputs: Any
+    state: Any
+    agents: Agents | None
+
+
+@dataclass(slots=True)
+class Collect:
+    """Step these rows many times. The partial replies and the result are each a `Segment`."""
+
+    rows: BlockRows
+    steps: range
+    """The steps of the rollout that remain. It starts above 0 for a worker's replacement."""
+    source: PolicySource | list[PackedActions]
+    """What chooses the actions, or else the actions of every step of the rollout."""
+
+
+@dataclass(slots=True)
+class Restore:
+    """Bring every row to a given state. The result is an `Overflow`."""
+
+    states: list[EnvState]
+    cause: str | None = None
+    """The failure of the worker that this one replaces; `None` for a checkpoint."""
+    rows: None = None
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.cause is None
+
+
+@dataclass(slots=True)
+class Call:
+    """Run `function(env, argument)` on the live instances. The result is a value for each."""
+
+    rows: BlockRows
+    function: Callable[[Any, Any], Any]
+    argument: Payload
+    stage: Stage = Stage.CALL
+
+
+@dataclass(slots=True)
+class Apply:
+    """Give each row a setting, which later instances get too. The result is a value for each."""
+
+    rows: BlockRows
+    settings: list[Setting]
+
+
+@dataclass(slots=True)
+class Rebuild:
+    """Close the instances of these rows, so that their next resets build new ones."""
+
+    rows: BlockRows
+
+
+@dataclass(slots=True)
+class Close:
+    """Close every environment. This is a worker's last command."""
+
+
+Command: TypeAlias = (
+    Build | Attach | Step | Reset | Collect | Restore | Call | Apply | Rebuild | Close
+)
+
+WritesRows: TypeAlias = Step | Reset | Collect | Restore
+"""The commands that write their rows of the table."""
+
+InstanceMethod: TypeAlias = Literal[
+    "describe", "prepare", "reset", "step", "run", "apply", "generator_state", "set_generator_state"
+]
+
+
+@dataclass(slots=True)
+class InstanceCall:
+    """Call a method of an `Instance`, in a worker that holds nothing but that one."""
+
+    method: InstanceMethod
+    arguments: tuple[Any, ...] = ()
+    cores: set[int] | None = None
+    """The cores that the worker is to take back first, if it was pinned to wake it."""

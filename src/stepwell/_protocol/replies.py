@@ -1,0 +1,155 @@
+"""What a worker answers to a command: a result, and events that happened meanwhile."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from gymnasium import Space
+from gymnasium.envs.registration import EnvSpec
+from numpy.typing import NDArray
+
+from stepwell._buffers.actions import PackedActions
+from stepwell._buffers.agent_spaces import AgentSpaces
+from stepwell._buffers.finals import Finals
+from stepwell._buffers.info_records import Fields
+from stepwell._buffers.packed_infos import PackedInfos
+from stepwell._policies.deadlines import Stage
+from stepwell._policies.failures import FailureAction
+from stepwell._protocol.state import Reproducer
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a built environment says about itself."""
+
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    reward_space: Space[Any] | None
+    metadata: dict[str, Any]
+    render_mode: str | None
+    spec: EnvSpec | None
+    multi_agent: bool = False
+    """If so, the spaces above are those of its row, and `agent_spaces` has its agents'."""
+    agent_spaces: AgentSpaces | None = None
+    max_episode_steps: int | None = None
+    wrappers: tuple[str, ...] = ()
+    """The names of the wrappers that `gymnasium.make` did not add."""
+
+
+@dataclass(slots=True)
+class Overflow:
+    """The results of a step or reset that don't fit the buffers, by position in its command."""
+
+    infos: PackedInfos
+    variable_observations: list[list[Any]] | None
+    """For each leaf of the space that varies in size, a value for each position."""
+    invalid: list[int]
+    """The positions that are no real transition."""
+    finals: Finals
+    """The observations and infos that same-step autoreset has replaced."""
+
+
+StepExtras: TypeAlias = tuple[Overflow | None, bytes, list[tuple[int, bytes]], bytes]
+"""What only some steps have: an overflow, the records of infos, the table's final observations by
+position, and the records of final infos. A plain tuple, since that pickles fastest."""
+
+
+@dataclass(slots=True)
+class Segment:
+    """Some consecutive steps of a rollout, for the rows of one command.
+
+    Frame `t` is the rows after `t` steps, so a rollout's first segment has one more frame than it
+    has actions.
+    """
+
+    stop: int
+    """The number of steps that had been taken when the segment ended."""
+    frames: bytes
+    actions: list[PackedActions]
+    extras: dict[int, StepExtras]
+    """By frame."""
+    record: dict[str, NDArray[Any]]
+    """What the policy recorded, as `[step, row, ...]`."""
+    state: Any
+    """The policy's state after the last step."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Something went wrong while a command ran."""
+
+    env_id: int | None
+    stage: Stage | None
+    error: BaseException
+    streak: int = 0
+    """The environment's failures in a row; 0 if this one left its episode running."""
+    action: FailureAction = FailureAction.RAISE
+    reproducer: Reproducer | str | None = None
+    """With a `failure_dir`: how to meet the failure again, or why the journal can't say."""
+
+    @property
+    def cause(self) -> str:
+        return cause_of(self.error)
+
+
+def cause_of(error: BaseException) -> str:
+    """Return an error's type and the first line of its message."""
+    summary = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {summary}"
+
+
+@dataclass(frozen=True)
+class SharingProblem:
+    """This worker's environments should not share a process."""
+
+    reason: str
+    is_certain: bool = False
+    """Whether their simulator is known to be process-wide."""
+
+
+@dataclass(frozen=True)
+class Notices:
+    """The worker has left notices in its queue, and these had no room there."""
+
+    overflow: list[bytes]
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """An environment's episode has been run again, unless there was an obstacle."""
+
+    env_id: int
+    obstacle: str | None
+
+
+@dataclass(frozen=True)
+class InfoLayout:
+    """The worker has begun to write records of infos with these fields."""
+
+    fields: Fields
+
+
+@dataclass(frozen=True)
+class RolloutStopped:
+    """A rollout ends early through no fault of its environments, as when its policy raises."""
+
+    error: BaseException
+
+
+@dataclass(frozen=True)
+class NextActions:
+    """A rollout is about to take these actions. A failure file needs them if the worker dies."""
+
+    actions: PackedActions
+
+
+RolloutEvent: TypeAlias = RolloutStopped | NextActions
+Event: TypeAlias = Failure | SharingProblem | Notices | Replayed | InfoLayout | RolloutEvent
+
+
+@dataclass(slots=True)
+class Reply:
+    """The answer to a command. A worker that has nothing to say answers `None` instead."""
+
+    result: Any
+    events: Sequence[Event] = ()

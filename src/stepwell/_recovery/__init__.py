@@ -1,0 +1,1 @@
+"""Journals episodes, and brings failed environments back."""

@@ -1,0 +1,66 @@
+"""The latest actions of each environment of a block.
+
+Noting a step is one `append` of its packed actions. Now and then those are sorted out by row, and
+each row keeps only as many as its running episode has had.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+from stepwell._buffers.actions import ActionCodec, PackedActions
+from stepwell._buffers.copying import copy_value
+
+_STEPS_BETWEEN_COMPACTIONS = 512
+
+
+class ActionLog:
+    def __init__(self, codec: ActionCodec, count: int) -> None:
+        self._codec = codec
+        self._all_rows = range(count)
+        self._recent: list[tuple[list[int] | None, PackedActions]] = []
+        self._chunks: list[deque[Sequence[Any]]] = [deque() for _ in range(count)]
+        self._lengths = [0] * count
+
+    @property
+    def is_compact(self) -> bool:
+        return not self._recent
+
+    def append(self, rows: list[int] | None, actions: PackedActions) -> bool:
+        """Note a step, and return whether it is time to `compact`."""
+        self._recent.append((rows, actions))
+        return len(self._recent) >= _STEPS_BETWEEN_COMPACTIONS
+
+    def compact(self, needs: list[int]) -> None:
+        """Keep at least the last `needs[row]` actions of each row, and few more."""
+        for row, chunk in self._recent_by_row(needs).items():
+            self._chunks[row].append(chunk)
+            self._lengths[row] += len(chunk)
+        self._recent = []
+        for row, chunks in enumerate(self._chunks):
+            while chunks and self._lengths[row] - len(chunks[0]) >= needs[row]:
+                self._lengths[row] -= len(chunks.popleft())
+
+    def latest(self, row: int, count: int) -> list[Any]:
+        """Return a row's last `count` actions. The log must be compact."""
+        return list(chain.from_iterable(self._chunks[row]))[-count:] if count > 0 else []
+
+    def _recent_by_row(self, needs: list[int]) -> dict[int, Any]:
+        """Return copies, since a view would keep the whole block's actions alive."""
+        if all(rows is None for rows, _ in self._recent):
+            stacked = self._codec.stack([packed for _, packed in self._recent])
+            if stacked is not None:
+                return {row: stacked[-need:, row].copy() for row, need in enumerate(needs) if need}
+        latest_first: dict[int, list[Any]] = defaultdict(list)
+        wanted = {row for row, need in enumerate(needs) if need}
+        for rows, packed in reversed(self._recent):
+            if not wanted.isdisjoint(rows or self._all_rows):
+                for row, action in zip(
+                    rows or self._all_rows, self._codec.unpack(packed), strict=True
+                ):
+                    if row in wanted:
+                        latest_first[row].append(copy_value(action))
+                        if len(latest_first[row]) == needs[row]:
+                            wanted.remove(row)
+        return {row: actions[::-1] for row, actions in latest_first.items()}

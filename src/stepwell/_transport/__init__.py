@@ -1,1 +1,0 @@
-"""Runs shards somewhere, and reports their replies or their deaths."""

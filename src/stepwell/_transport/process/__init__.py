@@ -1,1 +1,0 @@
-"""Runs shards in processes on this machine, over shared memory."""

@@ -1,1 +1,0 @@
-"""Runs shards on a Ray cluster: an actor on each node, which runs workers as a pool would."""

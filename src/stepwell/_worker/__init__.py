@@ -1,0 +1,1 @@
+"""Runs a pool's commands on one block of environments."""

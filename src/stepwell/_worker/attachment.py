@@ -1,0 +1,125 @@
+"""The part of a worker that needs the table: its wrapped block, and restoring."""
+
+from stepwell._blocks.backed_up import BackedUpBlock
+from stepwell._blocks.base import Block
+from stepwell._blocks.episode_stats import EpisodeStatsBlock
+from stepwell._blocks.journaled import JournaledBlock
+from stepwell._blocks.profiled import ProfiledBlock
+from stepwell._blocks.serial import SerialBlock
+from stepwell._blocks.sharing_checked import SharingCheckedBlock
+from stepwell._blocks.writer import BufferWriter
+from stepwell._buffers.actions import ActionCodec
+from stepwell._buffers.episode_totals import EpisodeTotals
+from stepwell._buffers.table import Schema, Table
+from stepwell._envs.managed import ManagedEnv
+from stepwell._envs.sharing.check import SharingCheck
+from stepwell._policies.failures import FailureState
+from stepwell._protocol.commands import Restore
+from stepwell._protocol.config import WorkerSpec
+from stepwell._protocol.replies import Event, Overflow, Replayed
+from stepwell._protocol.state import EnvState, Episode
+from stepwell._protocol.status import Status
+from stepwell._recovery.handler import FailureHandler
+from stepwell._recovery.journal import Journal
+
+
+class Attachment:
+    """Joins a worker's environments to their rows of the table.
+
+    Attributes:
+        serial: The stepping loop.
+        block: That loop inside its wrappers, which is what commands run on.
+        out: Where the block writes: the table's buffers.
+    """
+
+    def __init__(
+        self,
+        spec: WorkerSpec,
+        envs: list[ManagedEnv],
+        schema: Schema,
+        memory: memoryview,
+        status: Status,
+        events: list[Event],
+        sharing_check: SharingCheck | None,
+    ) -> None:
+        # The table has either the whole pool's rows or, on Ray, those of this block alone.
+        rows = range(len(envs)) if schema.num_envs == len(envs) else spec.block
+        self.table = table = Table(schema, memory, rows)
+        self.schema = schema
+        self._envs, self._events, config = envs, events, spec.config
+        for row, env in enumerate(envs):
+            env.episode = table.episodes.data[row : row + 1]
+        self.out = BufferWriter(table.buffers)
+        self.journal = journal = None
+        if config.journal:
+            self.journal = journal = Journal(table, schema, spec.block.start, warns=False)
+        self._failures = FailureHandler(envs, table, schema, config, status, events, journal)
+        codec = ActionCodec(schema.action_space, packed_is_kept=config.journal)
+        self.serial = SerialBlock(envs, codec, config, status, events, self._failures)
+
+        block: Block = self.serial
+        if journal:
+            block = JournaledBlock(block, envs, table, journal)
+        if config.record_episodes:
+            totals = EpisodeTotals(table.columns, config.discount)
+            block = EpisodeStatsBlock(block, totals, schema.agent_spaces)
+        if schema.with_backup or config.journal:
+            block = BackedUpBlock(block, table, status, journal)
+        block = ProfiledBlock(block, table)
+        self.block = SharingCheckedBlock(block, sharing_check, events) if sharing_check else block
+
+    def restore(self, command: Restore) -> Overflow:
+        """Bring each environment to its state, by replaying its episode on a new instance."""
+        observations = self.table.buffers.observations
+        for row, state in enumerate(command.states):
+            self._envs[row].replace_history(state.history)
+            for name, value in state.columns.items():
+                self.table.columns[name][row] = value
+            for observation in state.last_observation:
+                observations.write(row, observation)
+            if command.cause is None:
+                self._restore_saved(row, state)
+            elif state.steppable:
+                self._restore_lost(row, state, command.cause)
+        rows = self.out.all_rows
+        return Overflow([], observations.read_variable(rows), list(rows), {})
+
+    def _restore_lost(self, row: int, state: EnvState, cause: str) -> None:
+        """Go on from a dead worker's row. An episode that can't be replayed is restarted."""
+        if state.episode is None:
+            self._failures.restart(row, cause)
+        replayed = state.episode is not None and self._failures.replay_or_restart(
+            row, state.episode, cause
+        )
+        self.serial.resume(row, self.out, lost=not replayed)
+
+    def _restore_saved(self, row: int, state: EnvState) -> None:
+        """Fill a row from a checkpoint. An episode that can't be replayed is reported."""
+        columns, journal, failures = self.table.columns, self.journal, self._failures
+        assert journal is not None
+        columns["reward"][row] = columns["has_final"][row] = columns["info"][row] = 0
+        columns["episode_start"][row] = False
+        failures.states[row] = FailureState()
+        failures.unreported.pop(row, None)
+        failures.replayed.discard(row)
+        journal.forget(row)
+        if not state.steppable:
+            return
+        if state.episode is None:
+            self._envs[row].drop_instance()
+            self.serial.resume(row, self.out, lost=True)
+            return
+        if isinstance(state.episode, Episode):
+            journal.begin(row, *state.episode.start[:2], options_were_given=True)
+            columns["steps"][row] = len(state.episode.actions)
+            columns["episode_start"][row] = not state.episode.actions
+        if obstacle := failures.replay(row, state.episode):
+            self._events.append(Replayed(self._envs[row].env_id, obstacle))
+            self._envs[row].drop_instance()
+            journal.forget(row)
+            return
+        replayed = failures.replayer.table
+        self.out.buffers.observations.write(row, replayed.buffers.observations.read_one(0))
+        for name in ("terminated", "truncated", "digest"):
+            columns[name][row] = replayed.columns[name][0]
+        self.serial.resume(row, self.out, lost=False)

@@ -1,0 +1,213 @@
+"""Runs a pool's commands on one block of environments, in whichever process that is."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, assert_never
+
+from stepwell._buffers.copying import copy_arrays
+from stepwell._envs.exits import Interrupted, as_failure, ended_its_process
+from stepwell._envs.instance import Instance
+from stepwell._envs.managed import ManagedEnv
+from stepwell._envs.prefetch import PrefetchingEnv
+from stepwell._envs.sharing.check import SharingCheck
+from stepwell._policies.deadlines import Stage
+from stepwell._policies.failures import FailureAction, FailureState
+from stepwell._protocol.commands import (
+    Apply,
+    Attach,
+    BlockRows,
+    Build,
+    Call,
+    Close,
+    Collect,
+    Command,
+    Rebuild,
+    Reset,
+    Restore,
+    Step,
+)
+from stepwell._protocol.config import WorkerSpec
+from stepwell._protocol.payloads import Payload
+from stepwell._protocol.replies import Description, Event, Failure, Overflow, Reply
+from stepwell._protocol.settings import Setting
+from stepwell._protocol.status import Status
+from stepwell._worker.attachment import Attachment
+from stepwell._worker.rollout import run_rollout
+
+
+@dataclass(frozen=True)
+class WorkerHost:
+    """What a backend provides to the worker that it runs."""
+
+    status: Status
+    build: Callable[[int, Payload, int], Instance]
+    """Builds an instance from an id, a factory and the number of the copy."""
+    open_table: Callable[[Any], memoryview]
+    sharing_check: SharingCheck | None = None
+    answer_partly: Callable[[Reply], None] | None = None
+    """Sends part of the current command's answer, which outlives the worker. `None` in the caller's
+    own process, where the pool runs rollouts itself."""
+
+
+class Worker:
+    attachment: Attachment
+    """Exists from the `Attach` command on."""
+
+    def __init__(self, spec: WorkerSpec, host: WorkerHost) -> None:
+        self._spec = spec
+        self._host = host
+        self._events: list[Event] = []
+        self._behind: set[PrefetchingEnv] = set()
+        kind = partial(PrefetchingEnv, behind=self._behind) if spec.config.prefetch else ManagedEnv
+        self.envs: list[ManagedEnv] = [
+            kind(
+                env_id,
+                partial(host.build, env_id, factory),
+                partial(host.status.begin, row),
+                spec.config,
+            )
+            for row, (env_id, factory) in enumerate(zip(spec.block, spec.factories, strict=True))
+        ]
+
+    def handle(self, command: Command) -> Reply | None:
+        """Run a command. The reply is `None` if there is neither a result nor an event."""
+        if type(command) is Step:
+            result: Any = self._step(command)
+        else:
+            result = self._run(command)  # type: ignore[arg-type]
+            self._top_up_spares()
+        if self._events:
+            events = self._events.copy()
+            self._events.clear()
+            return Reply(result, events)
+        return None if result is None else Reply(result)
+
+    def _step(self, command: Step) -> Overflow | None:
+        out = self.attachment.out
+        self.attachment.block.step(command, out, None)
+        overflow = out.overflow(command.rows)
+        if self._behind:
+            self._top_up_spares()
+        return overflow
+
+    def _top_up_spares(self) -> None:
+        for env in list(self._behind):
+            env.top_up()
+
+    def _run(
+        self, command: Build | Attach | Reset | Collect | Restore | Call | Apply | Rebuild | Close
+    ) -> Any:
+        match command:
+            case Build():
+                return self._build()
+            case Attach(schema, handle):
+                host = self._host
+                self.attachment = Attachment(
+                    *(self._spec, self.envs, schema, host.open_table(handle)),
+                    *(host.status, self._events, host.sharing_check),
+                )
+                return None
+            case Reset():
+                self.attachment.block.reset(command, self.attachment.out, None)
+                return self.attachment.out.overflow(command.rows)
+            case Collect():
+                surroundings = self.attachment, self._spec.config, self._host, self._events
+                return run_rollout(command, self._step, *surroundings)
+            case Restore():
+                return self.attachment.restore(command)
+            case Call():
+                return [self._guarded(row, self._call, command) for row in self._rows(command.rows)]
+            case Apply(rows, settings):
+                each = zip(self._rows(rows), settings, strict=True)
+                return [self._guarded(row, self._apply, setting) for row, setting in each]
+            case Rebuild(rows):
+                return [self._guarded(row, self._rebuild) for row in self._rows(rows)]
+            case Close():
+                return self._close()
+            case _:
+                assert_never(command)
+
+    def _build(self) -> list[Description]:
+        """Build the environments, up to the first failure. The rest would usually repeat it."""
+        descriptions: list[Description] = []
+        check = self._host.sharing_check
+        for env in self.envs:
+            description = self._first_build(env)
+            if description is None:
+                break
+            # Repeats of one object are pickled once, which counts with thousands of environments.
+            alike = descriptions and _alike(descriptions[0], description)
+            descriptions.append(descriptions[0] if alike else description)
+            if check and check.simulator and self._spec.config.may_split_workers:
+                break
+        if check and (problem := check.after_build()):
+            self._events.append(problem)
+        return descriptions
+
+    def _first_build(self, env: ManagedEnv) -> Description | None:
+        state, policy = FailureState(), self._spec.config.failure_policy
+        while True:
+            try:
+                return env.describe()
+            except BaseException as raised:
+                error = as_failure(raised)
+                action, streak, state = policy.after_failure(state, can_replay=False)
+                self._events.append(Failure(env.env_id, Stage.CONSTRUCTION, error, streak, action))
+                if action is FailureAction.RAISE:
+                    return None
+                env.drop_instance()
+
+    def _call(self, row: int, command: Call) -> Any:
+        instance = self.envs[row].live()
+        self._host.status.begin(row, command.stage)
+        answer = instance.run(command.function, command.argument)
+        # The next environment may fill the same array before the reply is sent.
+        return copy_arrays(answer) if self._host.sharing_check else answer
+
+    def _apply(self, row: int, setting: Setting) -> Any:
+        before = copy.copy(self.envs[row].history.settings)
+        result = self.envs[row].apply(setting)
+        if journal := self.attachment.journal:
+            journal.note_setting(row, setting, before)
+        return result
+
+    def _rebuild(self, row: int) -> None:
+        self.envs[row].drop_all_instances()
+
+    def _close(self) -> None:
+        for row in self._rows(None):
+            try:
+                self._guarded(row, lambda row: self.envs[row].close())
+            except Interrupted:
+                continue  # The others must be closed all the same.
+
+    def _rows(self, rows: BlockRows) -> Sequence[int]:
+        return rows or range(len(self.envs))
+
+    def _guarded(self, row: int, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return `function(row, *arguments)`, or report its exception and return `None`."""
+        while True:
+            try:
+                return function(row, *arguments)
+            except BaseException as raised:
+                error, activity = as_failure(raised), self._host.status.activity()
+                stage = activity.stage if activity else None
+                if not ended_its_process(error) or stage is Stage.CLOSE:
+                    self._events.append(Failure(self.envs[row].env_id, stage, error))
+                    return None
+                # An instance's own process is gone, and with it a running episode.
+                if not self.attachment.serial.survives(row, self.attachment.out, error):
+                    return None
+
+
+def _alike(one: Description, other: Description) -> bool:
+    return bool(
+        one.observation_space == other.observation_space
+        and one.action_space == other.action_space
+        and one.reward_space == other.reward_space
+        and one.agent_spaces == other.agent_spaces
+        and (one.max_episode_steps, one.wrappers) == (other.max_episode_steps, other.wrappers)
+        and repr(one.spec) == repr(other.spec)
+    )

@@ -1,0 +1,193 @@
+"""State that block-mates share is copied in time, or causes one warning."""
+
+import importlib
+import os
+import subprocess
+import sys
+import threading
+import time
+import warnings
+
+import numpy as np
+import pytest
+
+from stepwell import EnvTimeoutError, PackingWarning, Pool
+from tests.support.envs import SimulatorError, break_down, counters, noop, when
+from tests.support.faults import sleep_for_ever
+from tests.support.scripts import run_python
+
+SOURCE = """
+import numpy as np
+from tests.support.envs import Counter
+
+level, instances, STATE, CACHE, INFO, ALL = None, 0, {"x": 0}, {}, {}, []
+FRAME = np.zeros(3, np.float32)
+
+class World:
+    _clock = 0
+
+def load_level(env):
+    global level
+    level = env.index
+
+def tick(env):
+    World._clock += 1
+
+def move(env):
+    STATE["x"] += 1
+
+def count(env):
+    global instances
+    instances += 1
+    ALL.append(env.index)
+
+def remember(env):
+    CACHE[env.index, env.t] = 1
+
+def refill_info(env):
+    INFO.update(name=f"env {env.index}", at=[env.index, env.t])
+    return INFO
+
+def refill_frame(env):
+    FRAME[:] = env.index, env.episode, env.t
+    return FRAME
+"""
+
+
+@pytest.fixture
+def world(tmp_path, monkeypatch):
+    (tmp_path / "world.py").write_text(SOURCE)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("world")
+    del sys.modules["world"]
+
+
+def warnings_of(env_fns, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", PackingWarning)
+        with Pool(env_fns, **{"workers": 2, "context": "fork"} | options) as pool:
+            pool.reset()
+            for _ in range(20):
+                pool.step(noop())
+    return [str(each.message) for each in caught]
+
+
+@pytest.mark.parametrize(
+    ("hook", "function", "name"),
+    [
+        ("on_init", "load_level", "world.level"),
+        ("on_reset", "load_level", "world.level"),
+        ("on_step", "tick", "world.World._clock"),
+        ("on_step", "move", "world.STATE['x']"),
+    ],
+)
+def test_a_changed_global_causes_one_warning(world, hook, function, name):
+    env_fns = counters(**{hook: getattr(world, function)})
+    (warning,) = warnings_of(env_fns)
+    assert name in warning
+    assert "workers=len(env_fns)" in warning
+    assert warnings_of(env_fns, workers=4) == []
+
+
+def test_counts_of_instances_caches_and_reused_results_cause_none(world):
+    hooks = {"on_init": world.count, "on_step": world.remember}
+    assert (
+        warnings_of(counters(inform=world.refill_info, observe=world.refill_frame, **hooks)) == []
+    )
+
+
+def test_a_global_of_the_script_is_watched_too(tmp_path):
+    code = """
+import warnings, stepwell
+from tests.support.envs import Counter
+
+position = 0
+
+class Walker(Counter):
+    def step(self, action):
+        global position
+        position += 1
+        return super().step(action)
+
+with warnings.catch_warnings(record=True) as caught, stepwell.Pool([Walker] * 2, workers=1) as pool:
+    pool.reset()
+    pool.step([0, 0])
+print(*[each.message for each in caught])
+"""
+    (line,) = run_python("-c", code, cwd=tmp_path)
+    assert "__main__.position (from 0 to " in line
+
+
+def test_a_dict_that_all_refill_is_copied_in_time(world, quick_transport, mode):
+    with Pool(counters(inform=world.refill_info), autoreset_mode=mode, **quick_transport) as pool:
+        batches = [pool.reset(), pool.step(noop()), pool.step(noop())]
+    for t, batch in enumerate(batches):
+        assert batch.info_list == [{"name": f"env {it}", "at": [it, t]} for it in range(4)]
+
+
+def test_a_frame_that_all_refill_is_copied_in_time(world):
+    with Pool(counters(), workers=2, context="fork") as pool:
+        assert [frame[0] for frame in pool.map(world.refill_frame)] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("hook", ["on_init", "on_reset"])
+@pytest.mark.parametrize("fault", [break_down, sleep_for_ever])
+def test_a_failure_at_the_start_points_to_the_shared_process(hook, fault):
+    def notes(workers):
+        env_fns = counters(2, **{hook: when(fault, index=1)})
+        with (
+            pytest.raises((SimulatorError, EnvTimeoutError)) as caught,
+            Pool(env_fns, workers=workers, context="fork", reset_timeout=0.5) as pool,
+        ):
+            pool.reset()
+        return "".join(getattr(caught.value, "__notes__", []))
+
+    assert "shares its process with environment 0" in notes(workers=1)
+    assert "workers=len(env_fns)" not in notes(workers=2)
+
+
+def test_a_later_failure_does_not():
+    with Pool(counters(2, on_reset=when(break_down, episode=1)), workers=0) as pool:
+        pool.reset()
+        with pytest.raises(SimulatorError) as caught:
+            pool.reset()
+    assert "shares" not in "".join(caught.value.__notes__)
+
+
+def note_cores(env):
+    seen = vars(env).setdefault("cores", [])
+    thread = threading.Thread(target=lambda: seen.append(len(os.sched_getaffinity(0))))
+    thread.start()
+    thread.join()
+    seen.append(int(subprocess.check_output("nproc", env={})))
+
+
+@pytest.mark.parametrize("prefetch", [0, 1])
+def test_what_environments_start_has_every_core_at_every_stage(prefetch, tmp_path):
+    cores = len(os.sched_getaffinity(0))
+    hooks = dict.fromkeys(["on_init", "on_reset", "on_step"], note_cores)
+    with Pool(counters(cores, **hooks), context="fork", prefetch=prefetch) as pool:
+        for _ in range(2):
+            pool.reset()
+            for pause in (0, 0, 0.02, 0, 0.02):  # Workers both spin and sleep.
+                time.sleep(pause)
+                pool.step(noop(cores))
+            assert set(np.concatenate(pool.get_attr("cores"))) == {cores}
+            pool.rebuild()
+
+
+@pytest.mark.needs_hardware
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core is all there is")
+@pytest.mark.parametrize("pin_workers", ["auto", False])
+def test_idle_workers_wait_on_a_core_each_unless_told_not_to(pin_workers):
+    cores = os.sched_getaffinity(0)
+    expected = [{core} if pin_workers else cores for core in sorted(cores)]
+    with Pool(
+        counters(len(cores)), workers=len(cores), context="fork", pin_workers=pin_workers
+    ) as pool:
+        pids, deadline = pool.map(lambda env: os.getpid()), time.monotonic() + 30
+        time.sleep(0.1)
+        while (found := list(map(os.sched_getaffinity, pids))) != expected:
+            assert time.monotonic() < deadline, found
+            pool.reset()  # On a busy machine, a worker stops pinning for some requests.
+            time.sleep(0.05)

@@ -1,0 +1,1 @@
+"""What the pool keeps between calls, and what it hands out."""

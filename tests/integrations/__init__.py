@@ -1,0 +1,1 @@
+"""Real third-party libraries, trainers, Ray, the command line and the manual."""

@@ -1,0 +1,1 @@
+"""Real trainers, and the simulators that come with them."""

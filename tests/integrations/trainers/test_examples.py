@@ -1,0 +1,28 @@
+"""Each example runs, briefly, and shows in its last line that it got somewhere."""
+
+import re
+
+import pytest
+
+from tests.support.scripts import ROOT, run_python
+from tests.support.skipping import needing
+
+EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+NEEDS = {
+    "two_halves": "numpy",
+    "sb3_ppo": "stable_baselines3",
+    "cleanrl_ppo": "torch",
+    "collect_ppo": "torch",
+    "morl_baselines_ppo": "morl_baselines",
+    "torchrl_collect": "torchrl",
+}
+STEPS = {"collect_ppo": 8192, "sb3_ppo": 4096}
+
+
+@pytest.mark.parametrize(
+    "path", [needing(NEEDS[path.stem], path) for path in EXAMPLES], ids=lambda p: p.stem
+)
+def test_an_example_runs(path, tmp_path):
+    offline = {"WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
+    lines = run_python(path, "--steps", STEPS.get(path.stem, 2048), cwd=tmp_path, variables=offline)
+    assert re.search(r"\b[1-9]\d* episodes", lines[-1])

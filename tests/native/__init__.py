@@ -1,0 +1,1 @@
+"""The C extension beside its twin. These need it to have been compiled."""

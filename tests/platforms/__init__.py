@@ -1,0 +1,1 @@
+"""The short tests that run on every Python and system."""

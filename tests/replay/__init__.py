@@ -1,1 +1,0 @@
-"""The journal, and its three uses."""

@@ -1,0 +1,23 @@
+"""The check that a healthy run stays packed and says nothing."""
+
+import warnings
+
+import loky
+
+import stepwell
+
+
+def assert_packed_and_silent(env_fn, caplog, **options):
+    cores = loky.cpu_count()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")  # The environment's own are not our concern.
+        for category in (stepwell.PackingWarning, stepwell.ContextWarning):
+            warnings.simplefilter("always", category)
+        env_fn().close()  # As scripts do, to learn the spaces.
+        with stepwell.Pool([env_fn] * 2 * cores, **options) as pool:
+            pool.reset(seed=0)
+            for _ in range(40):
+                pool.step(pool.action_space.sample())
+            assert len(set(pool.worker_of)) == cores
+    assert [str(each.message) for each in caught] == []
+    assert [it.getMessage() for it in caplog.records if it.name == "stepwell"] == []

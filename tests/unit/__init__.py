@@ -1,0 +1,1 @@
+"""Parts of the engine alone, without any process."""
