@@ -10,9 +10,11 @@ import math
 import mmap
 import os
 import time
+from operator import itemgetter
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
 
 from stepwell._bench.contenders import Contender
 from stepwell._bench.stepper import Stepper
@@ -25,9 +27,8 @@ def shared(shape, dtype):
     return np.ndarray(shape, dtype, mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize))
 
 
-def serve(env_fns, actions, observations, counters, mine, key):
+def serve(envs, actions, observations, counters, mine, agents, read):
     caller = os.getppid()
-    envs = [make_env() for make_env in env_fns]
     for env in envs:
         env.reset()
     for number in itertools.count(1):
@@ -39,20 +40,28 @@ def serve(env_fns, actions, observations, counters, mine, key):
                 time.sleep(0.005)
                 if os.getppid() != caller:
                     return
-        results = []
-        for env, action in zip(envs, actions.copy(), strict=True):
+        results, own = [], actions.copy()
+        if agents:
+            own = [dict(zip(agents, row, strict=True)) for row in own]
+        for env, action in zip(envs, own, strict=True):
             observation, _, terminated, truncated, _ = env.step(action)
             if terminated or truncated:
                 observation, _ = env.reset()
-            results.append(observation[key] if key else observation)
+            results.append(read(observation) if read else observation)
         observations[:] = results
         counters[mine] = number
 
 
 def build(workload):
-    count, example = workload.num_envs, workload.action_batches[0]
-    key = "image" if isinstance(workload.observation_space, spaces.Dict) else None
-    space = workload.observation_space[key] if key else workload.observation_space
+    count, batches, space = workload.num_envs, workload.action_batches, workload.observation_space
+    agents = read = None
+    if workload.multi_agent:  # They must be alike, and become the second axis.
+        agents = list(space)
+        batches = [np.stack([batch[agent] for agent in agents], 1) for batch in batches]
+        space, read = batch_space(space[agents[0]], len(agents)), itemgetter(*agents)
+    elif isinstance(space, spaces.Dict):
+        space, read = space["image"], itemgetter("image")
+    example = batches[0]
     actions = shared(example.shape, example.dtype)
     observations = shared((count, *space.shape), space.dtype)
     cores = sorted(os.sched_getaffinity(0))[:count]
@@ -62,8 +71,8 @@ def build(workload):
         block = slice(count * index // len(cores), count * (index + 1) // len(cores))
         if os.fork() == 0:
             os.sched_setaffinity(0, {core})
-            own = workload.env_fns[block], actions[block], observations[block]
-            serve(*own, counters, words[index], key)
+            envs = [workload.make_plain() for _ in range(count)[block]]
+            serve(envs, actions[block], observations[block], counters, words[index], agents, read)
             os._exit(0)
 
     def step(batch):
@@ -75,7 +84,7 @@ def build(workload):
         return observations.copy()
 
     step(example)
-    return Stepper(step, lambda: None, workload.action_batches, count)
+    return Stepper(step, lambda: None, batches, count)
 
 
 BARE_LOCK_STEP = Contender("Bare lock step", [build], required=True)

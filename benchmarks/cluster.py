@@ -8,6 +8,7 @@ from functools import partial
 
 import claims
 import numpy as np
+import rollouts
 from waiting import Timed, rate
 
 import stepwell
@@ -54,6 +55,21 @@ def against_local(args):
                     ratio = compare(partial(rate, remote), partial(rate, local), rounds=args.rounds)
                 lines.append(f"{env_id} x{num_envs} on {count} node(s): {ratio:.2f}")
     return f"Rate over the local backend's. {'; '.join(lines)}. Targets: 0.80 and 0.70."
+
+
+def rollouts_against_local(args):
+    lines = []
+    with nodes(2, usable_cores() // 2):
+        for env_id, count in rollouts.WITH_A_NETWORK.items():
+            policy = partial(rollouts.torch_policy, *rollouts.network(env_id))
+            build = partial(rollouts.pool_for, env_id, count, autoreset_mode="SameStep")
+            with build(backend="ray") as remote, build() as local:
+                rates = [
+                    partial(rollouts.rate, rollouts.collecting(it, policy))
+                    for it in (remote, local)
+                ]
+                lines.append(f"{env_id} x{count} {compare(*rates, rounds=args.rounds):.2f}")
+    return f"`collect` on 2 nodes, over the local backend: {'; '.join(lines)}. Target: 0.80."
 
 
 @ray.remote(num_cpus=0)
@@ -116,4 +132,8 @@ def growth_with_nodes(args):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    claims.run(__doc__, against_local, against_actors, growth_with_workers, growth_with_nodes)
+    claims.run(
+        __doc__,
+        *(against_local, rollouts_against_local, against_actors),
+        *(growth_with_workers, growth_with_nodes),
+    )

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from bare_lock_step import BARE_LOCK_STEP
 from matplotlib.figure import Figure
 
+import stepwell
 from stepwell._bench import (
     Report,
     Result,
     Schedule,
     measure,
+    paired_ratio,
     peers,
     stepwell_contender,
     usable_cores,
@@ -28,19 +30,21 @@ class Row:
     num_envs: int
     at_least: float
     goal: float
+    of_bare: float = 0.92
 
     def __str__(self) -> str:
         return f"{self.env_id} x{self.num_envs}"
 
 
+# The floors hold on Zen 4. Elsewhere the floor is a ratio to the bare lock step.
 ROWS = {
-    "cartpole64": Row("CartPole-v1", 64, at_least=0.70, goal=0.90),
-    "cartpole8": Row("CartPole-v1", 8, at_least=0.48, goal=0.75),
-    "cheetah": Row("HalfCheetah-v5", 32, at_least=0.72, goal=0.90),
+    "cartpole64": Row("CartPole-v1", 64, at_least=0.76, goal=0.90),
+    "cartpole8": Row("CartPole-v1", 8, at_least=0.60, goal=0.80, of_bare=0.85),
+    "cheetah": Row("HalfCheetah-v5", 32, at_least=0.76, goal=0.90),
     "pong": Row("ALE/Pong-v5", 16, at_least=0.80, goal=0.95),
-    "hopper": Row("mo-hopper-v5", 32, at_least=0.76, goal=0.95),
-    "treasure": Row("deep-sea-treasure-v0", 64, at_least=0.50, goal=0.75),
-    "minigrid": Row("MiniGrid-DoorKey-8x8-v0", 32, at_least=0.76, goal=0.95),
+    "hopper": Row("mo-hopper-v5", 32, at_least=0.78, goal=0.95),
+    "treasure": Row("deep-sea-treasure-v0", 64, at_least=0.62, goal=0.80, of_bare=0.85),
+    "minigrid": Row("MiniGrid-DoorKey-8x8-v0", 32, at_least=0.80, goal=0.95),
 }
 
 
@@ -60,11 +64,10 @@ def print_header(*headings):
 
 
 def print_against_targets(row: Row, report: Report) -> None:
-    share = report.results[0].share
-    met = "goal" if share.median >= row.goal else "yes" if share.median >= row.at_least else "NO"
-    limit = f"{report.limit.rate.median:,.0f}"
-    shares = [f"{result.share:.2f}" for result in report.results[:2]]
-    print_cells(row, limit, *shares, f"{row.at_least:.2f}", f"{row.goal:.2f}", met)
+    ours, bare = report.results[:2]
+    limit, ratio = f"{report.limit.rate.median:,.0f}", paired_ratio(ours.rates, bare.rates)
+    figures = ours.share, row.at_least, row.goal, bare.share, ratio, row.of_bare
+    print_cells(row, limit, *[f"{figure:.2f}" for figure in figures])
 
 
 def peer_heading(result: Result) -> str:
@@ -132,10 +135,10 @@ def main() -> None:
         parser.error("--rounds must be at least 1")
     schedule = Schedule(rounds=args.rounds, turn_seconds=args.turn_seconds)
 
-    print(f"Shares of the limit on {usable_cores()} cores: medians of {args.rounds} rounds.\n")
-    print_header(
-        "Workload", "Limit, steps/s", "Stepwell", "Bare lock step", "At least", "Goal", "Met"
-    )
+    print(f"Shares of the limit on {usable_cores()} cores: medians of {args.rounds} rounds.")
+    print(f"The loop runs in {'C' if stepwell.accelerated else 'Python'}.\n")
+    shares = "Stepwell", "Floor on Zen 4", "Goal", "Bare lock step"
+    print_header("Workload", "Limit, steps/s", *shares, "Stepwell over bare", "Floor elsewhere")
     reports = {}
     for row in (ROWS[name] for name in args.rows):
         reports[row] = measure_row(row, schedule, with_peers=not args.no_peers)

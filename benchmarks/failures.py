@@ -124,8 +124,9 @@ def recovery(args):
         for _ in range(args.rounds):
             for actions in workload.action_batches:
                 pool.step(actions)
+            (pid,) = pool.map(lambda env: os.getpid(), env_ids=[0])
             start = time.perf_counter()
-            psutil.Process().children()[0].kill()
+            psutil.Process(pid).kill()
             while pool.step(actions).valid.all():
                 pass
             seconds.append(time.perf_counter() - start)

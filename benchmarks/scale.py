@@ -1,4 +1,4 @@
-"""How Stepwell starts, scales, idles and shares a machine, all with CartPole-v1."""
+"""How Stepwell starts, scales, idles and shares a machine, mostly with CartPole-v1."""
 
 import argparse
 import dataclasses
@@ -8,6 +8,7 @@ import time
 
 import claims
 import psutil
+from engine import ROWS
 
 import stepwell
 from stepwell._bench import (
@@ -60,7 +61,7 @@ def startup(args: argparse.Namespace) -> str:
             seconds.append(time.perf_counter() - start)
     return (
         f"64 environments are built and reset in {median(seconds):.2f} s, "
-        f"at worst {max(seconds):.2f} s. Target: under 2 s."
+        f"at worst {max(seconds):.2f} s. Target: under 1 s."
     )
 
 
@@ -116,6 +117,26 @@ def many_envs(args: argparse.Namespace) -> str:
     )
 
 
+def recv_half(args: argparse.Namespace) -> str:
+    def seconds(count: int) -> list[float]:
+        samples = []
+        with stepwell.Pool(cartpoles(1).env_fns * count) as pool:
+            pool.reset()
+            for _ in range(args.rounds):
+                start = time.perf_counter()
+                pool.send_reset()
+                pool.recv(count // 2, count // 2)
+                pool.recv()
+                samples.append(time.perf_counter() - start)
+        return samples
+
+    few, many = seconds(10_240), seconds(40_960)
+    return (
+        f"40,960 resets, received in two halves, take {median(many):.2f} s, and 10,240 take "
+        f"{median(few):.2f} s: {paired_ratio(many, few):.1f} times as long. Target: 4, and not 16."
+    )
+
+
 def against_default(other: Contender, rounds: int) -> str:
     report = measure(cartpoles(64), [stepwell_contender(), other], Schedule(rounds=rounds))
     default, result = report.results
@@ -137,22 +158,33 @@ def many_workers(args: argparse.Namespace) -> str:
     return f"{workers} workers for 64 environments reach {against_default(crowded, args.rounds)}"
 
 
+def over_a_loop(row: str, options: list[dict], rounds: int) -> str:
+    """Stepwell's rate with each of the options, over that of Gymnasium's `SyncVectorEnv`."""
+    workload = resolve(ROWS[row].env_id).workload(ROWS[row].num_envs)
+    contenders = [peers(workload)[0], *[stepwell_contender(str(it), **it) for it in options]]
+    loop, *ours = measure(workload, contenders, Schedule(rounds=rounds)).results
+    ratios = [f"{result.name} {paired_ratio(result.rates, loop.rates):.2f}" for result in ours]
+    return f"\n  {ROWS[row]}: {', '.join(ratios)}"
+
+
+def no_workers(args: argparse.Namespace) -> str:
+    lines = [over_a_loop(row, [{"workers": 0}], args.rounds) for row in ROWS]
+    return f"The rate over SyncVectorEnv's. Target: 1.{''.join(lines)}"
+
+
 def busy_neighbour(args: argparse.Namespace) -> str:
-    workload = cartpoles(64)
-    contenders = [stepwell_contender(), peers(workload)[0]]
+    options = [{}, {"workers": 1}, {"workers": 0}]
     hog = psutil.Popen([sys.executable, "-c", "while True: pass"])
     try:
-        ours, loop = measure(workload, contenders, Schedule(rounds=args.rounds)).results
+        lines = [over_a_loop(row, options, args.rounds) for row in ("cartpole64", "cheetah")]
     finally:
         hog.kill()
         hog.wait()
-    return (
-        f"Beside a process that never rests, 64 environments reach {ours.share:.2f} of what is "
-        f"left of the limit, and {loop.name} {loop.share:.2f}. Target: no collapse."
-    )
+    return f"The same, beside a process that never rests. Target: 1.{''.join(lines)}"
 
 
 if __name__ == "__main__":
     # Those that count this process's memory come first, before the others have made it grow.
-    alone, crowded = (startup, memory, growth, idle), (two_pools, many_workers, busy_neighbour)
-    claims.run(__doc__, *alone, many_envs, *crowded, calls=1_000_000)
+    alone = startup, memory, growth, idle
+    crowded = two_pools, many_workers, no_workers, busy_neighbour
+    claims.run(__doc__, *alone, many_envs, recv_half, *crowded, calls=1_000_000)

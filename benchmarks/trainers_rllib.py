@@ -5,6 +5,7 @@ from functools import partial
 
 import claims
 import gymnasium
+import rollouts
 import torch
 
 from stepwell._bench import compare, usable_cores
@@ -83,6 +84,33 @@ def sampling(args):
     return f"A runner's sampling rate over that with RLlib's own vector env. {'; '.join(lines)}."
 
 
+def env_runners(args):
+    def sampled(group):
+        batches = group.foreach_env_runner(lambda it: it.sample(), local_env_runner=False)
+        return sum(len(episode) for episodes in batches for episode in episodes)
+
+    lines = []
+    for env_id, count in rollouts.WITH_A_NETWORK.items():
+        config = PPOConfig().environment(env_id).debugging(log_level="ERROR")
+        config.rl_module(model_config={"fcnet_hiddens": [64, 64], "fcnet_activation": "tanh"})
+        config.training(train_batch_size=rollouts.STEPS * count, minibatch_size=128)
+        config.env_runners(
+            num_env_runners=usable_cores(),
+            num_envs_per_env_runner=count // usable_cores(),
+            rollout_fragment_length=rollouts.STEPS,
+        )
+        algorithm, policy = (
+            config.build_algo(),
+            partial(rollouts.torch_policy, *rollouts.network(env_id)),
+        )
+        with rollouts.pool_for(env_id, count, autoreset_mode="SameStep") as pool:
+            ours = partial(rollouts.rate, rollouts.collecting(pool, policy))
+            theirs = partial(rollouts.rate, partial(sampled, algorithm.env_runner_group))
+            lines.append(f"{env_id} x{count} {compare(ours, theirs, rounds=args.rounds):.2f}")
+        algorithm.stop()
+    return f"`collect` with torch in the workers, over a runner on each core: {'; '.join(lines)}."
+
+
 if __name__ == "__main__":
     ray.init(include_dashboard=False)
-    claims.run(__doc__, learning, sampling)
+    claims.run(__doc__, learning, sampling, env_runners)

@@ -74,8 +74,8 @@ def theirs(copies, threads, make_env):
     return CachedEnvWrapper([make_env() for _ in range(copies)], threads)
 
 
-def ours_built(copies, make_env):
-    return stepwell.CachedEnvWrapper([make_env() for _ in range(copies)])
+def ours_built(copies, threads, make_env):
+    return stepwell.CachedEnvWrapper([make_env() for _ in range(copies)], threads)
 
 
 def ours(copies, make_env):
@@ -86,7 +86,7 @@ def minihack_one(args):
     layouts = [(2, 2), (4, 2), (4, 4)]
     originals = [single(f"{c} copies, {t} threads", partial(theirs, c, t)) for c, t in layouts]
     own = [single(f"{copies} factories", partial(ours, copies)) for copies in (2, 4)]
-    own += [single(f"{copies} built", partial(ours_built, copies)) for copies in (2, 4)]
+    own += [single(f"{c} built, {t} threads", partial(ours_built, c, t)) for c, t in layouts]
     schedule = Schedule(rounds=args.rounds, turn_seconds=1)
     report = measure(resolve(MINIHACK).workload(1), originals + own, schedule)
     best = max(report.results[: len(layouts)], key=lambda result: result.share.median)

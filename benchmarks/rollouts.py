@@ -1,0 +1,174 @@
+"""`step_many` and `collect`, beside the limit, lock step and TorchRL's collector."""
+
+import time
+import warnings
+from functools import partial
+
+import claims
+import gymnasium
+import numpy as np
+from engine import Row
+
+import stepwell
+from stepwell._bench import Contender, Schedule, compare, measure, stepwell_contender, usable_cores
+from stepwell._bench.stepper import Stepper
+from stepwell._cli.environments import resolve
+
+STEPS = 128
+ROWS = [
+    Row("CartPole-v1", 8, at_least=0.66, goal=0.90),
+    Row("CartPole-v1", 64, at_least=0.72, goal=0.90),
+    Row("HalfCheetah-v5", 32, at_least=0.84, goal=0.95),
+    Row("mo-hopper-v5", 32, at_least=0.86, goal=0.97),
+    Row("MiniGrid-DoorKey-8x8-v0", 32, at_least=0.88, goal=0.97),
+]
+WITH_A_NETWORK = {"CartPole-v1": 8, "HalfCheetah-v5": 32}
+
+
+def build_step_many(workload, **options):
+    options |= {"autoreset_mode": "SameStep", "vector_rewards": workload.vector_rewards}
+    pool = stepwell.Pool(workload.env_fns, **options)
+    pool.reset()
+    batches = workload.action_batches
+    blocks = [np.array(batches[at : at + STEPS]) for at in range(0, len(batches), STEPS)]
+    return Stepper(pool.step_many, pool.close, blocks, STEPS * workload.num_envs)
+
+
+def step_many(args):
+    contenders, lines = [Contender("step_many", [build_step_many], True), stepwell_contender()], []
+    for row in ROWS:
+        workload = resolve(row.env_id).workload(row.num_envs)
+        schedule = Schedule(rounds=args.rounds, turn_seconds=0.2)
+        many, single = measure(workload, contenders, schedule).results
+        targets = f"floor {row.at_least}, goal {row.goal}"
+        lines.append(f"{row} {many.share:.2f} ({targets}; `step` {single.share:.2f})")
+    return f"Shares of the limit, {STEPS} steps a call:\n  " + "\n  ".join(lines)
+
+
+def network(env_id):
+    """The actor that every collector runs: two hidden layers of 64, with tanh."""
+    from torch import nn
+
+    with gymnasium.make(env_id) as env:
+        (inputs,), space = env.observation_space.shape, env.action_space
+    outputs = space.shape[0] if space.shape else int(space.n)
+    hidden = nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh()
+    return nn.Sequential(*hidden, nn.Linear(64, outputs)), not space.shape
+
+
+def torch_policy(actor, is_discrete, obs, env_ids, episode_start):
+    """Samples from torch's own distributions, and keeps log-probabilities, as the peers do."""
+    import torch
+    from torch.distributions import Categorical, Normal
+
+    with torch.no_grad():
+        output = actor(torch.as_tensor(obs, dtype=torch.float32))
+        distribution = Categorical(logits=output) if is_discrete else Normal(output, 1.0)
+        actions = distribution.sample()
+        return stepwell.PolicyOutput(actions, {"log_prob": distribution.log_prob(actions)})
+
+
+def pool_for(env_id, count, **options):
+    pool = stepwell.Pool([partial(gymnasium.make, env_id)] * count, **options)
+    pool.reset()
+    return pool
+
+
+def rate(collect):
+    """Transitions a second, where `collect` returns how many it took."""
+    start, transitions = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < 0.3:
+        transitions += collect()
+    return transitions / elapsed
+
+
+def collecting(pool, policy):
+    return lambda: pool.collect(policy, STEPS).rewards.size
+
+
+def torchrl_collector(env_id, count, actor, is_discrete):
+    """A process for each core, each with its share of the environments and a copy of the actor."""
+    import torch
+    from tensordict.nn import InteractionType, TensorDictModule
+    from torchrl import collectors, envs
+    from torchrl.modules import ProbabilisticActor
+
+    def make():
+        own = count // usable_cores()
+        vector = gymnasium.make_vec(env_id, own, "sync", {"autoreset_mode": "SameStep"})
+        return envs.GymWrapper(vector, categorical_action_encoding=True)
+
+    key = "logits" if is_discrete else "loc"
+    module = TensorDictModule(lambda obs: actor(obs.float()), ["observation"], [key])
+    policy = ProbabilisticActor(
+        module,
+        [key],
+        distribution_class=torch.distributions.Categorical
+        if is_discrete
+        else torch.distributions.Normal,
+        distribution_kwargs={} if is_discrete else {"scale": 1.0},
+        return_log_prob=True,
+        default_interaction_type=InteractionType.RANDOM,
+    )
+    return collectors.MultiSyncCollector(
+        [make] * usable_cores(),
+        policy_factory=lambda: policy,
+        frames_per_batch=STEPS * count,
+        total_frames=-1,
+    )
+
+
+def torchrl(args):
+    lines = []
+    for env_id, count in WITH_A_NETWORK.items():
+        actor = network(env_id)
+        collector = torchrl_collector(env_id, count, *actor)
+        batches = iter(collector)
+        with pool_for(env_id, count, autoreset_mode="SameStep") as pool:
+            ours = partial(rate, collecting(pool, partial(torch_policy, *actor)))
+            theirs = partial(rate, lambda batches=batches: next(batches).numel())
+            lines.append(f"{env_id} x{count} {compare(ours, theirs, rounds=args.rounds):.2f}")
+        collector.shutdown()
+    return f"`collect` with torch in the workers, over MultiSyncCollector: {'; '.join(lines)}."
+
+
+class Uneven(gymnasium.Env):
+    """Its steps sleep for times that are exponentially distributed, with a mean of `MEAN`."""
+
+    MEAN = 0.005
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        time.sleep(self.np_random.exponential(self.MEAN))
+        return 0, 0.0, False, False, {}
+
+
+def uneven_workers(args):
+    def echo(obs, env_ids, episode_start):
+        return obs
+
+    def lock_step():
+        return len(pool.step(np.zeros(32, int)))
+
+    with stepwell.Pool([Uneven] * 32, workers=32) as pool:
+        pool.reset(seed=0)
+        ideal, rollouts = 32 / Uneven.MEAN, partial(rate, collecting(pool, echo))
+        in_caller = partial(rate, lambda: pool.collect(echo, STEPS, policy_in="caller").valid.size)
+        shares = [
+            compare(own, lambda: ideal, rounds=args.rounds)
+            for own in (rollouts, in_caller, partial(rate, lock_step))
+        ]
+        gain = compare(rollouts, partial(rate, lock_step), rounds=args.rounds)
+    return (
+        f"32 workers reach {shares[0]:.2f} of the ideal rate in rollouts, {shares[1]:.2f} with the "
+        f"policy in the caller, and {shares[2]:.2f} in lock step. That is {gain:.1f} times."
+    )
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    claims.run(__doc__, step_many, torchrl, uneven_workers, rounds=21)
