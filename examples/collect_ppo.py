@@ -2,10 +2,16 @@
 
 The workers run a NumPy copy of the actor, so they need no torch and never wait for this process.
 Values and log-probabilities are computed afterwards, for the whole rollout at once.
+
+With --checkpoint, the run survives its workers' deaths, saves at SIGTERM, and goes on when it is
+started again. It ends with the same weights as a run that nothing disturbed.
 """
 
 import argparse
+import signal
+import sys
 from functools import partial
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -21,6 +27,7 @@ GAMMA, LAMBDA, CLIP = 0.99, 0.95, 0.2
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--env", default="HalfCheetah-v5", help="any with continuous actions")
 parser.add_argument("--steps", type=int, default=300_000)
+parser.add_argument("--checkpoint", type=Path)
 args = parser.parse_args()
 
 
@@ -62,7 +69,7 @@ def collect(pool):
     for t, row in np.argwhere(rollout.ended):
         info = rollout[t].info_list[row]
         next_values[t, row] = 0 if rollout.terminated[t, row] else value(info["final_obs"])
-        returns.append(info["final_info"]["episode"]["r"])
+        returns.append(float(info["final_info"]["episode"]["r"]))
 
     advantages = torch.as_tensor(rollout.rewards).float() + GAMMA * next_values - values
     goes_on = torch.as_tensor(~rollout.ended)
@@ -87,16 +94,51 @@ def update(columns):
             optimiser.step()
 
 
+def save(pool, updates):
+    state = {"weights": model.state_dict(), "optimiser": optimiser.state_dict()}
+    state |= {"envs": stepwell.state_dict(pool), "random": torch.get_rng_state()}
+    unfinished = args.checkpoint.with_suffix(".unfinished")
+    torch.save(state | {"updates": updates, "returns": returns}, unfinished)
+    unfinished.replace(args.checkpoint)
+
+
+def load(pool):
+    state = torch.load(args.checkpoint, weights_only=True)
+    model.load_state_dict(state["weights"])
+    optimiser.load_state_dict(state["optimiser"])
+    stepwell.load_state_dict(pool, state["envs"])
+    torch.set_rng_state(state["random"])
+    returns.extend(state["returns"])
+    return state["updates"]
+
+
 torch.manual_seed(0)
-with stepwell.Pool([make_env] * NUM_ENVS, autoreset_mode="SameStep") as pool:
+options, signals = {"autoreset_mode": "SameStep"}, []
+if args.checkpoint:
+    options |= {"on_failure": "replay", "max_restarts": None}
+    # The handler only takes note, so that weights and environments are saved at the same point.
+    signal.signal(signal.SIGTERM, lambda number, frame: signals.append(number))
+
+with stepwell.Pool([make_env] * NUM_ENVS, **options) as pool:
     (obs_size,) = pool.single_observation_space.shape
     (action_size,) = pool.single_action_space.shape
     actor, critic, returns = network(obs_size, action_size), network(obs_size, 1), []
     log_std = nn.Parameter(torch.zeros(action_size))
-    parameters = [*actor.parameters(), *critic.parameters(), log_std]
+    model = nn.ModuleList([actor, critic, nn.ParameterList([log_std])])
+    parameters = list(model.parameters())
     optimiser = torch.optim.Adam(parameters, lr=3e-4, eps=1e-5)
-    pool.reset(seed=0)
-    for _ in range(args.steps // (NUM_ENVS * ROLLOUT)):
+    if args.checkpoint and args.checkpoint.exists():
+        updates = load(pool)
+    else:
+        updates = 0
+        pool.reset(seed=0)
+    while updates < args.steps // (NUM_ENVS * ROLLOUT) and not signals:
+        print(f"update {updates}", flush=True)
         update(collect(pool))
+        updates += 1
+    if args.checkpoint:
+        save(pool, updates)
 
+if signals:
+    sys.exit(128 + signal.SIGTERM)
 print(f"{len(returns)} episodes; the last {NUM_ENVS} average {np.mean(returns[-NUM_ENVS:]):.0f}")

@@ -6,6 +6,7 @@ from stepwell._adapters.evaluation import Evaluation, evaluate
 from stepwell._adapters.gymnasium import AsyncVectorEnv, MOAsyncVectorEnv
 from stepwell._adapters.make_vec import make_vec
 from stepwell._adapters.multi_agent import MultiAgentVectorEnv
+from stepwell._adapters.state.state_dict import load_state_dict, state_dict
 from stepwell._adapters.sync import SyncVectorEnv
 from stepwell._errors import (
     ContextWarning,
@@ -13,6 +14,7 @@ from stepwell._errors import (
     EnvTimeoutError,
     PackingWarning,
     ReplayError,
+    StateWarning,
     StepwellError,
     WorkerDiedError,
 )
@@ -24,6 +26,7 @@ from stepwell._pool.pending_call import PendingCall
 from stepwell._pool.pool import Pool
 from stepwell._pool.rollouts.rollout import MultiAgentRollout, Rollout
 from stepwell._pool.statistics import Statistics
+from stepwell._pool.storage.snapshot import Snapshot
 from stepwell._rollouts.actors import PolicyOutput
 
 __version__ = "0.1.0"
@@ -49,11 +52,15 @@ __all__ = [
     "PoolOptions",
     "ReplayError",
     "Rollout",
+    "Snapshot",
+    "StateWarning",
     "Statistics",
     "StepwellError",
     "SyncVectorEnv",
     "WorkerDiedError",
     "accelerated",
     "evaluate",
+    "load_state_dict",
     "make_vec",
+    "state_dict",
 ]

@@ -97,6 +97,12 @@ class PackingWarning(UserWarning):
     __module__ = "stepwell"
 
 
+class StateWarning(UserWarning):
+    """Warns that some state can't be carried or saved, as that of spares or an unknown wrapper."""
+
+    __module__ = "stepwell"
+
+
 def error_of(kinds: tuple[type[Exception], ...], message: str) -> Exception:
     """Return an error that each of `kinds` catches, and that is named after the first.
 

@@ -10,7 +10,7 @@ from stepwell._buffers.actions import ActionCodec
 from stepwell._buffers.table import Schema, Table
 from stepwell._protocol.payloads import ByReference
 from stepwell._protocol.settings import Setting, Settings
-from stepwell._protocol.state import FailedCall, Start
+from stepwell._protocol.state import FailedCall, History, Start
 from stepwell._recovery import journal
 from stepwell._recovery.journal import NO_EPISODE, Journal
 from tests.support.compare import assert_identical
@@ -147,7 +147,7 @@ def test_an_episode_past_the_limit_is_given_up_with_one_warning(monkeypatch, cap
 
 def test_a_reproducer_needs_the_episode_before_unless_its_reset_was_seeded(recording):
     def reproducer(actions, reset):
-        found = recording.journal.reproducer(0, Settings(), FailedCall(actions, reset))
+        found = recording.journal.reproducer(0, History(), FailedCall(actions, reset), None)
         return found.episode.start.seed, found.episode.actions, found.actions, found.resets
 
     recording.begin(0, seed=5)

@@ -9,6 +9,7 @@ from gymnasium.vector.utils import batch_space
 from stepwell._buffers import info_columns, packed_infos
 from stepwell._buffers.copying import copy_value
 from stepwell._buffers.tree import Tree
+from stepwell._pool.batch import Batch
 from stepwell._pool.pool import Pool
 
 _OF_THE_ENVIRONMENT = "episode", "env_failure"
@@ -94,6 +95,11 @@ class AgentRows(VectorEnv[Any, Any, Any]):
 
     def __del__(self) -> None:
         """Leave the pool open: it may have other users, and closes itself once it has none."""
+
+    def _go_on_from(self, restored: Batch) -> Any:
+        """Take up the episodes that the pool has restored, and return their observations."""
+        self._obs, self._present = self._current()
+        return copy_value(self._obs)
 
     def _with_new_episodes(self, batch: Any, outcomes: list[Any]) -> list[dict[Any, Any]]:
         """Return each environment's infos as under same-step autoreset, resetting it if need be."""

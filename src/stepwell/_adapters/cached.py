@@ -12,6 +12,7 @@ import numpy as np
 from stepwell._adapters.fixed_options import require_kind
 from stepwell._buffers.tree import Tree
 from stepwell._envs.instance import Copies
+from stepwell._pool.batch import Batch
 from stepwell._pool.options import PoolOptions
 from stepwell._pool.pool import Pool
 
@@ -108,6 +109,10 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
             while self._built:
                 closing.callback(self._built.pop().close)
             self.pool.close()
+
+    def _go_on_from(self, restored: Batch) -> Any:
+        """Return the observation of the episode that the pool has restored."""
+        return self._observations.row(restored.obs, 0)
 
 
 class _Borrowed(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -199,12 +199,24 @@ class PoolBaseEnv(BaseEnv):  # type: ignore[misc]
     def _receive(self, min_envs: int | None = None) -> None:
         """Receive pending results, by default all, and keep them for the next `poll`."""
         if self.pool.in_flight:
-            batch = self.pool.recv(min_envs)
-            flags = batch.per_env if isinstance(batch, MultiAgentBatch) else batch
-            rows = zip(
-                self._split(batch), flags.terminated.tolist(), flags.truncated.tolist(), strict=True
-            )
-            self._received.update(zip(batch.env_ids.tolist(), rows, strict=True))
+            self._keep(self.pool.recv(min_envs))
+
+    def _keep(self, batch: Batch) -> None:
+        flags = batch.per_env if isinstance(batch, MultiAgentBatch) else batch
+        rows = zip(
+            self._split(batch), flags.terminated.tolist(), flags.truncated.tolist(), strict=True
+        )
+        self._received.update(zip(batch.env_ids.tolist(), rows, strict=True))
+
+    def _go_on_from(self, restored: Batch) -> Any:
+        """Have the next `poll` return the observations of the episodes that were restored."""
+        self._unstarted = set(self.pool._states.need_reset)
+        self._finished, self._received = set(), {}
+        self._held.clear()
+        self._keep(restored)
+        for env_id in self._unstarted:
+            del self._received[env_id]
+        return restored.obs
 
     def _split(self, batch: Batch) -> Iterable[EnvResult]:
         """Return a result by agent for each row of a batch."""

@@ -15,6 +15,7 @@ from stepwell._adapters.env_proxy import has_attribute, is_wrapped
 from stepwell._adapters.fixed_options import for_trainer, listed, require_kind
 from stepwell._adapters.sb3_factory import Sb3Factory
 from stepwell._adapters.spinning_threads import SpinWatch
+from stepwell._adapters.state.sb3_learn import is_resuming
 from stepwell._buffers.actions import OnePerEnv
 from stepwell._buffers.tree import Tree
 from stepwell._errors import error_of
@@ -113,6 +114,9 @@ class SubprocVecEnv(ClosingVecEnv):
     def reset(self) -> Any:
         """Reset every environment, abandoning any pending step. The infos go to `reset_infos`."""
         self.pool.discard()
+        if is_resuming(self.pool):
+            self._reset_seeds()
+            return self.pool.observe()
         batch = self.pool.reset(seed=self._seeds, options=[own or None for own in self._options])
         self._reset_seeds()
         self._reset_options()

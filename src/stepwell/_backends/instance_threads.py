@@ -17,11 +17,16 @@ from stepwell._protocol.status import Status
 
 
 def on_thread(
-    build: Builder, close_timeout: float | None, env_id: int, factory: Payload, copy: int
+    build: Builder,
+    close_timeout: float | None,
+    env_id: int,
+    factory: Payload,
+    copy: int,
+    appends: bool,
 ) -> RemoteInstance:
     """Return an instance that is built and reset on a thread of its own."""
     opened = factory.open()
-    server = InstanceServer(partial(build, env_id, factory, copy), Status())
+    server = InstanceServer(partial(build, env_id, factory, copy, appends), Status())
     any_thread = isinstance(opened, Copies) and opened.any_thread
     return RemoteInstance(_ThreadClient(server, any_thread, close_timeout))
 

@@ -34,6 +34,8 @@ def describe(block: range, activity: Activity) -> str:
         return f"the last threads and exit handlers of {name_environments(block)}"
     if activity.stage is Stage.POLICY:
         return "a call of the policy"
+    if activity.stage is Stage.WAIT:
+        return "the wait before a restart"
     return f"the {activity.stage} of environment {block[activity.row]}"
 
 
@@ -58,6 +60,6 @@ def _failure(
     error: WorkerDiedError | EnvTimeoutError, block: range, activity: Activity | None
 ) -> Failure:
     """Wrap an error in a `Failure`, and give both the id of the environment that was running."""
-    is_blameless = activity is None or activity.stage is Stage.POLICY
+    is_blameless = activity is None or activity.stage.runs_no_environment
     error.env_id = block[activity.row] if activity and not is_blameless else None
     return Failure(error.env_id, activity.stage if activity else None, error)

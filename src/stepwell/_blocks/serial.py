@@ -77,8 +77,10 @@ class SerialBlock:
         words, actions = self._status.words, self._codec.unpack(command.actions)
         _step_rows(rows, actions, steps, words, out, self._records, self)
         words[ACTIVITY] = IDLE
-        if self._failures.replayed or self._failures.unreported:
+        failures = self._failures
+        if failures.steps_to_go or failures.replayed or failures.unreported:
             self._report_recoveries(set(rows))
+            failures.note_good_steps(set(rows) - out.invalid)
 
     def reset(self, command: Reset, out: BufferWriter, probe: Probe | None) -> None:
         self._out = out

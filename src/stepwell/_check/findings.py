@@ -203,7 +203,7 @@ def _replay_once(subject: Subject, length: int) -> Finding:
     if _obstacle_to_replay(subject, length, "episode") is None:
         detail = 'safe only with seeding="episode": it has randomness outside np_random'
         return Finding("replay", "note", detail, 'Pass seeding="episode" to replay or save.')
-    remedy = 'Use on_failure="restart", or remove what outlives a reset or is not seeded.'
+    remedy = 'Name what outlives a reset in carry, seed the rest, or use on_failure="restart".'
     return Finding("replay", "note", f"unsafe: {obstacle}", remedy)
 
 

@@ -18,10 +18,12 @@ from stepwell._cli.environments import mistake
 from stepwell._cli.errors import FAILED, CommandError
 from stepwell._cli.replay_env import Naming, build
 from stepwell._cli.replay_film import Film
+from stepwell._envs.carry import layers
 from stepwell._envs.global_generators import GlobalGenerators
 from stepwell._envs.instance import Builder, LocalInstance
 from stepwell._policies.deadlines import Deadlines, Stage
 from stepwell._pool.storage.failure_file import FailureFile
+from stepwell._protocol.carried import Carried
 from stepwell._protocol.payloads import ByReference
 from stepwell._protocol.state import Reproducer
 from stepwell._recovery.replayer import Replayer
@@ -71,6 +73,7 @@ def _run(
     for setting in reproducer.episode.settings:
         mark(Stage.RESET)
         instance.apply(setting)
+    instance.run(layers.put, ByReference(layers.Put(Carried(reproducer.carried))))
     call: Any = _step_through if stops else operator.call
     if reproducer.episode.digest is None:
         yield last

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
+from stepwell._envs.carry.carrier import Carrier
 from stepwell._envs.instance import Instance
 from stepwell._envs.managed import ManagedEnv
 from stepwell._envs.remote import RemoteInstance
@@ -19,6 +20,7 @@ from stepwell._protocol.config import WorkerConfig
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.replies import Description
 from stepwell._protocol.settings import Setting
+from stepwell._protocol.state import Episode
 
 _MOST_UNAPPLIED = 1024
 
@@ -52,12 +54,13 @@ class PrefetchingEnv(ManagedEnv):
     def __init__(
         self,
         env_id: int,
-        build: Callable[[int], Instance],
+        build: Callable[[int, bool], Instance],
         begin: Callable[[Stage], None],
         config: WorkerConfig,
+        carrier: Carrier,
         behind: set["PrefetchingEnv"],
     ) -> None:
-        super().__init__(env_id, build, begin, config)
+        super().__init__(env_id, build, begin, config, carrier)
         self._copies = config.prefetch + 1
         self._spares: dict[int, _Spare] = defaultdict(_Spare)
         self._settings_version = 0
@@ -84,6 +87,8 @@ class PrefetchingEnv(ManagedEnv):
     def reset(self, seed: int | None, options: Payload | None) -> tuple[Instance, Any, Any]:
         """Switch to the next episode's copy, wait for its reset, and make the old copy a spare."""
         self.episode[0] = self.episode[0] + 1 if seed is None else 0
+        if self._is_borrowed:
+            self._end_borrowing()
         self._spares[self._copy] = _Spare(
             cast(RemoteInstance, self._instance), self._resets_of_instance
         )
@@ -107,12 +112,12 @@ class PrefetchingEnv(ManagedEnv):
             self._drop(spare)
         self.drop_instance()
 
-    def instance_for_replay(self, settings: list[Setting]) -> Instance:
+    def instance_for_replay(self, episode: Episode, reuses: bool = False) -> Instance:
         self.drop_instance()
         self._copy = self.episode[0] % self._copies
         self._drop(self._spares.pop(self._copy, _Spare()))
         self._behind.add(self)
-        return super().instance_for_replay(settings)
+        return super().instance_for_replay(episode)
 
     def apply(self, setting: Setting) -> Any:
         """Apply a setting to the live instance, and outdate the resets that spares have begun."""

@@ -21,6 +21,12 @@ class Stage(IntEnum):
     """Every environment is closed, and their threads and exit handlers are finishing."""
     POLICY = 7
     """No environment is running, as the user's policy is choosing a rollout's next actions."""
+    WAIT = 8
+    """No environment is running, as the worker is waiting out `restart_delay`."""
+
+    @property
+    def runs_no_environment(self) -> bool:
+        return self in (Stage.POLICY, Stage.WAIT)
 
     def __str__(self) -> str:
         return self.name.lower()
@@ -42,7 +48,7 @@ class Deadlines:
 
     def limit(self, stage: Stage) -> float | None:
         """Return the seconds allowed for a call in this stage."""
-        return None if stage is Stage.POLICY else getattr(self, self.option_for(stage))
+        return None if stage.runs_no_environment else getattr(self, self.option_for(stage))
 
     def passed(self, stage: Stage | None, seconds: float) -> bool:
         """Return whether a worker that has spent `seconds` in one call is overdue.

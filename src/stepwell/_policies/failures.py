@@ -3,6 +3,7 @@
 failure            -> one more in a row, then REPLAY, RESTART or RAISE
 past the failure   -> one fewer, since a replay that worked has hidden it
 end of an episode  -> none
+100 good steps     -> none, since the episodes of a continuing task never end
 """
 
 from dataclasses import dataclass
@@ -10,6 +11,10 @@ from enum import Enum, auto
 from typing import Literal, NamedTuple, TypeAlias
 
 OnFailure: TypeAlias = Literal["raise", "restart", "replay"]
+
+STEPS_THAT_END_A_STREAK = 100
+LONGEST_DELAY = 60.0
+_MOST_REPLAYS = 10
 
 
 class FailureAction(Enum):
@@ -37,21 +42,37 @@ class Decision(NamedTuple):
 @dataclass(frozen=True)
 class FailurePolicy:
     on_failure: OnFailure = "raise"
-    max_restarts: int = 3
+    max_restarts: int | None = 3
+    restart_delay: float = 1.0
 
     @property
     def restarts(self) -> bool:
         """Whether any failure is survived."""
         return self.on_failure != "raise"
 
+    @property
+    def replays_in_a_row(self) -> int:
+        """How often to begin a replay that is cut short through no fault of its episode.
+
+        The last failure that is allowed is kept for a restart.
+        """
+        return _MOST_REPLAYS if self.max_restarts is None else max(self.max_restarts - 1, 2)
+
     def after_failure(self, state: FailureState, can_replay: bool = True) -> Decision:
         """Decide what to do about one more failure. A replay is tried once for each."""
         streak = state.streak + 1
-        if not self.restarts or streak > self.max_restarts:
+        if not self.restarts or (self.max_restarts is not None and streak > self.max_restarts):
             return Decision(FailureAction.RAISE, streak, FailureState())
         replays = self.on_failure == "replay" and can_replay and not state.replayed
         action = FailureAction.REPLAY if replays else FailureAction.RESTART
         return Decision(action, streak, FailureState(streak, replays))
+
+    def delay(self, streak: int) -> float:
+        """Return the seconds to wait before going on, after this many failures in a row."""
+        if streak < 2:
+            return 0.0
+        doubled = self.restart_delay * 2.0 ** min(streak - 2, 64)
+        return min(doubled, max(LONGEST_DELAY, self.restart_delay))
 
     def after_failed_replay(self, state: FailureState) -> FailureState:
         """Return the state of an environment that is restarted, as its replay went wrong."""

@@ -39,7 +39,7 @@ def new_group(factories: list[Callable[[], Any]], options: PoolOptions) -> Worke
     num_envs = len(factories)
     config = WorkerConfig(
         AutoresetMode(options["autoreset_mode"]),
-        FailurePolicy(options["on_failure"], options["max_restarts"]),
+        FailurePolicy(options["on_failure"], options["max_restarts"], options["restart_delay"]),
         Deadlines(options["step_timeout"], options["reset_timeout"], options["close_timeout"]),
         options["recycle_after"],
         seeds_by_episode=options["seeding"] == "episode",
@@ -51,6 +51,7 @@ def new_group(factories: list[Callable[[], Any]], options: PoolOptions) -> Worke
         writes_failure_files=options["failure_dir"] is not None,
         pin_workers=bool(options["pin_workers"]),
         may_split_workers=options["workers"] == "auto",
+        carry=tuple(options["carry"]),
     )
     workers = options["workers"]
     if workers == 0:

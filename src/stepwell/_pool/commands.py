@@ -67,8 +67,12 @@ class CommandBuilder:
             history.root_seed = root
         return futures
 
-    def restore(self, everyone: EnvSubset, states: list[EnvState]) -> list[Future]:
-        return self._futures(everyone, map(Restore, everyone.split(states)))
+    def restore(
+        self, subset: EnvSubset, states: list[EnvState], keeps_histories: bool
+    ) -> list[Future]:
+        by_part = zip(subset.parts, subset.split(states), strict=True)
+        commands = [Restore(own, None, part.rows, keeps_histories) for part, own in by_part]
+        return self._futures(subset, commands)
 
     def rebuild(self, subset: EnvSubset) -> list[Future]:
         return self._futures(subset, [Rebuild(part.rows) for part in subset.parts])

@@ -34,6 +34,7 @@ class EnvStates:
         self.records = RecordReader()
         self.journals: Journals | None = None
         self._table: Table | None = None
+        self._restored_at = b""
         self._overflowed_names: set[str] = set()
 
     @property
@@ -55,12 +56,35 @@ class EnvStates:
         """Record that these episodes can't go on, because of `error` if there is one."""
         self.need_reset.update(dict.fromkeys(env_ids, cause_of(error) if error else ""))
 
-    def check_steppable(self, env_ids: list[int], being_reset: Container[int]) -> None:
+    def check_steppable(
+        self, env_ids: list[int], being_reset: Container[int], before: str = "a step"
+    ) -> None:
         blocked = [it for it in env_ids if it in self.need_reset and it not in being_reset]
         if blocked:
             cause = self.need_reset[blocked[0]]
             reason = f", after a failure ({cause})" if cause else ""
-            raise ResetNeeded(f"{name_environments(blocked)} must be reset before a step{reason}")
+            raise ResetNeeded(f"{name_environments(blocked)} must be reset before {before}{reason}")
+
+    def begin_restoring(
+        self, env_ids: list[int], saved: list[EnvState], keeps_histories: bool
+    ) -> None:
+        """Record that these environments' episodes are being replaced by saved ones."""
+        self.require_reset(env_ids)
+        self.unrestored = {}
+        for env_id, state in zip(env_ids, saved, strict=True):
+            if keeps_histories:
+                self.histories[env_id].root_seed = state.history.root_seed
+            else:
+                self.histories[env_id] = state.history.copy()
+
+    def end_restoring(self) -> None:
+        self._restored_at = self._position()
+
+    def is_as_restored(self) -> bool:
+        """Return whether saved episodes were restored, and none has been stepped or reset since."""
+        return bool(
+            self._restored_at and not self.need_reset and self._restored_at == self._position()
+        )
 
     def state_of(self, env_id: int, steppable: bool, replays: bool) -> EnvState:
         """Return an environment's state for a worker that has its row of the table already."""
@@ -82,12 +106,15 @@ class EnvStates:
             elif result and isinstance(command, Reset):
                 for env_id in env_ids:
                     self.need_reset.pop(env_id, None)
-            elif result and isinstance(command, Restore) and command.is_checkpoint:
+            elif result and isinstance(command, Restore) and command.is_saved:
                 self._note_restored(env_ids, command.states)
         elif isinstance(command, Collect) and future.error:
             self.require_reset(env_ids, future.error)
         elif isinstance(command, Apply):
             self._note_settings(env_ids, command, events)
+
+    def _position(self) -> bytes:
+        return self.table.columns["start"].tobytes() + self.table.columns["steps"].tobytes()
 
     def _note_restored(self, env_ids: list[int], states: list[EnvState]) -> None:
         assert self.journals is not None

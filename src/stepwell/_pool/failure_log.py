@@ -13,6 +13,7 @@ from stepwell._policies.deadlines import Stage
 from stepwell._policies.failures import FailureAction
 from stepwell._protocol.config import WorkerConfig
 from stepwell._protocol.replies import Failure, Replayed
+from stepwell._recovery.replayer import DIVERGED
 
 
 class FailureLog:
@@ -21,6 +22,7 @@ class FailureLog:
     Attributes:
         blocks: The environments of each worker.
         never_reset: The environments that have yet to finish their first reset.
+        diverged: The environments whose last replay after a failure gave other results.
         write_failure: Writes a failure file, and returns the command that runs it.
     """
 
@@ -28,6 +30,7 @@ class FailureLog:
         num_envs = blocks[-1].stop
         self.blocks = blocks
         self.never_reset = set(range(num_envs))
+        self.diverged: set[int] = set()
         self.write_failure: Callable[[Failure], str] | None = None
         self._config = config
         self._first_errors: dict[int | None, BaseException] = {}
@@ -64,11 +67,12 @@ class FailureLog:
         max_restarts = self._config.failure_policy.max_restarts
         if failure.action is not FailureAction.RAISE:
             replaying = failure.action is FailureAction.REPLAY
+            allowed = "" if max_restarts is None else f" of {max_restarts} allowed"
             log.warning(
-                "%s %s (failure %d of %d allowed in a row): %s%s",
+                "%s %s (failure %d%s in a row): %s%s",
                 "Replaying" if replaying else "Restarting",
                 name_environments(restarted if restarted and not replaying else lost),
-                *(failure.streak, max_restarts, failure.cause, remark and f". {remark}"),
+                *(failure.streak, allowed, failure.cause, remark and f". {remark}"),
             )
             for each in restarted:
                 self._restarts[each] += 1
@@ -86,7 +90,10 @@ class FailureLog:
         """Count a replay after a failure, which is a restart if it met an obstacle."""
         if replay.obstacle is None:
             self._replays[replay.env_id] += 1
+            self.diverged.discard(replay.env_id)
         else:
+            if DIVERGED in replay.obstacle:
+                self.diverged.add(replay.env_id)
             self._restarts[replay.env_id] += 1
             message = "Restarting environment %d, which can't be replayed: %s."
             log.warning(message, replay.env_id, replay.obstacle)

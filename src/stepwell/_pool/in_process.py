@@ -73,7 +73,7 @@ class InProcessPool(Pool):
             buffers.observations.write_variable(everyone, position.variable_observations)
         states.histories[:] = position.histories
         for env, history in zip(worker.envs, position.histories, strict=True):
-            env.history = history.copy()
+            env.adopt_history(history)
         states.need_reset = dict(position.need_reset)
         self._resume(everyone)
 

@@ -77,7 +77,7 @@ class Journals:
             seed = episode_seed(history.root_seed, env_id, episode)
         reset = None if failure.stage is Stage.STEP else Start(seed, None, options)
         journal, row = self._place(env_id)
-        return journal.reproducer(row, history.settings, FailedCall(actions, reset))
+        return journal.reproducer(row, history, FailedCall(actions, reset), history.carried)
 
     def _place(self, env_id: int) -> tuple[Journal, int]:
         worker = self._partition.worker_of[env_id]

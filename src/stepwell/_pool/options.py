@@ -4,7 +4,7 @@ import difflib
 import math
 import multiprocessing
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
 from typing import (
@@ -63,6 +63,12 @@ def _seconds(value: Any) -> float | None:
     return float(value)
 
 
+def _delay(value: Any) -> float:
+    if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
+        raise ValueError("a number of seconds from 0 up")
+    return float(value)
+
+
 def _fraction(value: Any) -> float:
     if not (isinstance(value, Real) and 0 <= float(value) <= 1):
         raise ValueError("a number from 0 to 1")
@@ -88,6 +94,14 @@ def _folder(value: Any) -> Path | None:
     if not isinstance(value, str | os.PathLike) or Path(value).expanduser().is_file():
         raise ValueError("the path of a folder or None")
     return Path(value).expanduser().absolute()
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    names = [value] if isinstance(value, str) else value if value is not None else []
+    names = list(names) if isinstance(names, Iterable) else [names]
+    if not all(isinstance(it, str) and it.isidentifier() and it[:2] != "__" for it in names):
+        raise ValueError('names of attributes, such as ("level",)')
+    return tuple(dict.fromkeys(names))
 
 
 def _mapping(value: Any) -> Any:
@@ -127,7 +141,9 @@ class PoolOptions(TypedDict, total=False):
             `"restart"` cuts the lost episodes short, and `"replay"` runs them again, so that the
             trainer sees nothing. [`"raise"`]
         max_restarts: How many failures in a row one environment may have before the first of them
-            is raised. [`3`]
+            is raised, or `None` for no limit. [`3`]
+        restart_delay: Seconds to wait after the second failure in a row. Each further one doubles
+            the wait, up to 60 s. [`1.0`]
         step_timeout: Seconds for one step, call or render of one environment. [`None`: no limit]
         reset_timeout: Seconds for one reset, construction or close. [`None`: no limit]
         close_timeout: Seconds that closing the whole pool may take before it cuts work short, or
@@ -152,6 +168,9 @@ class PoolOptions(TypedDict, total=False):
         prefetch: How many spare instances of each environment are reset ahead of need. [`0`]
         recycle_after: After how many episodes an instance is replaced, for simulators that leak.
             [`None`: never]
+        carry: The names of attributes that outlive an episode, on any layer, for rebuilt instances,
+            replays, checkpoints and snapshots. Those of Gymnasium's, MO-Gymnasium's and SB3's own
+            wrappers need no naming. [`()`]
 
     Output:
         observation_mode: `"different"` allows observation spaces whose bounds differ. A pair gives
@@ -178,12 +197,14 @@ class PoolOptions(TypedDict, total=False):
     record_episodes: Annotated[bool, _Option(False, _flag)]
     discount: Annotated[float, _Option(1.0, _fraction)]
     on_failure: Annotated[OnFailure, _Option("raise", _one_of(*get_args(OnFailure)))]
-    max_restarts: Annotated[int, _Option(3, _whole(0))]
+    max_restarts: Annotated[int | None, _Option(3, _whole(0, None))]
+    restart_delay: Annotated[float, _Option(1.0, _delay)]
     step_timeout: Annotated[float | None, _Option(None, _seconds)]
     reset_timeout: Annotated[float | None, _Option(None, _seconds)]
     close_timeout: Annotated[float | None, _Option(60.0, _seconds)]
     pin_workers: Annotated[Literal["auto", False], _Option("auto", _one_of("auto", False))]
     recycle_after: Annotated[int | None, _Option(None, _whole(1, None))]
+    carry: Annotated[Sequence[str], _Option((), _names)]
     journal: Annotated[bool, _Option(False, _flag)]
     failure_dir: Annotated[str | os.PathLike[str] | None, _Option(None, _folder)]
     backend: Annotated[Literal["local", "ray"], _Option("local", _one_of("local", "ray"))]

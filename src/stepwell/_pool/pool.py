@@ -31,7 +31,9 @@ from stepwell._pool.rollouts.rollout import Rollout
 from stepwell._pool.spaces import agree_on_spaces
 from stepwell._pool.statistics import Statistics, times
 from stepwell._pool.storage import checkpoint, failure_file
-from stepwell._pool.storage.archive import FilePath
+from stepwell._pool.storage import snapshot as snapshots
+from stepwell._pool.storage.archive import File, name_of
+from stepwell._protocol.state import EnvState
 
 EnvFactory = Callable[[], Any]
 _Result = TypeVar("_Result")
@@ -393,18 +395,18 @@ class Pool:
             self._times = times(self._states.table, self._partition.blocks, elapsed, self._waited)
         return Statistics(**self._group.failures.counts(), **self._times)
 
-    def save(self, path: FilePath) -> None:
-        """Write every running episode, with its settings and statistics. Needs `journal=True`.
+    def save(self, path: File) -> None:
+        """Write every running episode, with its settings and carried state. Needs `journal=True`.
 
-        The file is replaced as a whole or not at all. A signal handler may call this while `step`
-        waits, and then saves the state after that step.
+        `path` may be a file that is open in binary mode. Any other is replaced as a whole or not at
+        all. A signal handler may call this while `step` waits, and saves the state after that step.
         """
         with self._guard:
             self._require_journal("save")
             self._select_to_read(None)
-            checkpoint.save(path, self._group, self._schema)
+            checkpoint.save(path, self._group, self._schema, self._spaces.descriptions)
 
-    def restore(self, path: FilePath) -> Batch:
+    def restore(self, path: File) -> Batch:
         """Replay the episodes of a checkpoint, so that the run goes on as it would have.
 
         The pool must have been built from the same factories, with any number of workers.
@@ -417,19 +419,34 @@ class Pool:
             ReplayError: Some environments did not repeat their episodes, and must be reset.
         """
         with self._guard:
-            everyone, states = self._select_to_write(None), self._states
+            everyone = self._select_to_write(None)
             self._require_journal("restore")
             self._group.wait_for_writes(everyone)
             saved = checkpoint.load(path, self._group, self._schema)
-            futures = self._commands.restore(everyone, saved)
-            states.require_reset(everyone.env_ids)
-            states.histories[:] = [own.history.copy() for own in saved]
-            states.unrestored = {}
-            self._group.submit(futures)
-            self._wait(futures)
-            if states.unrestored:
-                raise checkpoint.unrestored_error(path, states.unrestored)
-            return self._batch(everyone, overflows_of(futures))
+            return self._restore(name_of(path), everyone, saved, keeps_histories=False)
+
+    def snapshot(self, env_id: int) -> snapshots.Snapshot:
+        """Return one environment's running episode, for `load_snapshot`. Needs `journal=True`."""
+        with self._guard:
+            self._require_journal("snapshot")
+            subset = self._select_to_read([env_id])
+            self._states.check_steppable(subset.env_ids, (), before="a snapshot")
+            return snapshots.take(
+                subset.env_ids[0], self._group, self._schema, self._spaces.descriptions
+            )
+
+    def load_snapshot(self, snapshot: snapshots.Snapshot, env_ids: EnvIds = None) -> Batch:
+        """Have these environments go on as the snapshot's source would, until the episode ends.
+
+        Each runs the episode again from its start. Its later episodes have its own seeds, settings
+        and carried state. The result and the errors are as for `restore`.
+        """
+        with self._guard:
+            subset = self._select_to_write(env_ids)
+            self._require_journal("load_snapshot")
+            self._group.wait_for_writes(subset)
+            saved = snapshots.load(snapshot, subset.env_ids, self._group, self._schema)
+            return self._restore(snapshots.NAME, subset, saved, keeps_histories=True)
 
     def close(self, timeout: float | None = None) -> None:
         """Close every environment and end the workers. It may be called again.
@@ -546,6 +563,19 @@ class Pool:
             self._states.require_reset(subset.env_ids, error)  # Their results are lost.
             raise error
         self._waited += perf_counter() - start
+        return self._batch(subset, overflows_of(futures))
+
+    def _restore(
+        self, name: str, subset: EnvSubset, saved: list[EnvState], keeps_histories: bool
+    ) -> Batch:
+        """Bring these environments to states from a checkpoint or a snapshot."""
+        futures = self._commands.restore(subset, saved, keeps_histories)
+        self._states.begin_restoring(subset.env_ids, saved, keeps_histories)
+        self._group.submit(futures)
+        self._wait(futures)
+        if self._states.unrestored:
+            raise checkpoint.unrestored_error(name, self._states.unrestored)
+        self._states.end_restoring()
         return self._batch(subset, overflows_of(futures))
 
     def _send(self, subset: EnvSubset, futures: list[Future]) -> None:

@@ -9,7 +9,7 @@ from stepwell._backends.handle import Future
 from stepwell._policies.deadlines import Stage
 from stepwell._policies.failures import FailureAction, FailureState
 from stepwell._pool.rollouts.future import RolloutFuture
-from stepwell._protocol.commands import Attach, Reset, Restore
+from stepwell._protocol.commands import Attach, Reset, Restore, Wait
 from stepwell._protocol.replies import Failure
 from stepwell._protocol.status import BACKED_UP
 from stepwell._recovery.failure_states import FailureStates
@@ -17,8 +17,7 @@ from stepwell._recovery.failure_states import FailureStates
 if TYPE_CHECKING:
     from stepwell._pool.worker_group import WorkerGroup
 
-_BLAMELESS_REPLAYS = 2
-_SET_UP_COMMANDS = 2  # A replacement's `Attach` and `Restore`.
+_KILLED = -9
 
 
 class Supervisor:
@@ -29,6 +28,8 @@ class Supervisor:
         self._group = group
         self._blameless: dict[int, FailureState] = {}
         """By worker, the losses during start-up or while no environment was running."""
+        self._set_up_commands: dict[int, int] = {}
+        """By worker that is a replacement, how many commands it got before any of the caller's."""
 
     def forget_start_up_failures(self) -> None:
         self._blameless.clear()
@@ -59,14 +60,18 @@ class Supervisor:
         unanswered = list(handle.unanswered)
         if unanswered and handle.worker.status.words[BACKED_UP] == handle.answered:
             group.states.table.roll_back(unanswered[0].part.env_ids)
-        had_worked = bool(group.attachment) and handle.answered > _SET_UP_COMMANDS
+        # The first two commands of any worker build and attach, or attach and restore.
+        had_worked = bool(group.attachment) and handle.answered > self._set_up_commands.get(
+            index, 2
+        )
         if unanswered and type(rollout := unanswered[0]) is RolloutFuture:
             group.read_partial_replies(rollout, handle.answered)
             if group.config.keeps_state:
                 had_worked |= rollout.resume(group.states, group.backend.encode)
         handle.worker.terminate(0)
 
-        failure = self._decide(index, failure, had_worked)
+        is_replaying = bool(unanswered) and _is_set_up(unanswered[0])
+        failure = self._decide(index, failure, had_worked, is_replaying)
         restarted: Sequence[int] = block
         if group.attachment:
             failure = self._with_reproducer(failure, unanswered)
@@ -78,7 +83,8 @@ class Supervisor:
         error = group.failures.record(failure, block, restarted)
         if error is None:
             try:
-                self._replace(index, failure.cause, unanswered, restarted)
+                delay = group.config.failure_policy.delay(failure.streak)
+                self._replace(index, failure.cause, unanswered, restarted, delay)
                 return
             except (OSError, RuntimeError, MemoryError) as obstacle:
                 error = obstacle
@@ -86,16 +92,23 @@ class Supervisor:
         group.states.require_reset(block, error)
         handle.fail(error)
 
-    def _decide(self, index: int, failure: Failure, had_worked: bool) -> Failure:
+    def _decide(
+        self, index: int, failure: Failure, had_worked: bool, is_replaying: bool
+    ) -> Failure:
         """Ask the policy, about the environment to blame or else about the worker."""
         group = self._group
         policy = group.config.failure_policy
         if group.attachment and failure.env_id is not None:
             states = FailureStates(group.states.table)
-            action, streak, states[failure.env_id] = policy.after_failure(states[failure.env_id])
+            state = states[failure.env_id]
+            # A kill comes from outside, and a replay that it cuts short has not failed.
+            was_killed = is_replaying and getattr(failure.error, "exitcode", None) == _KILLED
+            if was_killed and state.streak < policy.replays_in_a_row:
+                state = policy.after_failed_replay(state)
+            action, streak, states[failure.env_id] = policy.after_failure(state)
         else:
             streak = 0 if had_worked else self._blameless.get(index, FailureState()).streak
-            can_replay = bool(group.attachment) and streak < _BLAMELESS_REPLAYS
+            can_replay = bool(group.attachment) and streak < policy.replays_in_a_row
             decision = policy.after_failure(FailureState(streak), can_replay)
             action, streak, self._blameless[index] = decision
         return replace(failure, streak=streak, action=action)
@@ -122,14 +135,19 @@ class Supervisor:
                 future.message = self._group.backend.encode(future.command)
 
     def _replace(
-        self, index: int, cause: str, unanswered: list[Future], restarted: Sequence[int]
+        self,
+        index: int,
+        cause: str,
+        unanswered: list[Future],
+        restarted: Sequence[int],
+        delay: float = 0.0,
     ) -> None:
         """Start a new worker, and give it the old one's environments and unanswered commands.
 
         The environments that are in use, and are not `restarted`, are replayed.
         """
         group, states, restarts = self._group, self._group.states, set(restarted)
-        set_up = []
+        set_up = [group.future(index, Wait(delay))] if delay else []
         if group.attachment:
             resets = [it for it in unanswered if isinstance(it.command, Reset)]
             resetting = {env_id for future in resets for env_id in future.part.env_ids}
@@ -142,8 +160,10 @@ class Supervisor:
                 )
                 for env_id in group.partition.blocks[index]
             ]
-            set_up = [group.future(index, it) for it in (group.attachment, Restore(each, cause))]
+            set_up += [group.future(index, it) for it in (group.attachment, Restore(each, cause))]
             unanswered = [future for future in unanswered if not _is_set_up(future)]
+            self._set_up_commands[index] = len(set_up)
+        unanswered = [future for future in unanswered if not isinstance(future.command, Wait)]
         handle = group.start_worker(index)
         group.handles[index] = handle
         for future in set_up + unanswered:
@@ -152,6 +172,4 @@ class Supervisor:
 
 def _is_set_up(future: Future) -> bool:
     command = future.command
-    return isinstance(command, Attach) or (
-        isinstance(command, Restore) and not command.is_checkpoint
-    )
+    return isinstance(command, Attach) or (isinstance(command, Restore) and not command.is_saved)

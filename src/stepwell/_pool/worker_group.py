@@ -14,6 +14,7 @@ from stepwell._backends.handle import Future, WorkerHandle
 from stepwell._buffers.table import Schema
 from stepwell._errors import PackingWarning, log, warn_user
 from stepwell._policies.failures import FailureAction
+from stepwell._pool.carry_log import CarryLog
 from stepwell._pool.closing import end_workers, log_all
 from stepwell._pool.env_states import EnvStates
 from stepwell._pool.failure_log import FailureLog
@@ -25,11 +26,13 @@ from stepwell._protocol.commands import Attach, Build, Command, Reset, Restore
 from stepwell._protocol.config import WorkerConfig, WorkerSpec
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.replies import (
+    CarriedState,
     Description,
     Event,
     Failure,
     InfoLayout,
     NextActions,
+    NotCarried,
     Notices,
     Replayed,
     Reply,
@@ -79,6 +82,7 @@ class WorkerGroup:
         self.guard = CallGuard()
         self.states = EnvStates(len(partition.worker_of))
         self.failures = FailureLog(partition.blocks, config)
+        self.carry_log = CarryLog(len(partition.worker_of))
         self._supervisor = Supervisor(weakref.proxy(self))
         self._specs: list[WorkerSpec] = []
         self._process_wide: str | None = None
@@ -98,6 +102,7 @@ class WorkerGroup:
             self.failures.blocks = self.partition.blocks
             descriptions = self._start_and_build(each)
         self.backend.listener.settings.compare()
+        self.carry_log.check_built(self.config)
         return descriptions
 
     def attach(self, schema: Schema) -> None:
@@ -256,6 +261,16 @@ class WorkerGroup:
         match event:
             case InfoLayout(fields):
                 self.states.records.learn(fields)
+            case CarriedState(env_id, update, None):
+                assert update is not None
+                self.states.histories[env_id].update_carried(update)
+            case CarriedState(env_id, initial, dict(missing)):
+                self.states.histories[env_id].carried = initial
+                self.carry_log.note_built(env_id, initial, missing)
+            case NotCarried(env_id, label, reason):
+                self.carry_log.warn_once(
+                    label, f"In environment {env_id}, {label} is not carried: it {reason}."
+                )
             case Failure():
                 lost = future.part.env_ids if event.env_id is None else [event.env_id]
                 restarted = lost if event.action is FailureAction.RESTART else []
@@ -264,11 +279,7 @@ class WorkerGroup:
                 if error and event.streak:
                     self.states.require_reset(lost, error)
             case Replayed(env_id, obstacle):
-                if (
-                    isinstance(future.command, Restore)
-                    and future.command.is_checkpoint
-                    and obstacle
-                ):
+                if isinstance(future.command, Restore) and future.command.is_saved and obstacle:
                     self.states.unrestored[env_id] = obstacle
                 else:
                     self.failures.record_replay(event)

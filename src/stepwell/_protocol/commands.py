@@ -78,15 +78,17 @@ class Collect:
 
 @dataclass(slots=True)
 class Restore:
-    """Bring every row to a given state. The result is an `Overflow`."""
+    """Bring these rows to given states. The result is an `Overflow`."""
 
     states: list[EnvState]
     cause: str | None = None
-    """The failure of the worker that this one replaces; `None` for a checkpoint."""
-    rows: None = None
+    """The failure of the worker that this one replaces; `None` for what the user has saved."""
+    rows: BlockRows = None
+    keeps_histories: bool = False
+    """If so, the states are a snapshot's, and of their histories only the root seeds count."""
 
     @property
-    def is_checkpoint(self) -> bool:
+    def is_saved(self) -> bool:
         return self.cause is None
 
 
@@ -116,12 +118,19 @@ class Rebuild:
 
 
 @dataclass(slots=True)
+class Wait:
+    """Do nothing for a while. A replacement gets this first, after failures in a row."""
+
+    seconds: float
+
+
+@dataclass(slots=True)
 class Close:
     """Close every environment. This is a worker's last command."""
 
 
 Command: TypeAlias = (
-    Build | Attach | Step | Reset | Collect | Restore | Call | Apply | Rebuild | Close
+    Build | Attach | Step | Reset | Collect | Restore | Call | Apply | Rebuild | Wait | Close
 )
 
 WritesRows: TypeAlias = Step | Reset | Collect | Restore

@@ -27,6 +27,7 @@ class WorkerConfig:
     pin_workers: bool = True
     may_split_workers: bool = False
     """Whether the pool gives each environment a worker if they turn out to need one."""
+    carry: tuple[str, ...] = ()
 
     @property
     def keeps_state(self) -> bool:

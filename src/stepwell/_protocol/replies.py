@@ -15,6 +15,7 @@ from stepwell._buffers.info_records import Fields
 from stepwell._buffers.packed_infos import PackedInfos
 from stepwell._policies.deadlines import Stage
 from stepwell._policies.failures import FailureAction
+from stepwell._protocol.carried import Carried
 from stepwell._protocol.state import Reproducer
 
 
@@ -123,6 +124,26 @@ class Replayed:
 
 
 @dataclass(frozen=True)
+class CarriedState:
+    """An environment has been built, or has begun an episode, with this carried state."""
+
+    env_id: int
+    update: Carried | None
+    missing: dict[str, list[str]] | None = None
+    """Only once it is built: the names in `carry` that it lacks, each with any that is close."""
+
+
+@dataclass(frozen=True)
+class NotCarried:
+    """An attribute that outlives an episode does not reach new instances."""
+
+    env_id: int
+    label: str
+    reason: str
+    """Follows the label in a sentence."""
+
+
+@dataclass(frozen=True)
 class InfoLayout:
     """The worker has begun to write records of infos with these fields."""
 
@@ -144,7 +165,10 @@ class NextActions:
 
 
 RolloutEvent: TypeAlias = RolloutStopped | NextActions
-Event: TypeAlias = Failure | SharingProblem | Notices | Replayed | InfoLayout | RolloutEvent
+CarryEvent: TypeAlias = CarriedState | NotCarried
+Event: TypeAlias = (
+    Failure | SharingProblem | Notices | Replayed | InfoLayout | RolloutEvent | CarryEvent
+)
 
 
 @dataclass(slots=True)

@@ -1,7 +1,7 @@
 """Remembers an environment's settings, so that new instances can be brought up to date."""
 
 import pickle
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -50,6 +50,7 @@ class Settings:
 
     def __init__(self) -> None:
         self._latest: dict[tuple[str, str, Hashable], Setting] = {}
+        self._recent: set[tuple[str, str, Hashable]] = set()
         self.reset_options: Payload | None = None
 
     def __iter__(self) -> Iterator[Setting]:
@@ -59,7 +60,18 @@ class Settings:
     def __copy__(self) -> "Settings":
         duplicate = Settings()
         duplicate._latest, duplicate.reset_options = dict(self._latest), self.reset_options
+        duplicate._recent = set(self._recent)
         return duplicate
+
+    def mark(self) -> None:
+        """Note that carried state has been taken, which holds the effects of all these settings."""
+        self._recent.clear()
+
+    def around_mark(self) -> tuple[list[Setting], list[Setting]]:
+        """Return the settings from before the last `mark`, and those from after it."""
+        each = list(self)
+        older = len(each) - len(self._recent)
+        return each[:older], each[older:]
 
     def add(self, setting: Setting) -> bool:
         """Add a setting, and return whether `MAX_CALLS_PER_NAME` made it push out an older one."""
@@ -69,12 +81,26 @@ class Settings:
         key = (setting.method, setting.name, setting.topic)
         self._latest.pop(key, None)
         self._latest[key] = setting
+        self._recent.add(key)
         if len(self._latest) > MAX_CALLS_PER_NAME:
             same_name = [other for other in self._latest if other[:2] == key[:2]]
             if len(same_name) > MAX_CALLS_PER_NAME:
                 del self._latest[same_name[0]]
+                self._recent.discard(same_name[0])
                 return True
         return False
+
+
+def are_alike(some: Iterable[Setting], others: Iterable[Setting]) -> bool:
+    """Return whether two sequences of settings are known to do the same."""
+    try:
+        return list(map(_content, some)) == list(map(_content, others))
+    except Exception:
+        return False
+
+
+def _content(setting: Setting) -> tuple[str, str, bytes]:
+    return setting.method, setting.name, pickle.dumps(setting.payload.open())
 
 
 def _topic(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:

@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from stepwell._protocol.carried import Borrowed, Carried, Values
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.settings import Setting, Settings
 
@@ -32,6 +33,8 @@ class Episode:
     actions: list[Any] = field(default_factory=list)
     digest: int | None = None
     """`None` if its reset never returned."""
+    borrowed: Borrowed | None = None
+    """`None` unless it came from a snapshot."""
 
 
 @dataclass
@@ -41,9 +44,22 @@ class History:
     root_seed: int | None = None
     """`None` until the first reset."""
     settings: Settings = field(default_factory=Settings)
+    carried: Carried | None = None
+    """As the running episode began. `None` if there is nothing to carry, or to watch."""
 
     def copy(self) -> "History":
-        return History(self.root_seed, copy.copy(self.settings))
+        return History(self.root_seed, copy.copy(self.settings), self.carried)
+
+    def update_carried(self, update: Carried) -> None:
+        self.carried = self.carried.followed_by(update) if self.carried else update
+        if update.values is not None:
+            self.settings.mark()
+
+    def values_for(self, episode: Episode) -> Values:
+        """Return the carried values with which this environment's running episode began."""
+        if episode.borrowed:
+            return episode.borrowed.values
+        return (self.carried and self.carried.values) or {}
 
 
 @dataclass(frozen=True)
@@ -77,3 +93,5 @@ class Reproducer:
     actions: list[Any]
     resets: bool = False
     reset_options: Payload | None = None
+    carried: Values = field(default_factory=dict)
+    """The carried values with which `episode` began."""

@@ -1,5 +1,6 @@
 """Shows a caller what a worker is doing, even after its death, in a few shared words."""
 
+import time
 from typing import NamedTuple
 
 from stepwell._policies.deadlines import Stage
@@ -44,6 +45,12 @@ class Status:
         """Show that a row's environment is starting a call."""
         self._serial = (self._serial + 1) % (1 << _SERIAL_BITS)
         self.words[ACTIVITY] = (self._serial << _STAGE_BITS | stage) << _ROW_BITS | row
+
+    def wait(self, seconds: float) -> None:
+        """Sleep before a restart, and show that this is no hang."""
+        if seconds:
+            self.begin(0, Stage.WAIT)
+            time.sleep(seconds)
 
     def show(self, activity: Activity | None) -> None:
         """Show the activity that a worker on another machine has reported."""

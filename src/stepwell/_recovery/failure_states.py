@@ -19,5 +19,9 @@ class FailureStates:
     def end_streak(self, row: int) -> None:
         self._streaks[row] = 0
 
+    def rows_with_streaks(self) -> list[int]:
+        rows: list[int] = self._streaks.nonzero()[0].tolist()
+        return rows
+
     def replayed_rows(self) -> set[int]:
         return set(self._replayed.nonzero()[0].tolist())

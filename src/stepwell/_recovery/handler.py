@@ -6,15 +6,16 @@ from stepwell._buffers.copying import copy_value
 from stepwell._buffers.table import Schema, Table
 from stepwell._envs.exits import as_failure
 from stepwell._envs.managed import ManagedEnv
+from stepwell._errors import log
 from stepwell._policies.deadlines import Stage
-from stepwell._policies.failures import FailureAction
+from stepwell._policies.failures import STEPS_THAT_END_A_STREAK, FailureAction
 from stepwell._protocol.config import WorkerConfig
 from stepwell._protocol.replies import Event, Failure, Replayed, cause_of
 from stepwell._protocol.state import Episode, FailedCall, Reproducer
 from stepwell._protocol.status import Status
 from stepwell._recovery.failure_states import FailureStates
 from stepwell._recovery.journal import Journal
-from stepwell._recovery.replayer import Replayer
+from stepwell._recovery.replayer import Replayer, divergence
 
 
 class FailureHandler:
@@ -23,6 +24,7 @@ class FailureHandler:
     Attributes:
         unreported: By row, the causes of restarts that the next infos must carry.
         replayed: The rows that have been replayed, and have yet to get past their failure.
+        steps_to_go: By row, how many more good steps will end its failures in a row.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class FailureHandler:
         self.states = FailureStates(table)
         self.unreported: dict[int, str] = {}
         self.replayed = self.states.replayed_rows()
+        self.steps_to_go = dict.fromkeys(self.states.rows_with_streaks(), STEPS_THAT_END_A_STREAK)
         self._envs = envs
         self._schema = schema
         self._config = config
@@ -57,6 +60,9 @@ class FailureHandler:
         stage = activity.stage if activity else None
         failure = Failure(env.env_id, stage, error, streak, action, self._reproducer(row, call))
         self._events.append(failure)
+        if action is not FailureAction.RAISE:
+            self.steps_to_go[row] = STEPS_THAT_END_A_STREAK
+            self._wait_out(failure)
         if action is FailureAction.REPLAY:
             self.replayed.add(row)
             is_ready = self._replay_up_to(row, call, failure.cause)
@@ -83,20 +89,28 @@ class FailureHandler:
             self.restart(row, f"{cause}; it could not be replayed, because {obstacle}")
         return not obstacle
 
-    def replay(self, row: int, episode: Episode | str) -> str | None:
-        """Bring a new instance to where the episode is, or return why that can't be done."""
+    def replay(self, row: int, episode: Episode | str, reuses: bool = False) -> str | None:
+        """Bring an instance to where the episode is, or return why that can't be done.
+
+        The instance is a new one, unless the caller `reuses` the present one.
+        """
         if isinstance(episode, str):
             return episode
+        env = self._envs[row]
+        lost: list[str] = []
+
+        def look_for_lost_state() -> None:
+            lost.extend(() if episode.borrowed else env.carrier.lost_by(instance))
+
         try:
-            instance = self._envs[row].instance_for_replay(episode.settings)
-            same = self.replayer.run(instance, episode, partial(self._status.begin, row))
+            instance = env.instance_for_replay(episode, reuses)
+            before = partial(self._status.begin, row)
+            same = self.replayer.run(instance, episode, before, look_for_lost_state)
         except BaseException as raised:
             return f"running its episode again raised {cause_of(as_failure(raised))}"
         if not same:
-            return (
-                f"the same reset and {len(episode.actions):,} actions gave other observations, "
-                "rewards or flags"
-            )
+            return divergence(len(episode.actions), lost)
+        env.carrier.report_lost(lost)
         assert self._journal is not None
         self._journal.adopt(row, episode)
         return None
@@ -107,7 +121,23 @@ class FailureHandler:
             self.states[row] = self._policy.after_recovery(self.states[row])
         self.replayed -= rows
 
+    def note_good_steps(self, rows: set[int]) -> None:
+        """Count a real step of each of these rows towards the end of its failures in a row."""
+        for row in rows & self.steps_to_go.keys():
+            self.steps_to_go[row] -= 1
+            if not self.steps_to_go[row]:
+                del self.steps_to_go[row]
+                self.states.end_streak(row)
+
+    def _wait_out(self, failure: Failure) -> None:
+        if seconds := self._policy.delay(failure.streak):
+            # The failure itself is logged only with the reply, which may be an outage away.
+            message = "Environment %d has failed %d times in a row, and waits %g s: %s"
+            log.warning(message, failure.env_id, failure.streak, seconds, failure.cause)
+            self._status.wait(seconds)
+
     def _abandon_episode(self, row: int) -> None:
+        self._envs[row].carrier.keep()
         self.replayed.discard(row)
         self.states[row] = self._policy.after_failed_replay(self.states[row])
         if self._journal:
@@ -119,7 +149,7 @@ class FailureHandler:
         env = self._envs[row]
         if call.reset is not None:
             call = call._replace(reset=call.reset._replace(seed=env.seed_for(call.reset.seed)))
-        return self._journal.reproducer(row, env.history.settings, call)
+        return self._journal.reproducer(row, env.history, call, env.carrier.latest)
 
     def _replay_up_to(self, row: int, call: FailedCall, cause: str) -> bool:
         """Bring a new instance to just before the failed call, and return whether that worked."""
@@ -128,7 +158,10 @@ class FailureHandler:
         episode = self._journal.episode(row, env.history.settings)
         seeded = call.reset is not None and env.seed_for(call.reset.seed) is not None
         # The episode before a seeded reset is replayed only to find state that outlives it.
-        if seeded and (self._config.prefetch or isinstance(episode, str)):
+        if (seeded and (self._config.prefetch or isinstance(episode, str))) or (
+            call.reset is not None and isinstance(episode, Episode) and episode.borrowed
+        ):
+            env.carrier.keep()
             env.drop_instance()
             self._events.append(Replayed(env.env_id, None))
         else:

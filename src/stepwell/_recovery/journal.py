@@ -17,9 +17,10 @@ from stepwell._buffers.actions import ActionCodec, PackedActions
 from stepwell._buffers.table import Schema, Table
 from stepwell._buffers.tree import Tree
 from stepwell._errors import log
+from stepwell._protocol.carried import Carried
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.settings import Setting, Settings
-from stepwell._protocol.state import Episode, FailedCall, GeneratorState, Reproducer, Start
+from stepwell._protocol.state import Episode, FailedCall, GeneratorState, History, Reproducer, Start
 from stepwell._recovery.action_log import ActionLog
 
 MAX_STEPS = 250_000
@@ -121,18 +122,25 @@ class Journal:
         later = self._actions.latest(row, int(self._steps[row]) - len(outline.actions))
         return replace(outline, actions=outline.actions + later, digest=int(self._digests[row]))
 
-    def reproducer(self, row: int, settings: Settings, call: FailedCall) -> Reproducer | str:
-        """Return how to meet a failure of `call` again, or the reason why that is not known."""
-        reset = call.reset
+    def reproducer(
+        self, row: int, history: History, call: FailedCall, latest: Carried | None
+    ) -> Reproducer | str:
+        """Return how to meet a failure of `call` again, or the reason why that is not known.
+
+        `latest` is the carried state that was taken last, perhaps for the reset that failed.
+        """
+        reset, settings = call.reset, history.settings
         if reset is not None and reset.options is None:
             reset = reset._replace(options=settings.reset_options)
         episode = self.episode(row, settings)
-        if reset is None:
-            return episode if isinstance(episode, str) else Reproducer(episode, call.actions)
-        if reset.seed is not None or isinstance(episode, str):
-            return Reproducer(Episode(reset, list(settings)), [])
+        if reset is not None and (reset.seed is not None or isinstance(episode, str)):
+            values = (latest and latest.values) or {}
+            return Reproducer(Episode(reset, list(settings)), [], carried=values)
+        if isinstance(episode, str):
+            return episode
         # An unseeded reset depends on where the episode before it left the generator.
-        return Reproducer(episode, call.actions, True, reset.options)
+        options, values = reset.options if reset else None, history.values_for(episode)
+        return Reproducer(episode, call.actions, reset is not None, options, values)
 
     def _obstacle(self, row: int) -> str | None:
         """Return why a row's episode can't be replayed, or `None` if it can."""

@@ -9,7 +9,10 @@ from stepwell._buffers.digest import Digest
 from stepwell._buffers.table import Schema, Table
 from stepwell._envs.instance import Instance
 from stepwell._policies.deadlines import Stage
+from stepwell._protocol.carried import carry_remedy
 from stepwell._protocol.state import Episode
+
+DIVERGED = "gave other observations, rewards or flags"
 
 
 class Replayer:
@@ -21,10 +24,16 @@ class Replayer:
         self.buffers = self.table.buffers
         self._digest = Digest(self.table.columns["digest"], self.buffers)
 
-    def run(self, instance: Instance, episode: Episode, before: Callable[[Stage], None]) -> bool:
+    def run(
+        self,
+        instance: Instance,
+        episode: Episode,
+        before: Callable[[Stage], None],
+        after_reset: Callable[[], None] | None = None,
+    ) -> bool:
         """Replay an episode, and return whether its results are as recorded.
 
-        `instance` must have `episode.settings` already. `before` is told of each call.
+        `instance` must have its settings and carried state. `before` is told of each call.
         """
         buffers, (seed, generator, options) = self.buffers, episode.start
         changes = defaultdict(list)
@@ -35,6 +44,8 @@ class Replayer:
         buffers.observations.write(0, instance.reset(seed, options)[0])
         buffers.terminated[0] = buffers.truncated[0] = False
         self._digest.update(None, [0])
+        if after_reset:
+            after_reset()
         for steps in range(len(episode.actions) + 1):
             for setting in changes.pop(steps, ()):
                 before(Stage.CALL)
@@ -47,3 +58,13 @@ class Replayer:
                 buffers.terminated[0], buffers.truncated[0] = flags
                 self._digest.update(None, [])
         return episode.digest in (None, self._digest.values[0])
+
+
+def divergence(steps: int, lost: list[str]) -> str:
+    """Return words for a replay with other results, in which these labels had started over."""
+    reason = f"the same reset and {steps:,} actions {DIVERGED}"
+    if lost:
+        reason += (
+            f"; {', '.join(lost)} started over in the new instance, so pass {carry_remedy(lost)}"
+        )
+    return reason

@@ -69,20 +69,26 @@ class Attachment:
         self.block = SharingCheckedBlock(block, sharing_check, events) if sharing_check else block
 
     def restore(self, command: Restore) -> Overflow:
-        """Bring each environment to its state, by replaying its episode on a new instance."""
+        """Bring each environment to its state, by replaying its episode."""
         observations = self.table.buffers.observations
-        for row, state in enumerate(command.states):
-            self._envs[row].replace_history(state.history)
+        rows = command.rows or self.out.all_rows
+        for row, state in zip(rows, command.states, strict=True):
+            env, reuses = self._envs[row], False
+            if command.keeps_histories:
+                assert isinstance(state.episode, Episode)
+                env.history.root_seed = state.history.root_seed
+                reuses = env.prepare_to_borrow(state.episode)
+            else:
+                env.replace_history(state.history)
             for name, value in state.columns.items():
                 self.table.columns[name][row] = value
             for observation in state.last_observation:
                 observations.write(row, observation)
             if command.cause is None:
-                self._restore_saved(row, state)
+                self._restore_saved(row, state, reuses)
             elif state.steppable:
                 self._restore_lost(row, state, command.cause)
-        rows = self.out.all_rows
-        return Overflow([], observations.read_variable(rows), list(rows), {})
+        return Overflow([], observations.read_variable(rows), list(range(len(rows))), {})
 
     def _restore_lost(self, row: int, state: EnvState, cause: str) -> None:
         """Go on from a dead worker's row. An episode that can't be replayed is restarted."""
@@ -93,8 +99,8 @@ class Attachment:
         )
         self.serial.resume(row, self.out, lost=not replayed)
 
-    def _restore_saved(self, row: int, state: EnvState) -> None:
-        """Fill a row from a checkpoint. An episode that can't be replayed is reported."""
+    def _restore_saved(self, row: int, state: EnvState, reuses: bool) -> None:
+        """Fill a row from a checkpoint or a snapshot. Report an episode that does not repeat."""
         columns, journal, failures = self.table.columns, self.journal, self._failures
         assert journal is not None
         columns["reward"][row] = columns["has_final"][row] = columns["info"][row] = 0
@@ -113,7 +119,10 @@ class Attachment:
             journal.begin(row, *state.episode.start[:2], options_were_given=True)
             columns["steps"][row] = len(state.episode.actions)
             columns["episode_start"][row] = not state.episode.actions
-        if obstacle := failures.replay(row, state.episode):
+        obstacle = failures.replay(row, state.episode, reuses)
+        if obstacle and reuses:  # What the instance has been through may be the cause.
+            obstacle = failures.replay(row, state.episode)
+        if obstacle:
             self._events.append(Replayed(self._envs[row].env_id, obstacle))
             self._envs[row].drop_instance()
             journal.forget(row)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, assert_never
 
 from stepwell._buffers.copying import copy_arrays
+from stepwell._envs.carry.carrier import Carrier
 from stepwell._envs.exits import Interrupted, as_failure, ended_its_process
 from stepwell._envs.instance import Instance
 from stepwell._envs.managed import ManagedEnv
@@ -27,6 +28,7 @@ from stepwell._protocol.commands import (
     Reset,
     Restore,
     Step,
+    Wait,
 )
 from stepwell._protocol.config import WorkerSpec
 from stepwell._protocol.payloads import Payload
@@ -42,8 +44,8 @@ class WorkerHost:
     """What a backend provides to the worker that it runs."""
 
     status: Status
-    build: Callable[[int, Payload, int], Instance]
-    """Builds an instance from an id, a factory and the number of the copy."""
+    build: Callable[[int, Payload, int, bool], Instance]
+    """Builds an instance from the arguments that a `Builder` takes."""
     open_table: Callable[[Any], memoryview]
     sharing_check: SharingCheck | None = None
     answer_partly: Callable[[Reply], None] | None = None
@@ -60,6 +62,8 @@ class Worker:
         self._host = host
         self._events: list[Event] = []
         self._behind: set[PrefetchingEnv] = set()
+        self._with_news: set[int] = set()
+        """The rows whose carriers have something to tell the pool."""
         kind = partial(PrefetchingEnv, behind=self._behind) if spec.config.prefetch else ManagedEnv
         self.envs: list[ManagedEnv] = [
             kind(
@@ -67,6 +71,7 @@ class Worker:
                 partial(host.build, env_id, factory),
                 partial(host.status.begin, row),
                 spec.config,
+                Carrier(env_id, spec.config, partial(self._with_news.add, row)),
             )
             for row, (env_id, factory) in enumerate(zip(spec.block, spec.factories, strict=True))
         ]
@@ -78,6 +83,8 @@ class Worker:
         else:
             result = self._run(command)  # type: ignore[arg-type]
             self._top_up_spares()
+            if isinstance(command, Build | Reset | Restore | Rebuild):
+                self._pass_on_news(getattr(command, "rows", None))
         if self._events:
             events = self._events.copy()
             self._events.clear()
@@ -90,14 +97,27 @@ class Worker:
         overflow = out.overflow(command.rows)
         if self._behind:
             self._top_up_spares()
+        if self._with_news:
+            self._pass_on_news(command.rows)
         return overflow
+
+    def _pass_on_news(self, rows: BlockRows) -> None:
+        """Tell the pool of carried state only with the rows that it belongs to.
+
+        A command that is rolled back so leaves the pool with the state of the episodes it shows.
+        """
+        for row in self._with_news.intersection(rows or self._with_news):
+            self._with_news.remove(row)
+            self._events += self.envs[row].carrier.unsent
+            self.envs[row].carrier.unsent.clear()
 
     def _top_up_spares(self) -> None:
         for env in list(self._behind):
             env.top_up()
 
     def _run(
-        self, command: Build | Attach | Reset | Collect | Restore | Call | Apply | Rebuild | Close
+        self,
+        command: Build | Attach | Reset | Collect | Restore | Call | Apply | Rebuild | Wait | Close,
     ) -> Any:
         match command:
             case Build():
@@ -124,6 +144,8 @@ class Worker:
                 return [self._guarded(row, self._apply, setting) for row, setting in each]
             case Rebuild(rows):
                 return [self._guarded(row, self._rebuild) for row in self._rows(rows)]
+            case Wait(seconds):
+                return self._host.status.wait(seconds)
             case Close():
                 return self._close()
             case _:
@@ -158,6 +180,7 @@ class Worker:
                 if action is FailureAction.RAISE:
                     return None
                 env.drop_instance()
+                self._host.status.wait(policy.delay(streak))
 
     def _call(self, row: int, command: Call) -> Any:
         instance = self.envs[row].live()
@@ -174,7 +197,7 @@ class Worker:
         return result
 
     def _rebuild(self, row: int) -> None:
-        self.envs[row].drop_all_instances()
+        self.envs[row].rebuild()
 
     def _close(self) -> None:
         for row in self._rows(None):

@@ -60,6 +60,12 @@ def test_a_version_1_failure_opens_and_a_mended_environment_passes():
     assert "steps, as recorded.\nThe failure did not happen again." in done.stdout
 
 
+def test_a_version_2_failure_opens_with_its_carried_state():
+    done = replay(DATA / "failure-v2.stepwell", "--env", "tests.support.format_2:make")
+    assert "2 steps, as recorded" in done.stdout
+    assert "four is too many" in done.stderr
+
+
 def test_the_debugger_opens_at_an_exception_and_before_a_crash(tmp_path):
     for name, command, expected in [
         ("raises_in_step", "p env.actions[-2:] == [3, 4]", "True"),

@@ -10,13 +10,15 @@ from tests.support.skipping import needing
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 NEEDS = {
     "two_halves": "numpy",
+    "planner": "numpy",
     "sb3_ppo": "stable_baselines3",
+    "sb3_resume": "stable_baselines3",
     "cleanrl_ppo": "torch",
     "collect_ppo": "torch",
     "morl_baselines_ppo": "morl_baselines",
     "torchrl_collect": "torchrl",
 }
-STEPS = {"collect_ppo": 8192, "sb3_ppo": 4096}
+STEPS = {"collect_ppo": 8192, "planner": 200, "sb3_ppo": 4096, "sb3_resume": 8192}
 
 
 @pytest.mark.parametrize(

@@ -39,12 +39,15 @@ class _InstanceProgram:
     env_id: int
     factory: Payload
     copy: int
+    appends: bool
     vector_rewards: bool
 
     def open(self, link: ServerEnd, status: Status) -> Handler:
         pickling.send_class_definitions()
         builder = Builder(self.vector_rewards, GlobalGenerators())
-        server = InstanceServer(partial(builder, self.env_id, self.factory, self.copy), status)
+        server = InstanceServer(
+            partial(builder, self.env_id, self.factory, self.copy, self.appends), status
+        )
 
         def handle(command: InstanceCall | Close) -> Reply:
             if isinstance(command, InstanceCall):
@@ -63,9 +66,9 @@ class InstanceProcesses:
         self._listener = listener
         self._clients: set[_ProcessClient] = set()
 
-    def __call__(self, env_id: int, factory: Payload, copy: int) -> RemoteInstance:
+    def __call__(self, env_id: int, factory: Payload, copy: int, appends: bool) -> RemoteInstance:
         config = self._config
-        program = _InstanceProgram(env_id, factory, copy, config.vector_rewards)
+        program = _InstanceProgram(env_id, factory, copy, appends, config.vector_rewards)
         # Python objects to forking beside a thread. Ours only waits, and holds no lock.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*is multi-threaded", DeprecationWarning)

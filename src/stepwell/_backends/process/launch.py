@@ -7,13 +7,13 @@ import secrets
 import uuid
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Protocol
 
 from stepwell._backends import pickling
 from stepwell._backends.context.state import CallerState
-from stepwell._backends.process import limits, maths_threads, process_tree, serve
+from stepwell._backends.process import limits, maths_threads, process_tree, serve, sigterm
 from stepwell._backends.process.features import has_fast_link
 from stepwell._backends.process.interpreter import CommandLine, Interpreter
 from stepwell._backends.process.link import ClientEnd, LinkFactory, Spin
@@ -105,7 +105,8 @@ class Launcher:
         )
         with limits.starting_workers(), ExitStack() as undo:
             if self._watchdog is None:
-                self._watchdog = Watchdog(self.links.folder)
+                with sigterm.blocked():  # It stays so, as it must outlive a caller that this ends.
+                    self._watchdog = Watchdog(self.links.folder)
                 _closed_in_forks.add(self._watchdog.pipe)
             near, far = multiprocessing.Pipe()
             undo.callback(near.close)
@@ -135,10 +136,13 @@ class Launcher:
     ) -> Process:
         if self.method is None:
             variables = self._hash_seed | variables
-            return Interpreter(self._command, self._directory, variables, connection)
+            with sigterm.blocked():
+                return Interpreter(self._command, self._directory, variables, connection)
         starter: Any = multiprocessing.get_context(self.method)
         process = starter.Process(target=serve.main, args=(connection, inherited), daemon=True)
-        with _without_mpi():  # "spawn" runs the script's imports before any code of ours.
+        # A fork server would pass a blocked signal on to the user's own processes.
+        shield = nullcontext if self.method == "forkserver" else sigterm.blocked
+        with shield(), _without_mpi():  # "spawn" runs the script's imports before any code of ours.
             process.start()
         # At its exit, any fork of this process would terminate the daemons that are listed here.
         multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]

@@ -19,7 +19,7 @@ from typing import Any, Protocol
 from stepwell._backends import wire
 from stepwell._backends.context import outbox
 from stepwell._backends.context.state import CallerState
-from stepwell._backends.process import maths_threads, process_tree
+from stepwell._backends.process import maths_threads, process_tree, sigterm
 from stepwell._backends.process.link import ServerEnd
 from stepwell._backends.process.notice_queue import NoticeQueue
 from stepwell._envs.exits import Interrupted, as_failure
@@ -66,6 +66,7 @@ class StartUp:
 
 def main(connection: Connection, inherited: Program | None = None) -> None:
     signal.signal(signal.SIGINT, lambda number, frame: None)
+    sigterm.ignore_here()
     try:
         link: ServerEnd = connection.recv()(connection)
     except (EOFError, ConnectionError):
@@ -108,7 +109,6 @@ def _set_up_process(start_up: StartUp, link: ServerEnd, status: Status) -> None:
     faulthandler.enable(link.dump_descriptor, all_threads=False)
     if HAS_SIGNALS:
         faulthandler.register(DUMP_SIGNAL, link.dump_descriptor, all_threads=False)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A fork has its caller's handlers.
     signal.set_wakeup_fd(-1)
     words = status.words
 

@@ -1,6 +1,7 @@
 """Writes and reads the checkpoints of `Pool.save` and `Pool.restore`."""
 
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,61 +11,86 @@ from gymnasium import Space
 from stepwell._buffers.episode_totals import EpisodeTotals
 from stepwell._buffers.table import Schema
 from stepwell._buffers.tree import Tree
-from stepwell._errors import ReplayError, log, name_environments
-from stepwell._pool.storage import archive, episodes
+from stepwell._errors import ReplayError, name_environments
+from stepwell._pool.storage import archive, carried, doubts, episodes
 from stepwell._pool.storage.plain_data import NotPlainError
 from stepwell._pool.worker_group import WorkerGroup
+from stepwell._protocol.carried import Carried
 from stepwell._protocol.payloads import ByReference
+from stepwell._protocol.replies import Description
 from stepwell._protocol.settings import Settings, reset_options_setting
 from stepwell._protocol.state import EnvState, Episode, History
 from stepwell._recovery.journal import NO_EPISODE
 from stepwell._recovery.replayer import Replayer
 
 
-def save(path: archive.FilePath, group: WorkerGroup, schema: Schema) -> None:
-    """Write every environment's state, and log a warning if an episode had to be left out."""
+def save(
+    file: archive.File, group: WorkerGroup, schema: Schema, descriptions: Sequence[Description]
+) -> None:
+    """Write every environment's state, and log what is known to keep it from being restored."""
     states, stored = group.states, []
     assert states.journals is not None
+    expected: dict[int, Episode | str | None] = {}
     for env_id, history in enumerate(states.histories):
         episode = None if env_id in states.need_reset else states.journals.episode(env_id)
         try:
             stored.append(_store(env_id, history, episode, group, schema))
         except NotPlainError as error:
             raise TypeError(f"environment {env_id} can't be saved: {error}") from None
+        if cause := states.need_reset.get(env_id):
+            episode = f"a failure has ended them ({cause})"
+        expected[env_id] = None if stored[-1]["cut_short"] else episode
     try:
-        archive.write(path, "checkpoint", {"pool": _outline(group, schema), "envs": stored})
+        archive.write(file, "checkpoint", {"pool": outline(group, schema), "envs": stored})
     except NotPlainError as kind:
         raise TypeError(f"the pool can't be saved: an action is {kind}") from None
-    if lacking := [env_id for env_id, own in enumerate(stored) if own["obstacle"]]:
-        reason = stored[lacking[0]]["obstacle"]
-        log.warning("%s lacks the episodes of %s: %s.", path, name_environments(lacking), reason)
+    doubts.report(archive.name_of(file), group, descriptions, expected)
 
 
-def load(path: archive.FilePath, group: WorkerGroup, schema: Schema) -> list[EnvState]:
+def load(file: archive.File, group: WorkerGroup, schema: Schema) -> list[EnvState]:
     """Return each environment's state, after every check that needs no running environment."""
-    content, ours = archive.read(path, "checkpoint"), _outline(group, schema)
-    with archive.blaming(path):
-        theirs = {name: content["pool"][name] for name in ours}
-        differing = [name for name in ours if theirs[name] != ours[name]]
-    for name in differing:
-        raise ValueError(f"{path} is of a pool with {name} {theirs[name]}, not {ours[name]}")
-    with archive.blaming(path):
-        numbered = zip(range(schema.num_envs), content["envs"], strict=True)
-        return [_load(stored, group, schema) for _, stored in numbered]
+    name, content = archive.name_of(file), archive.read(file, "checkpoint")
+    require_outline(name, content, outline(group, schema))
+    with archive.blaming(name):
+        numbered = list(zip(range(schema.num_envs), content["envs"], strict=True))
+        states = [_load(stored, env_id, group, schema) for env_id, stored in numbered]
+        # Format 1 says nothing of carried state, and neither does a pool with spares.
+        problems = [
+            carried.mismatch(stored["carried"]["values"], carries(env_id, group))
+            for env_id, stored in numbered
+            if stored.get("carried")
+        ]
+    for problem in filter(None, problems):
+        raise ValueError(f"{name} {problem}")
+    return states
 
 
-def unrestored_error(path: archive.FilePath, reasons: dict[int, str]) -> ReplayError:
-    """Return the error that says which environments of a checkpoint could not be restored."""
+def require_outline(name: str, content: Any, ours: dict[str, Any]) -> None:
+    """Raise `ValueError` unless stored content is of a pool with these properties."""
+    with archive.blaming(name):
+        theirs = {key: content["pool"][key] for key in ours}
+        differing = [key for key in ours if theirs[key] != ours[key]]
+    for key in differing:
+        raise ValueError(f"{name} is of a pool with {key} {theirs[key]}, not {ours[key]}")
+
+
+def carries(env_id: int, group: WorkerGroup) -> Carried | None:
+    """Return a state of the kind that an environment can take on."""
+    return None if group.config.prefetch else group.carry_log.initial[env_id]
+
+
+def unrestored_error(name: str, reasons: dict[int, str]) -> ReplayError:
+    """Return the error that says which environments could not be restored."""
     first = min(reasons)
     error = ReplayError(
-        f"{name_environments(reasons)} of {path} could not be reproduced, and must be reset. "
+        f"{name_environments(reasons)} of {name} could not be reproduced, and must be reset. "
         f"For environment {first}: {reasons[first]}."
     )
     error.reasons = dict(sorted(reasons.items()))
     return error
 
 
-def _outline(group: WorkerGroup, schema: Schema) -> dict[str, Any]:
+def outline(group: WorkerGroup, schema: Schema) -> dict[str, Any]:
     """Return the properties of a pool that must be the same for a saved run to go on."""
     config = group.config
     return {
@@ -96,9 +122,6 @@ def _store(
     environment must be reset anyway.
     """
     columns = group.states.table.columns
-    totals = {name: columns[name][env_id].copy() for name in _names_of_totals(schema)}
-    if totals:
-        totals["elapsed"] = time.time() - totals.pop("start_time")
     cut_short = None
     if episode == NO_EPISODE:
         with suppress(NotPlainError):
@@ -114,24 +137,25 @@ def _store(
         "reset_options": episodes.store_value(history.settings.reset_options, "reset_options"),
         "episode": episodes.store_episode(episode) if isinstance(episode, Episode) else None,
         "obstacle": episode if isinstance(episode, str) else None,
-        "totals": totals,
+        "totals": store_totals(env_id, group, schema),
+        "recent_settings": len(history.settings.around_mark()[1]),
+        "carried": None if group.config.prefetch else carried.store(history.carried or Carried()),
     }
 
 
-def _load(stored: Any, group: WorkerGroup, schema: Schema) -> EnvState:
+def _load(stored: Any, env_id: int, group: WorkerGroup, schema: Schema) -> EnvState:
     """Check what `_store` returned for one environment, and turn it into an `EnvState`."""
-    wrap, settings, columns = group.backend.wrap, Settings(), group.states.table.columns
-    for setting in stored["settings"]:
+    wrap, settings = group.backend.wrap, Settings()
+    older = len(stored["settings"]) - stored.get("recent_settings", len(stored["settings"]))
+    for index, setting in enumerate(stored["settings"]):
         settings.add(episodes.load_setting(setting, wrap))
+        if index < older:
+            settings.mark()
     settings.add(reset_options_setting(episodes.load_options(stored["reset_options"], wrap)))
-    values = {"episode": episodes.whole(stored["episode_number"]), **stored["totals"]}
-    if schema.with_totals:
-        values["start_time"] = time.time() - values["elapsed"]
-    row = {
-        name: np.array(values[name], columns[name].dtype).reshape(columns[name].shape[1:])
-        for name in ["episode", *_names_of_totals(schema)]
-    }
-    history = History(episodes.whole(stored["root_seed"]), settings)
+    row = load_totals(stored["totals"], group, schema)
+    row["episode"] = np.array(episodes.whole(stored["episode_number"]), np.int64)
+    state = carried.load(stored.get("carried"), group.carry_log.initial[env_id])
+    history = History(episodes.whole(stored["root_seed"]), settings, state)
     if (cut_short := stored["cut_short"]) and history.root_seed is not None:
         Replayer(schema).buffers.observations.write(0, cut_short["observation"])  # Does it fit?
         row |= {name: np.array(bool(cut_short[name])) for name in ("terminated", "truncated")}
@@ -143,6 +167,26 @@ def _load(stored: Any, group: WorkerGroup, schema: Schema) -> EnvState:
     if history.root_seed is None or episode.digest is None:
         raise ValueError("an episode lacks its seed or its digest")
     return EnvState(history, True, episode, row)
+
+
+def store_totals(env_id: int, group: WorkerGroup, schema: Schema) -> dict[str, Any]:
+    """Return the return and length of an environment's running episode, if they are recorded."""
+    columns = group.states.table.columns
+    totals = {name: columns[name][env_id].copy() for name in _names_of_totals(schema)}
+    if totals:
+        totals["elapsed"] = time.time() - totals.pop("start_time")
+    return totals
+
+
+def load_totals(stored: Any, group: WorkerGroup, schema: Schema) -> dict[str, Any]:
+    """Return what `store_totals` did, as values for a row of the table."""
+    columns = group.states.table.columns
+    if schema.with_totals:
+        stored = {**stored, "start_time": time.time() - stored["elapsed"]}
+    return {
+        name: np.array(stored[name], columns[name].dtype).reshape(columns[name].shape[1:])
+        for name in _names_of_totals(schema)
+    }
 
 
 def _names_of_totals(schema: Schema) -> list[str]:

@@ -4,7 +4,9 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from stepwell._pool.storage.carried import load_values
 from stepwell._pool.storage.plain_data import Encoder, NotPlainError
+from stepwell._protocol.carried import Borrowed
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.settings import Setting, call_setting
 from stepwell._protocol.state import Episode, Start
@@ -54,17 +56,20 @@ def store_episode(episode: Episode) -> dict[str, Any]:
         "changes": list(zip(times, store_settings(changed), strict=True)),
         "actions": episode.actions,
         "digest": episode.digest,
+        "borrowed": episode.borrowed and list(episode.borrowed),
     }
 
 
 def load_episode(stored: Any, wrap: Wrap) -> Episode:
     seed, generator, digest = stored["seed"], stored["generator"], stored["digest"]
+    borrowed = stored.get("borrowed")
     return Episode(
         Start(whole(seed), generator and dict(generator), load_options(stored["options"], wrap)),
         [load_setting(setting, wrap) for setting in stored["settings"]],
         [(operator.index(steps), load_setting(it, wrap)) for steps, it in stored["changes"]],
         list(stored["actions"]),
         whole(digest),
+        Borrowed(load_values(borrowed[0]), bool(borrowed[1])) if borrowed else None,
     )
 
 

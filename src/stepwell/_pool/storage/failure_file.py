@@ -13,7 +13,7 @@ from typing import Any
 from stepwell._errors import EnvExitError, EnvTimeoutError, WorkerDiedError
 from stepwell._policies.deadlines import Deadlines
 from stepwell._pool.options import PoolOptions
-from stepwell._pool.storage import archive, episodes
+from stepwell._pool.storage import archive, carried, episodes
 from stepwell._pool.storage.plain_data import NotPlainError
 from stepwell._pool.storage.replay_command import NamedCall, command_for, find_source
 from stepwell._protocol.payloads import ByReference
@@ -84,6 +84,7 @@ def write(
         "actions": reproducer.actions,
         "resets": reproducer.resets,
         "reset_options": episodes.store_value(reproducer.reset_options, "reset_options"),
+        "carried": reproducer.carried,
     }
     archive.write(path, "failure", content)
     return command_for(path, source, description)
@@ -98,6 +99,7 @@ def read(path: archive.FilePath) -> FailureFile:
             list(content["actions"]),
             bool(content["resets"]),
             episodes.load_options(content["reset_options"], ByReference),
+            carried.load_values(content.get("carried", {})),
         )
         recipe = content["recipe"]
         return FailureFile(

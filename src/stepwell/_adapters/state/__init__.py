@@ -1,0 +1,1 @@
+"""Saves and loads a pool together with the vector wrappers around it."""

@@ -1,0 +1,124 @@
+"""The state of a vector environment and its wrappers, as a value for a trainer's checkpoint."""
+
+import base64
+import io
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gymnasium.vector import VectorWrapper
+
+from stepwell._adapters.state.sb3_learn import ResetOfResumed
+from stepwell._adapters.state.wrappers import KnownWrapper
+from stepwell._envs.attributes import own_attribute
+from stepwell._errors import ReplayError, StateWarning, warn_user
+from stepwell._pool.pool import Pool
+from stepwell._pool.storage import archive
+
+_NAME = "the state"
+_PARTS = "pool", "wrappers"
+
+
+def state_dict(envs: Any) -> dict[str, str]:
+    """Return all that `load_state_dict` needs to go on from here. Needs `journal=True`.
+
+    That is what `Pool.save` writes, and the state of the vector wrappers of Gymnasium and SB3. It
+    holds only strings, so `torch.load(weights_only=True)` and JSON accept it:
+
+        torch.save({"model": model.state_dict(), "envs": stepwell.state_dict(envs)}, path)
+
+    Args:
+        envs: A `Pool` or any adapter, under any vector wrappers.
+    """
+    wrappers, _, pool = _layers_of(envs, "state_dict")
+    files = {part: archive.in_memory(_NAME) for part in _PARTS}
+    pool.save(files["pool"])
+    stored = [[wrapper.name, wrapper.store()] for wrapper in wrappers if wrapper.has_state]
+    archive.write(files["wrappers"], "wrappers", {"wrappers": stored})
+    return {part: base64.b64encode(file.getvalue()).decode() for part, file in files.items()}
+
+
+def load_state_dict(envs: Any, state: Mapping[str, Any]) -> Any:
+    """Bring environments and their wrappers to a state from `state_dict`, in place of a reset.
+
+    SB3's `learn` then goes on from there, and does not reset them.
+
+    Returns:
+        The observations to act on next, as `envs` shows them. `None` if a wrapper that is not
+        known stands in the way.
+
+    Raises:
+        ValueError: The state is damaged, or is of other environments. Nothing has changed.
+        ReplayError: Some environments did not repeat their episodes, and must be reset.
+    """
+    wrappers, base, pool = _layers_of(envs, "load_state_dict")
+    with archive.blaming(_NAME, "is not what stepwell.state_dict returns, or is damaged"):
+        files = {part: base64.b64decode(state[part], validate=True) for part in _PARTS}
+    loads = _prepare(wrappers, archive.in_memory(_NAME, files["wrappers"]))
+    try:
+        batch = pool.restore(archive.in_memory(_NAME, files["pool"]))
+    except ReplayError:
+        _run(loads)  # Their statistics are still right for a run that resets and goes on.
+        raise
+    _run(loads)
+    obs = base._go_on_from(batch) if hasattr(type(base), "_go_on_from") else batch.obs
+    for wrapper in wrappers:
+        obs = wrapper.show(obs)
+    if wrappers and obs is not None and hasattr(type(envs), "env_is_wrapped"):
+        envs.reset = ResetOfResumed(envs, base, obs)
+    return obs
+
+
+def _layers_of(envs: Any, function: str) -> tuple[list[KnownWrapper], Any, Pool]:
+    """Return the wrappers from the inside out, the adapter within them, and its pool."""
+    wrappers: list[KnownWrapper] = []
+    layer = envs
+    while (pool := _own_pool(layer)) is None:
+        inner = own_attribute(layer, "venv") or own_attribute(layer, "env")
+        if inner is None:
+            raise TypeError(
+                f"{function} needs a Stepwell pool or vector environment, under any wrappers, "
+                f"and found a {type(layer).__module__}.{type(layer).__name__}"
+            )
+        wrappers.insert(0, KnownWrapper(layer))
+        layer = inner
+    pool._require_journal(function)
+    unknown = ", ".join(wrapper.name for wrapper in wrappers if not wrapper.is_known)
+    if unknown and pool._group.carry_log.is_new(unknown):
+        message = (
+            f"The state leaves out the vector wrapper {unknown}, which Stepwell does not know. "
+            "Save what it keeps, and the observations that it last returned, in your checkpoint; "
+            "in SB3, load the model with force_reset=False."
+        )
+        warn_user(StateWarning(message))
+    return wrappers, layer, pool
+
+
+def _own_pool(layer: Any) -> Pool | None:
+    if isinstance(layer, Pool):
+        return layer
+    is_wrapper = isinstance(layer, VectorWrapper) or own_attribute(layer, "venv") is not None
+    pool = None if is_wrapper else own_attribute(layer, "pool")
+    return pool if isinstance(pool, Pool) else None
+
+
+def _prepare(wrappers: list[KnownWrapper], file: io.BytesIO) -> list[Callable[[], None]]:
+    """Check the stored wrappers against these, and return the functions that load them."""
+    content = archive.read(file, "wrappers")
+    with archive.blaming(_NAME):
+        stored = [(str(name), own) for name, own in content["wrappers"]]
+    recorders = {name: own for name, own in stored if KnownWrapper.only_records(name)}
+    theirs = [(name, own) for name, own in stored if name not in recorders]
+    ours = [it for it in wrappers if it.has_state and not it.only_records(it.name)]
+    names = [name for name, _ in theirs], [wrapper.name for wrapper in ours]
+    if names[0] != names[1]:
+        lists = [", ".join(each) or "none" for each in names]
+        raise ValueError(f"{_NAME} is of the vector wrappers {lists[0]}, and these are {lists[1]}")
+    pairs = [(wrapper, own) for wrapper, (_, own) in zip(ours, theirs, strict=True)]
+    pairs += [(it, recorders[it.name]) for it in wrappers if it.name in recorders]
+    with archive.blaming(_NAME, "does not fit these vector wrappers"):
+        return [wrapper.prepare(own) for wrapper, own in pairs]
+
+
+def _run(loads: list[Callable[[], None]]) -> None:
+    for load in loads:
+        load()

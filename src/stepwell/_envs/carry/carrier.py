@@ -1,0 +1,175 @@
+"""Decides when one environment's carried state is taken, and hands it to later instances."""
+
+import difflib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from stepwell._envs.carry import layers, trends
+from stepwell._envs.carry.known import ESSENTIAL
+from stepwell._envs.instance import Instance
+from stepwell._protocol.carried import Carried, attribute_of, carry_remedy
+from stepwell._protocol.config import WorkerConfig
+from stepwell._protocol.payloads import ByReference
+from stepwell._protocol.replies import CarriedState, NotCarried
+from stepwell._protocol.settings import Setting
+from stepwell._protocol.state import History
+
+
+class Carrier:
+    """Keeps `history.carried` at the state with which the running episode began.
+
+    State is taken before a reset, and kept only once that has worked or the episode is given up:
+    a replay after a failed reset needs the state of the episode before.
+
+    Attributes:
+        is_on: Whether it must be told of each reset.
+        unsent: What the pool has yet to be told. `on_news` is called when that grows.
+    """
+
+    def __init__(self, env_id: int, config: WorkerConfig, on_news: Callable[[], None]) -> None:
+        self.is_on = False
+        self.unsent: list[CarriedState | NotCarried] = []
+        self._env_id = env_id
+        self._config = config
+        self._on_news = on_news
+        self._history = History()
+        self._takes_each_episode = False
+        self._taken: Carried | None = None
+        self._logs_are_in_step = False
+        """Whether the instance's lists are known to begin with the history's logs."""
+        self._is_replacement = False
+        self._resets = 0
+        self._settings_changed = False
+        self._reported: set[str] = set()
+
+    @property
+    def has_state(self) -> bool:
+        carried = self._history.carried
+        return bool(carried and (carried.values or carried.records)) and not self._config.prefetch
+
+    @property
+    def latest(self) -> Carried | None:
+        """The state that was taken last, whether or not it has been kept."""
+        carried = self._history.carried
+        return carried.followed_by(self._taken) if carried and self._taken else carried
+
+    def settings_around_latest(self) -> tuple[list[Setting], list[Setting]]:
+        """Return the settings from before `latest` was taken, and those from after."""
+        settings = self._history.settings
+        return (list(settings), []) if self._taken else settings.around_mark()
+
+    def follow(self, history: History) -> None:
+        """Work on this history from now on."""
+        config, self._history = self._config, history
+        self._taken, self._logs_are_in_step, self._resets = None, False, 0
+        self.unsent.clear()
+        self.is_on = history.carried is not None and not config.prefetch
+        self._takes_each_episode = self.has_state and bool(
+            config.keeps_state or config.recycle_after or essential(history.carried, config.carry)
+        )
+        self.is_on &= self._takes_each_episode or config.keeps_state
+
+    def inspect_first(self, instance: Instance, history: History) -> None:
+        """Find out what a newly built environment carries. Raise if a name in `carry` can't be."""
+        names = self._config.carry
+        carried, problems = _run(instance, layers.take, layers.Take(names, {}))
+        for label, problem in problems.items():
+            if attribute_of(label) in names:
+                raise TypeError(f"{label} can't be carried, as it {problem}")
+        watches = self._config.keeps_state and _run(instance, trends.has_foreign_layers, None)
+        history.carried = carried if carried.values or carried.records or watches else None
+        self.follow(history)
+        if history.carried or names:
+            found = {attribute_of(it) for it in [*carried.values, *carried.records, *carried.logs]}
+            missing = [name for name in names if name not in found]
+            present = _run(instance, layers.all_names, None) if missing else []
+            close = {name: difflib.get_close_matches(name, present, 1) for name in missing}
+            self._tell(CarriedState(self._env_id, history.carried, close))
+
+    def before_reset(self, instance: Instance) -> None:
+        if self._takes_each_episode:
+            self.take(instance)
+
+    def after_reset(self, instance: Instance) -> None:
+        self.keep()
+        self._resets += 1
+        if self._is_replacement:
+            self.report_lost(self.lost_by(instance))
+        carried = self._history.carried
+        if carried and self._config.keeps_state and trends.is_due(self._resets):
+            if carried.trends != {}:
+                now = _run(instance, trends.numbers, self._config.carry)
+                later = trends.updated(carried.trends, now, self._settings_changed)
+                if later != carried.trends:
+                    self._update(Carried(trends=later))
+            self._settings_changed = False
+
+    def note_setting(self) -> None:
+        self._settings_changed = True
+
+    def take(self, instance: Instance, only_records: bool = False) -> None:
+        """Read an instance's state, to be kept or discarded."""
+        carried = self._history.carried
+        assert carried is not None
+        have = {label: log.stop for label, log in carried.logs.items()}
+        request = layers.Take(self._config.carry, have if self._logs_are_in_step else {})
+        taken, problems = _run(instance, layers.take, request)
+        if problems:
+            self._report(problems)
+        self._taken = replace(taken, values=None) if only_records else taken
+
+    def keep(self) -> None:
+        """Make the state that was taken last the history's."""
+        if self._taken:
+            taken, self._taken, self._logs_are_in_step = self._taken, None, True
+            self._update(taken)
+
+    def discard(self) -> None:
+        self._taken = None
+
+    def give(self, instance: Instance, request: layers.Put) -> None:
+        """Fill an instance that is about to be reset."""
+        self._is_replacement = request.follows_a_loss and self.is_on
+        if request.carried.logs:
+            self._logs_are_in_step = False
+        if self.has_state:
+            self._report(_run(instance, layers.put, request))
+
+    def lost_by(self, instance: Instance) -> list[str]:
+        """Return the labels that have started over in a new instance that was just reset."""
+        self._is_replacement = False
+        known = self._history.carried and self._history.carried.trends
+        if not (known and any(trend.moves for trend in known.values())):
+            return []
+        return trends.started_over(known, _run(instance, trends.numbers, self._config.carry))
+
+    def report_lost(self, labels: list[str]) -> None:
+        for label in labels:
+            remedy = f"if it should go on, pass {carry_remedy([label])}"
+            self._report(
+                {label: f"outlives an episode, and started over in a new instance; {remedy}"}
+            )
+
+    def _report(self, problems: dict[str, str]) -> None:
+        for label in problems.keys() - self._reported:
+            self._reported.add(label)
+            self._tell(NotCarried(self._env_id, label, problems[label]))
+
+    def _update(self, update: Carried) -> None:
+        self._history.update_carried(update)
+        self._tell(CarriedState(self._env_id, update))
+
+    def _tell(self, event: CarriedState | NotCarried) -> None:
+        self.unsent.append(event)
+        self._on_news()
+
+
+def essential(carried: Carried | None, names: tuple[str, ...]) -> list[str]:
+    """Return the labels that the user has named, or whose loss would spoil a run or its files."""
+    labels = [*(carried.values or ()), *(carried.records or ())] if carried else []
+    return [label for label in labels if attribute_of(label) in {*ESSENTIAL, *names}]
+
+
+def _run(instance: Instance, function: Callable[[Any, Any], Any], argument: Any) -> Any:
+    return instance.run(function, ByReference(argument))

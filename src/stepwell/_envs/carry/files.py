@@ -1,0 +1,106 @@
+"""Keeps what SB3's monitors and Gymnasium's video recorder have written, when they are rebuilt."""
+
+import inspect
+import os
+import re
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from stepwell._protocol.carried import Log
+
+_HEADER_LINES = 2
+_patching = threading.RLock()
+
+
+@contextmanager
+def monitors_appending() -> Iterator[None]:
+    """Make each `Monitor` that is built meanwhile append to a file that exists.
+
+    Its constructor empties the file, and is called by the user's factory, so there is no later
+    moment at which to save the rows.
+    """
+    from stable_baselines3.common.monitor import Monitor, ResultsWriter
+
+    def appending(*args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        name = call.arguments.get("filename", "")
+        # These are the three ways in which SB3 reads the argument.
+        path = os.path.join(name, Monitor.EXT) if os.path.isdir(name) else name
+        path = path if path.endswith(Monitor.EXT) else f"{path}.{Monitor.EXT}"
+        if os.path.isfile(path) and os.path.getsize(path):
+            call.arguments["override_existing"] = False
+        original(*call.args, **call.kwargs)
+
+    with _patching:
+        original = ResultsWriter.__init__
+        ResultsWriter.__init__ = appending  # type: ignore[method-assign]
+        try:
+            yield
+        finally:
+            ResultsWriter.__init__ = original  # type: ignore[method-assign]
+
+
+def path_of(monitor: Any) -> str | None:
+    """Return the path of the file that a `Monitor` or `VecMonitor` writes, if it writes one."""
+    writer = monitor.results_writer
+    return str(writer.file_handler.name) if writer else None
+
+
+def read_from(path: str, offset: int) -> Log:
+    """Return a file's bytes from `offset` on. One that has been removed counts as empty."""
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        file.seek(offset)
+        added = bytearray(file.read())
+        return Log(offset, offset + len(added), added)
+    return Log(offset, offset, bytearray())
+
+
+def bring_back(monitor: Any, text: bytes) -> bytes | None:
+    """Write `text` back to a monitor's file, if a new process has emptied that.
+
+    Return what the file has after `text`, or `None` if it holds another run's rows.
+    """
+    handle = monitor.results_writer.file_handler
+    present = bytes(read_from(handle.name, 0).entries)
+    if present.startswith(text):
+        return present[len(text) :]
+    if present.count(b"\n") > _HEADER_LINES:
+        return None
+    handle.seek(0)
+    handle.truncate()
+    handle.buffer.write(text)
+    handle.flush()
+    return b""
+
+
+def skip_rows(monitor: Any, written: bytes, first_in_any_case: bool = False) -> None:
+    """Keep a monitor from writing the rows in `written` again, until it comes to a new one."""
+    writer = monitor.results_writer
+    waiting = Counter(tuple(line.split(b",")[:2]) for line in written.splitlines())
+
+    def write_row(row: dict[str, Any]) -> None:
+        nonlocal first_in_any_case
+        key = str(row["r"]).encode(), str(row["l"]).encode()
+        if first_in_any_case:
+            first_in_any_case = False
+        elif waiting[key]:
+            waiting[key] -= 1
+        else:
+            del writer.write_row
+            writer.write_row(row)
+
+    if waiting or first_in_any_case:
+        writer.write_row = write_row
+
+
+def pass_written_videos(recorder: Any) -> None:
+    """Raise a `RecordVideo`'s counters past the videos that a lost episode may have left."""
+    name = re.compile(rf"{re.escape(recorder.name_prefix)}-(episode|step)-(\d+)\.mp4")
+    for path in Path(recorder.video_folder).glob("*.mp4"):
+        if found := name.fullmatch(path.name):
+            counter = f"{found[1]}_id"
+            setattr(recorder, counter, max(getattr(recorder, counter), int(found[2])))

@@ -1,0 +1,152 @@
+"""Reads carried state from an environment's layers, and writes it to them.
+
+`Instance.run` calls these functions where the environment object is.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NamedTuple
+
+from stepwell._envs.carry import files
+from stepwell._envs.carry.known import MONITOR, VIDEO, Known, known_for, named_layers
+from stepwell._envs.carry.values import CannotCarryError, fill, flatten
+from stepwell._protocol.carried import Carried, Log, Values, attribute_of
+
+_ABSENT: Any = object()
+
+
+class Take(NamedTuple):
+    """Says what to take from an instance."""
+
+    names: tuple[str, ...]
+    """The option `carry`."""
+    have: Mapping[str, int]
+    """By label, how many entries of a log are known already."""
+
+
+class Put(NamedTuple):
+    """Says what to give an instance, and why."""
+
+    carried: Carried
+    replays: bool = False
+    """Whether it is about to run an episode again, which may have been recorded."""
+    follows_a_loss: bool = False
+    """Whether it takes over from an instance whose episode was cut short."""
+    repeats_an_ending: bool = False
+
+
+def take(env: Any, request: Take) -> tuple[Carried, dict[str, str]]:
+    """Return an environment's state, and by label why any attribute had to be left out."""
+    values: Values = {}
+    records: Values = {}
+    logs: dict[str, Log] = {}
+    problems: dict[str, str] = {}
+    for title, layer in named_layers(env):
+        known = known_for(layer)
+        for name in request.names:
+            if name not in known.records and name not in known.logs:
+                _copy(layer, title, name, values, problems)
+        for name in known.values:
+            _copy(layer, title, name, values, problems)
+        for name in known.records:
+            _copy(layer, title, name, records, problems)
+        for name in known.logs:
+            label = f"{title}.{name}"
+            try:
+                logs[label] = _added(layer, name, known, request.have.get(label, 0))
+            except (AttributeError, TypeError) as problem:  # A subclass may have changed it.
+                problems[label] = f"can't be read: {problem}"
+        if known is MONITOR and hasattr(layer, "results_writer"):
+            take_file(layer, title, records, logs, request.have)
+    return Carried(values, records, logs), problems
+
+
+def put(env: Any, request: Put) -> dict[str, str]:
+    """Fill in what the environment has layers for, and return by label why any did not fit."""
+    carried, problems = request.carried, {}
+    stored = {**(carried.values or {}), **(carried.records or {})}
+    for title, layer in named_layers(env):
+        known, prefix = known_for(layer), f"{title}."
+        own = {attribute_of(label): stored[label] for label in stored if label.startswith(prefix)}
+        for name in own.keys() - {"path", "t_start"} if known is MONITOR else own:
+            try:
+                # A library's wrapper may hold an array that the factory gives to every instance.
+                filled = fill(_own(layer, name), own[name], in_place=name not in known.values)
+                _set(layer, name, filled)
+            except CannotCarryError as problem:
+                problems[prefix + name] = str(problem)
+        for name in known.logs:
+            if log := carried.logs.get(prefix + name):
+                entries = getattr(layer, name)
+                entries.clear()
+                entries.extend(fill(None, log.entries, in_place=False))
+        if known is MONITOR and hasattr(layer, "results_writer"):
+            written = put_file(layer, title, stored, carried.logs)
+            if request.replays and files.path_of(layer):
+                files.skip_rows(layer, written, request.repeats_an_ending)
+        elif known is VIDEO and request.follows_a_loss:
+            files.pass_written_videos(layer)
+    return problems
+
+
+def take_file(
+    monitor: Any, title: str, records: Values, logs: dict[str, Log], have: Mapping[str, int]
+) -> None:
+    """Add a monitor's file to `records` and `logs`, with the time from which its rows count."""
+    records[f"{title}.t_start"] = monitor.t_start
+    records[f"{title}.path"] = path = files.path_of(monitor)
+    if path:
+        logs[f"{title}.file"] = files.read_from(path, have.get(f"{title}.file", 0))
+
+
+def put_file(monitor: Any, title: str, records: Values, logs: Mapping[str, Log]) -> bytes:
+    """Have a monitor go on with the file that `take_file` read. Return the rows written since."""
+    path, log = files.path_of(monitor), logs.get(f"{title}.file")
+    if f"{title}.t_start" not in records or records.get(f"{title}.path") != path:
+        return b""
+    written = files.bring_back(monitor, bytes(log.entries)) if path and log else b""
+    if written is not None:
+        monitor.t_start = records[f"{title}.t_start"]
+    return written or b""
+
+
+def writes_a_file(carried: Carried | None) -> bool:
+    """Return whether the state is that of an environment whose `Monitor` writes a file."""
+    return carried is not None and any(attribute_of(label) == "file" for label in carried.logs)
+
+
+def all_names(env: Any, _: None) -> list[str]:
+    """Return the names of the attributes of all layers."""
+    return [name for _, layer in named_layers(env) for name in getattr(layer, "__dict__", ())]
+
+
+def _own(layer: Any, name: str) -> Any:
+    """Return an attribute that the layer itself holds, and that can be set, or `_ABSENT`."""
+    described = getattr(type(layer), name, None)
+    if not (isinstance(described, property) and described.fset is None):
+        with suppress(AttributeError):
+            return object.__getattribute__(layer, name)
+    return _ABSENT
+
+
+def _set(layer: Any, name: str, value: Any) -> None:
+    object.__setattr__(layer, name, value)  # PettingZoo's wrappers pass `setattr` on.
+
+
+def _copy(layer: Any, title: str, name: str, into: Values, problems: dict[str, str]) -> None:
+    if (value := _own(layer, name)) is not _ABSENT:
+        try:
+            into[f"{title}.{name}"] = flatten(value)
+        except CannotCarryError as problem:
+            problems[f"{title}.{name}"] = str(problem)
+
+
+def _added(layer: Any, name: str, known: Known, have: int) -> Log:
+    """Return the entries that a wrapper's list has gained after its first `have`."""
+    entries: list[Any] | deque[Any] = getattr(layer, name)
+    stop = max(getattr(layer, known.counter) if known.counter else 0, len(entries))
+    count = stop - have if 0 <= stop - have <= len(entries) else len(entries)
+    newest: Iterable[Any] = islice(reversed(entries), count)
+    return Log(stop - count, stop, flatten(list(newest)[::-1]), getattr(entries, "maxlen", None))

@@ -1,0 +1,203 @@
+"""Copies an attribute's value as plain data, and fills such a copy into another instance's value.
+
+A copy holds scalars, arrays, lists and dicts as themselves. Anything else is a pair of a tag and
+its content. No class is named, so an object can only be filled into one that exists already.
+"""
+
+import random
+from collections import defaultdict, deque
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+_IMMUTABLE_TYPE = 1 << 8  # CPython's flag for a class that is not written in Python.
+_SCALARS = frozenset([type(None), bool, int, float, str, bytes])
+_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_GENERATORS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
+    "Generator": (
+        np.random.Generator,
+        lambda it: it.bit_generator.state,
+        lambda it, state: setattr(it.bit_generator, "state", state),
+    ),
+    "RandomState": (
+        np.random.RandomState,
+        lambda it: it.get_state(legacy=False),
+        np.random.RandomState.set_state,
+    ),
+    "Random": (random.Random, random.Random.getstate, random.Random.setstate),
+}
+_NEED_A_COUNTERPART = frozenset(["object", "namedtuple", *_GENERATORS])
+
+
+class CannotCarryError(TypeError):
+    """Reports a value that can't be copied or filled in. The message follows the value's name."""
+
+
+def flatten(value: Any) -> Any:
+    """Return a copy of a value as plain data and arrays."""
+    try:
+        return _flatten(value)
+    except RecursionError:
+        raise CannotCarryError("refers to itself") from None
+
+
+def fill(current: Any, flat: Any, in_place: bool) -> Any:
+    """Return the value that `flat` is a copy of, made from `current` as far as possible.
+
+    Objects are always filled in place. Arrays and collections are if `in_place`, which reaches
+    whatever else refers to them.
+    """
+    kind = type(flat)
+    if kind is np.ndarray:
+        alike = type(current) is kind and (current.shape, current.dtype) == (flat.shape, flat.dtype)
+        if not (in_place and alike and current.flags.writeable):
+            return flat.copy()
+        current[...] = flat
+        return current
+    if kind is dict:
+        return _fill_dict(current, flat, in_place)
+    if kind is list:
+        items = _fill_items(current, flat, in_place)
+        if not (in_place and type(current) is list):
+            return items
+        current[:] = items
+        return current
+    return _fill_tagged(current, flat[0], flat[1], in_place) if kind is tuple else flat
+
+
+def fits(flat: Any, template: Any) -> bool:
+    """Return whether each object in one copy has a counterpart in the other."""
+    if type(flat) is tuple:
+        tag, content = flat
+        same = type(template) is tuple and template[0] == tag
+        if tag in _GENERATORS or (tag in _NEED_A_COUNTERPART and not same):
+            return same
+        return fits(content, template[1] if same else None)
+    if type(flat) is dict:
+        known = template if type(template) is dict else {}
+        return all(fits(item, known.get(key)) for key, item in flat.items())
+    if type(flat) is list:
+        return all(fits(item, _item(template, index)) for index, item in enumerate(flat))
+    return True
+
+
+def check(flat: Any) -> None:
+    """Raise `ValueError` unless a value that was read from a file is such a copy."""
+    if type(flat) is tuple:
+        tag, content = flat
+        if tag in _GENERATORS:
+            return
+        expected = dict if tag in ("object", "deque") else list
+        if (
+            tag not in {*_NEED_A_COUNTERPART, *_COLLECTIONS, "deque"}
+            or type(content) is not expected
+        ):
+            raise ValueError(f"no carried value is a {tag!r} of a {type(content).__name__}")
+        if tag == "object" and any(name.startswith("__") for name in content):
+            raise ValueError("no carried object has a special attribute")
+        check(content)
+    elif type(flat) in (dict, list):
+        for item in flat.values() if type(flat) is dict else flat:
+            check(item)
+
+
+def is_plain_object(value: Any) -> bool:
+    """Return whether all that an object holds is in its attributes, as no native class's is."""
+    kind: Any = type(value)
+    is_native = kind.__flags__ & _IMMUTABLE_TYPE or kind.__new__ is not object.__new__
+    return not is_native or kind is SimpleNamespace
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """Return the attributes of an object, with those in slots."""
+    state: Any = object.__getstate__(value)
+    own, slots = state if type(state) is tuple else (state, None)
+    return {**(own or {}), **slots} if slots else own or {}
+
+
+def _flatten(value: Any) -> Any:
+    kind = type(value)
+    if kind in _SCALARS:
+        return value
+    if kind is np.ndarray or isinstance(value, np.generic):
+        if value.dtype.kind not in "biufcSU":
+            raise CannotCarryError(f"holds an array of the dtype {value.dtype}")
+        return value.copy() if kind is np.ndarray else value
+    if is_plain_object(value):
+        named = attributes(value).items()
+        return "object", {name: _flatten(it) for name, it in named if not name.startswith("__")}
+    if kind is list:
+        return list(map(_flatten, value))
+    if isinstance(value, dict):
+        return {_key(key): _flatten(item) for key, item in value.items()}
+    if kind in (tuple, set, frozenset):
+        return kind.__name__, list(map(_flatten, value))
+    if isinstance(value, tuple) and hasattr(kind, "_make"):
+        return "namedtuple", list(map(_flatten, value))
+    if kind is deque:
+        return "deque", {"items": list(map(_flatten, value)), "maxlen": value.maxlen}
+    for tag, (generator, get_state, _) in _GENERATORS.items():
+        if kind is generator:
+            return tag, get_state(value)
+    raise CannotCarryError(
+        f"holds a {kind.__qualname__}, which is not plain data, an array or an object of such"
+    )
+
+
+def _key(key: Any) -> Any:
+    if type(key) is tuple:
+        return tuple(map(_key, key))
+    if type(key) not in _SCALARS and not isinstance(key, np.generic):
+        raise CannotCarryError(f"holds a dict whose key is a {type(key).__qualname__}")
+    return key
+
+
+def _item(sequence: Any, index: int) -> Any:
+    has_it = isinstance(sequence, list | tuple | deque) and index < len(sequence)
+    return sequence[index] if has_it else None
+
+
+def _fill_items(current: Any, flat: list[Any], in_place: bool) -> list[Any]:
+    return [fill(_item(current, index), item, in_place) for index, item in enumerate(flat)]
+
+
+def _fill_dict(current: Any, flat: dict[Any, Any], in_place: bool) -> Any:
+    if not isinstance(current, dict):
+        current = {}
+    makes_items = isinstance(current, defaultdict) and current.default_factory
+    look_up = current.__getitem__ if makes_items else current.get
+    items = {key: fill(look_up(key), item, in_place) for key, item in flat.items()}
+    target = current if in_place else current.copy()
+    target.clear()
+    target.update(items)
+    return target
+
+
+def _fill_tagged(current: Any, tag: str, content: Any, in_place: bool) -> Any:
+    if tag == "object" and is_plain_object(current):
+        own = attributes(current)
+        for name, item in content.items():
+            object.__setattr__(current, name, fill(own.get(name), item, in_place))
+        return current
+    if tag == "namedtuple" and hasattr(current, "_make"):
+        return current._make(_fill_items(current, content, in_place))
+    if tag in _GENERATORS and type(current) is _GENERATORS[tag][0]:
+        _GENERATORS[tag][2](current, content)
+        return current
+    if tag in _NEED_A_COUNTERPART:
+        raise CannotCarryError("holds an object where a new instance has none to fill")
+    if tag == "deque":
+        new = deque(_fill_items(current, content["items"], in_place), content["maxlen"])
+        if not (in_place and type(current) is deque and current.maxlen == new.maxlen):
+            return new
+        current.clear()
+        current.extend(new)
+        return current
+    items = _COLLECTIONS[tag](_fill_items(current, content, in_place))
+    if not (in_place and tag == "set" and type(current) is set):
+        return items
+    current.clear()
+    current.update(items)
+    return current

@@ -1,0 +1,234 @@
+"""State that outlives an episode reaches the instances that replace a lost one."""
+
+import time
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import stepwell
+from stepwell import Pool
+from tests.support.compare import assert_identical
+from tests.support.envs import SimulatorError, break_down
+from tests.support.faults import kill
+from tests.support.stateful import normalised, pendulum, run, torques, with_curriculum
+from tests.support.transports import QUICK_CONTEXT
+
+WORKERS = {"workers": 2, "context": QUICK_CONTEXT}
+
+
+@pytest.fixture
+def marker(tmp_path):
+    return tmp_path / "fail"
+
+
+def failing_last(make, marker, hook, at="step", count=4):
+    return [make] * (count - 1) + [partial(make, marker, hook, at)]
+
+
+def at_steps(marker, *steps):
+    return lambda step: step in steps and marker.touch()
+
+
+def undisturbed(make, steps, count=4, **options):
+    with Pool([make] * count, workers=0, **options) as pool:
+        pool.reset(seed=0)
+        return run(pool, range(steps))
+
+
+@pytest.mark.parametrize("autoreset_mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("at", ["step", "reset"])
+@pytest.mark.parametrize("hook", [break_down, kill])
+@pytest.mark.parametrize(("make", "carry"), [(normalised, ()), (with_curriculum, "lifetime")])
+def test_a_replay_gives_the_bits_of_an_undisturbed_run(
+    make, carry, hook, at, autoreset_mode, marker
+):
+    options = {"autoreset_mode": autoreset_mode, "carry": carry}
+    env_fns = failing_last(make, marker, hook, at)
+    with Pool(env_fns, on_failure="replay", **WORKERS, **options) as pool:
+        pool.reset(seed=0)
+        seen = run(pool, range(45), at_steps(marker, 2, 13, 23, 34))
+        assert pool.statistics().replays[-1] == 4
+    assert_identical(seen, undisturbed(make, 45, **options))
+
+
+@pytest.mark.parametrize("options", [{"seeding": "episode"}, {"recycle_after": 2}], ids=str)
+@pytest.mark.parametrize("at", ["step", "reset"])
+@pytest.mark.parametrize("workers", [1, 2])
+def test_so_it_does_with_derived_seeds_and_recycled_instances(options, at, workers, marker):
+    env_fns = failing_last(normalised, marker, break_down, at, count=2)
+    with Pool(env_fns, on_failure="replay", **WORKERS | {"workers": workers}, **options) as pool:
+        pool.reset(seed=0)
+        seen = run(pool, range(40), at_steps(marker, 9, 15, 27))
+        assert pool.statistics().replays[-1] == 3
+    assert_identical(seen, undisturbed(normalised, 40, 2, seeding=options.get("seeding")))
+
+
+def test_so_it_does_in_a_rollout(quick_transport, marker):
+    hook = kill if quick_transport["workers"] else break_down
+    actions = np.stack([torques(step, 4) for step in range(40)])
+    with Pool(
+        failing_last(normalised, marker, hook), on_failure="replay", **quick_transport
+    ) as pool:
+        pool.reset(seed=0)
+        first = pool.step_many(actions[:20])
+        marker.touch()
+        rewards = np.concatenate([first.rewards, pool.step_many(actions[20:]).rewards])
+        assert pool.statistics().replays[-1] == 1
+    assert_identical(rewards, np.stack([each[1] for each in undisturbed(normalised, 40)]))
+
+
+@pytest.mark.parametrize("hook", [break_down, kill])
+def test_a_restart_goes_on_from_the_start_of_the_lost_episode(hook, marker):
+    env_fns = failing_last(with_curriculum, marker, hook)
+    options = {"on_failure": "restart", "carry": ["lifetime"], "autoreset_mode": "SameStep"}
+    with Pool(env_fns, **WORKERS, **options) as pool:
+        pool.reset(seed=0)
+        run(pool, range(14), at_steps(marker, 12))
+        assert pool.get_attr("lifetime", env_ids=[0, 3]) == (14, 10 + 1)
+
+
+def test_a_restart_after_a_failed_reset_has_the_whole_episode_before(marker):
+    env_fns = failing_last(with_curriculum, marker, break_down, "reset")
+    with Pool(env_fns, workers=0, on_failure="restart", carry="lifetime") as pool:
+        pool.reset(seed=0)
+        run(pool, range(12), at_steps(marker, 8))
+        assert pool.get_attr("lifetime") == (10,) * 4
+
+
+def test_normalisers_outlive_a_death_that_is_raised(marker):
+    with Pool(failing_last(normalised, marker, kill), autoreset_mode="SameStep", **WORKERS) as pool:
+        pool.reset(seed=0)
+        with pytest.raises(stepwell.WorkerDiedError):
+            run(pool, range(14), at_steps(marker, 12))
+        pool.reset()
+        assert round(pool.get_attr("return_rms")[3].count) == 10
+
+
+def test_rebuild_keeps_all_that_the_instance_had():
+    with Pool([with_curriculum], workers=0, carry="lifetime") as pool:
+        pool.reset(seed=0)
+        run(pool, range(3))
+        pool.rebuild()
+        pool.reset()
+        assert pool.get_attr("lifetime") == (3,)
+
+
+@pytest.mark.parametrize("hook", [break_down, kill])
+@pytest.mark.parametrize(("set_at", "expected"), [(3, 100 + 7 + 1), (11, 100 + 1)])
+def test_of_a_setting_and_carried_state_the_later_counts(set_at, expected, hook, marker):
+    def before(step):
+        if step == set_at:
+            pool.set_attr("lifetime", 100)
+        at_steps(marker, 12)(step)
+
+    options = {"on_failure": "restart", "carry": "lifetime", "autoreset_mode": "SameStep"}
+    with Pool(failing_last(with_curriculum, marker, hook), **WORKERS, **options) as pool:
+        pool.reset(seed=0)
+        run(pool, range(14), before)
+        assert pool.get_attr("lifetime")[3] == expected
+
+
+@pytest.mark.parametrize("hook", [break_down, kill])
+def test_the_statistics_of_past_episodes_are_kept(hook, marker):
+    def queues(env_fns, before):
+        with Pool(env_fns, on_failure="replay", autoreset_mode="SameStep", **WORKERS) as pool:
+            pool.reset(seed=0)
+            run(pool, range(1100), before)
+            return pool.get_attr("episode_count"), [*map(list, pool.get_attr("return_queue"))]
+
+    seen = queues(failing_last(normalised, marker, hook, count=2), at_steps(marker, 12, 1092))
+    assert_identical(seen, queues([normalised] * 2, at_steps(marker)))
+    assert seen[0] == (220, 220)
+
+
+@pytest.mark.parametrize("on_failure", ["restart", "replay"])
+@pytest.mark.parametrize("hook", [break_down, kill])
+def test_a_counter_that_is_lost_is_named_with_the_remedy(hook, on_failure, marker, caplog):
+    make = partial(with_curriculum, raise_every=60)
+    with Pool(failing_last(make, marker, hook), on_failure=on_failure, **WORKERS) as pool:
+        pool.reset(seed=0)
+        run(pool, range(58), at_steps(marker, 50))
+    (line,) = [message for message in caplog.messages if "not carried" in message]
+    assert "Curriculum.lifetime" in line
+    assert "carry=('lifetime',)" in line
+
+
+def test_a_replay_that_differs_names_the_counter(marker):
+    env_fns = failing_last(with_curriculum, marker, break_down)
+    with Pool(env_fns, workers=0, on_failure="replay") as pool:
+        pool.reset(seed=0)
+        run(pool, range(20))
+        marker.touch()
+        assert "so pass carry=('lifetime',)" in pool.step(torques(0, 4)).infos["env_failure"][3]
+
+
+class Forgetful(gym.Wrapper):
+    """Has numbers that change, and none that outlives an episode."""
+
+    def reset(self, **kwargs):
+        result = super().reset(**kwargs)
+        self.t, self.began, self.wind = 0, time.time(), self.np_random.normal()
+        return result
+
+    def step(self, action):
+        self.t += 1
+        return super().step(action)
+
+
+def forgetful(*args):
+    return Forgetful(pendulum(*args))
+
+
+def test_numbers_that_a_reset_sets_are_not_reported(marker, tmp_path, caplog):
+    with Pool(failing_last(forgetful, marker, kill), on_failure="replay", **WORKERS) as pool:
+        pool.reset(seed=0)
+        run(pool, range(100), at_steps(marker, 8, 20, 90))
+        pool.save(tmp_path / "run")
+    assert [message.split()[0] for message in caplog.messages] == ["Replaying"] * 3
+
+
+def test_a_name_that_no_environment_has_is_refused(quick_transport):
+    with pytest.raises(ValueError, match=r"'lifetme', which no layer .* did you mean 'lifetime'"):
+        Pool([with_curriculum] * 2, carry=("lifetme",), **quick_transport)
+
+
+def test_a_name_that_only_some_environments_have_is_accepted():
+    with Pool([with_curriculum, pendulum], workers=0, carry="lifetime") as pool:
+        assert pool.options["carry"] == ("lifetime",)
+
+
+@pytest.mark.parametrize("carry", [3, ["a.b"], ("__dict__",), [None], {"a b"}], ids=repr)
+def test_what_is_no_name_is_refused(carry):
+    with pytest.raises(ValueError, match="carry must be names of attributes"):
+        Pool([pendulum], workers=0, carry=carry)
+
+
+def test_a_value_that_is_not_plain_is_refused_at_once():
+    with pytest.raises(TypeError, match=r"Hooked\.hook can't be carried, as it holds a function"):
+        Pool([partial(pendulum, None, break_down)], workers=0, carry="hook")
+
+
+def test_a_value_that_stops_being_plain_is_reported_and_the_run_goes_on(caplog):
+    with Pool([with_curriculum] * 2, workers=0, carry="raise_every") as pool:
+        pool.reset(seed=0)
+        pool.map(lambda env: setattr(env, "raise_every", SimulatorError()))
+        pool.reset()
+        pool.reset()
+    (line,) = caplog.messages
+    assert "Curriculum.raise_every is not carried: it holds a SimulatorError" in line
+
+
+def test_spares_are_warned_of_once(quick_transport):
+    with pytest.warns(stepwell.StateWarning, match="NormalizeObservation.obs_rms") as caught:
+        Pool([normalised] * 4, prefetch=1, **quick_transport).close()
+    assert len(caught) == 1
+
+
+def test_spares_with_nothing_but_statistics_are_not():
+    def make():
+        return gym.wrappers.RecordEpisodeStatistics(pendulum())
+
+    with Pool([make], workers=0, prefetch=1) as pool:
+        assert len(pool.reset(seed=0)) == 1
