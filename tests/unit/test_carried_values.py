@@ -53,7 +53,7 @@ def stored(value):
         (defaultdict(lambda: Stage(0)), {"maze": Stage(2)}),
         (SimpleNamespace(), SimpleNamespace(wins=[1])),
     ],
-    ids=repr,
+    ids=lambda value: type(value).__name__,
 )
 def test_a_value_arrives_whole(new, used, in_place):
     filled = fill(copy.deepcopy(new), stored(used), in_place)
