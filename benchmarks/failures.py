@@ -91,7 +91,9 @@ def soak(args):
     env_fns = [partial(Saboteur, index) for index in range(8)]
     options = {"on_failure": "restart", "step_timeout": DEADLINE, "reset_timeout": DEADLINE}
     kinds, wrong, rows, slowest = collections.Counter(), 0, 0, 0.0
-    with stepwell.Pool(env_fns, autoreset_mode="SameStep", context="fork", **options) as pool:
+    with stepwell.Pool(
+        env_fns, autoreset_mode="SameStep", context="fork", restart_delay=0, **options
+    ) as pool:
         obs = pool.reset(seed=0).obs
         for _ in range(args.faults):
             kind = random.choice(len(FAULTS), p=WEIGHTS)

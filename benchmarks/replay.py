@@ -40,7 +40,7 @@ def run_with_kills(env_id, count, kills, chance):
     options = {"seeding": "episode", "autoreset_mode": "SameStep"}
     differing = steps = episodes = 0
     with (
-        stepwell.Pool(env_fns, on_failure="replay", **options) as broken,
+        stepwell.Pool(env_fns, on_failure="replay", restart_delay=0, **options) as broken,
         stepwell.Pool(env_fns, workers=0, **options) as whole,
     ):
         broken.reset(seed=0)

@@ -56,7 +56,8 @@ def cost(args):
             Contender(name, [partial(build, make, options)], required=True)
             for name, make in [("Hidden", partial(Opaque, shown)), ("Shown", shown)]
         ]
-        schedule = Schedule(rounds=args.pairs, turn_seconds=0.25)
+        # A turn must hold an episode's end, or the median would leave the cost out.
+        schedule = Schedule(rounds=args.pairs, turn_seconds=0.3 if count == 64 else 1.5)
         hidden, carried = measure(workload, contenders, schedule).results
         lines.append(f"{env_id} x{count} {options} {paired_ratio(carried.rates, hidden.rates):.3f}")
     return (
@@ -168,4 +169,4 @@ def resume(args):
 
 if __name__ == "__main__":
     logging.getLogger("stepwell").setLevel(logging.ERROR)
-    claims.run(__doc__, cost, soak, resume, faults=10_000, pairs=101, updates=146)
+    claims.run(__doc__, cost, soak, resume, faults=10_000, pairs=21, updates=146)

@@ -119,7 +119,7 @@ class PoolAndModel(RuleBasedStateMachine):
         self.mode, self.on_failure = mode, on_failure
         options = {"autoreset_mode": mode, "on_failure": on_failure, "max_restarts": 10**6}
         env_fns = [partial(Walk, index) for index in EVERYONE]
-        self.pool = Pool(env_fns, journal=True, **options, **self.transport)
+        self.pool = Pool(env_fns, journal=True, restart_delay=0, **options, **self.transport)
         self.exits.enter_context(self.pool)
         self.models = [Model(index, mode) for index in EVERYONE]
         self.set_wind(None, 0, by_method=False)

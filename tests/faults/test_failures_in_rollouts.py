@@ -117,7 +117,7 @@ def test_text_observations_survive_a_death(quick_transport, on_failure, tmp_path
         env_fns = staggered(
             observation_space=spaces.Text(9), observe=sample_observation, on_step=hook
         )
-        pool = Pool(env_fns, on_failure=on_failure, **quick_transport)
+        pool = Pool(env_fns, on_failure=on_failure, restart_delay=0, **quick_transport)
         pool.reset(seed=0)
         return pool
 
@@ -184,7 +184,15 @@ def test_after_an_interrupt_a_checkpoint_restores(policy_in, tmp_path):
 
 @pytest.mark.parametrize("name", ["raises_in_step", "crashes_in_step"])
 def test_a_failure_file_meets_the_failure_again(name, tmp_path, caplog):
-    options = quick({"workers": 1, "on_failure": "restart", "max_restarts": 99, "journal": True})
+    options = quick(
+        {
+            "workers": 1,
+            "on_failure": "restart",
+            "max_restarts": 99,
+            "restart_delay": 0,
+            "journal": True,
+        }
+    )
     with Pool([getattr(brittle, name)] * 2, failure_dir=tmp_path, **options) as pool:
         pool.set_attr("goal", 1)
         pool.reset(seed=0)

@@ -90,7 +90,7 @@ def test_restart_repeats_a_call_that_lost_its_worker(name, tmp_path):
 def test_a_fault_that_keeps_coming_ends_in_the_original_error(name, stage, caplog):
     fault = FAULTS[name]
     with pytest.raises(fault.error, match=fault.message) as caught:
-        whole_life(stage, fault.hook, on_failure="restart", max_restarts=2)
+        whole_life(stage, fault.hook, on_failure="restart", max_restarts=2, restart_delay=0)
     assert len(caplog.records) == 2
     assert "Gave up after 3 failures" in caught.value.__notes__[-1]
 

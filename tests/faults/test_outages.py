@@ -1,5 +1,6 @@
 """Failures in a row are waited out, and rare ones don't add up."""
 
+import re
 import time
 from functools import partial
 
@@ -46,6 +47,14 @@ def test_an_outage_is_waited_out_and_is_no_hang(hook, stage, on_failure, tmp_pat
     times = [float(each) for each in calls.read_text().split()]
     assert times[5] - times[4] >= 0.64
     assert times[5] - times[1] >= 0.08 + 0.16 + 0.32 + 0.64
+
+
+def test_block_mates_share_one_wait(caplog):
+    options = {"on_failure": "restart", "restart_delay": 0.01, "autoreset_mode": "SameStep"}
+    with Pool([partial(Counter, on_step=break_down)] * 8, workers=0, **options) as pool:
+        pool.reset()
+        pool.step_many([noop(8)] * 3)
+    assert re.findall(r"waits (\S+) s", caplog.text) == ["0.01", "0.02"]
 
 
 def test_the_first_restart_is_at_once(tmp_path):

@@ -20,10 +20,11 @@ from tests.support.envs import Counter, SimulatorError, break_down, counters, no
 from tests.support.faults import FAULTS, deadlines_for, kill, once, pid
 from tests.support.runs import SENSITIVE, play, results
 from tests.support.skipping import needing
+from tests.support.stateful import Curriculum
 
 pytestmark = pytest.mark.timeout(60)
 
-REPLAYING = {"on_failure": "replay", "workers": 2, "context": "fork"}
+REPLAYING = {"on_failure": "replay", "workers": 2, "context": "fork", "restart_delay": 0}
 SEEDINGS = {"index": {}, "episode": {"seeding": "episode"}, "prefetch": {"prefetch": 1}}
 
 
@@ -146,7 +147,7 @@ def test_a_kill_with_prefetch_before_a_call(victim):
 
 def test_rewards_that_differ_are_a_divergence_though_observations_match(caplog):
     def make_env():
-        return gym.wrappers.NormalizeReward(Counter(**SENSITIVE))
+        return Curriculum(Counter(**SENSITIVE), raise_every=1)
 
     with Pool([make_env, partial(Counter, **SENSITIVE)], **REPLAYING | {"workers": 1}) as pool:
         play(pool, 6, seed=0)
@@ -227,7 +228,7 @@ def test_an_environment_may_change_its_action(form, quick_transport, tmp_path):
 
 def test_a_failed_seeded_reset_is_checked_against_the_episode_before(tmp_path):
     on_reset = when(once(tmp_path / "done", break_down), episode=2)
-    env_fns = [lambda: gym.wrappers.NormalizeReward(Counter(on_reset=on_reset, **SENSITIVE))]
+    env_fns = [lambda: Curriculum(Counter(on_reset=on_reset, **SENSITIVE), raise_every=1)]
     with Pool(env_fns, seeding="episode", **REPLAYING) as pool:
         play(pool, 9, seed=0)
         assert (pool.statistics().restarts, pool.statistics().replays) == ((1,), (0,))

@@ -15,7 +15,7 @@ from tests.support.transports import QUICK_CONTEXT
 
 pytestmark = pytest.mark.timeout(30)
 
-OPTIONS = {"workers": 2, "context": QUICK_CONTEXT, "on_failure": "restart"}
+OPTIONS = {"workers": 2, "context": QUICK_CONTEXT, "on_failure": "restart", "restart_delay": 0}
 VECTORS = {"reward_space": spaces.Box(-9, 9, (2,), np.int32), "pay": lambda env: [1, -env.t]}
 
 

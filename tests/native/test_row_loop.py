@@ -165,7 +165,7 @@ class Run:
 
     def __init__(self, loop, script, space=FLOATS, mode="SameStep", policy="raise", vectors=False):
         self.loop, mode = loop, AutoresetMode(mode)
-        failures = FailurePolicy(policy, max_restarts=10**9)
+        failures = FailurePolicy(policy, max_restarts=10**9, restart_delay=0)
         config = WorkerConfig(mode, failures, Deadlines(), vector_rewards=vectors)
         make = ByReference(partial(Scripted, space, itertools.cycle(script)))
         inline = InlineWorker(WorkerSpec(range(ROWS), [make] * ROWS, config), None)

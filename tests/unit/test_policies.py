@@ -24,7 +24,7 @@ def test_a_rollouts_policy_has_no_deadline():
     assert not Deadlines(step_timeout=1, reset_timeout=10).passed(Stage.POLICY, 1e9)
 
 
-@pytest.mark.parametrize("stage", [stage for stage in Stage if stage is not Stage.POLICY])
+@pytest.mark.parametrize("stage", [stage for stage in Stage if not stage.runs_no_environment])
 def test_each_stage_has_its_own_deadline(stage):
     limit = 1 if stage in (Stage.STEP, Stage.CALL, Stage.RENDER) else 10
     deadlines = Deadlines(step_timeout=1, reset_timeout=10)

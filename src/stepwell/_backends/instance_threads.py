@@ -6,6 +6,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from stepwell._envs.carry.files import Outputs
 from stepwell._envs.exits import Interrupted, as_failure
 from stepwell._envs.instance import Builder, Copies
 from stepwell._envs.remote import InstanceServer, RemoteInstance
@@ -22,11 +23,11 @@ def on_thread(
     env_id: int,
     factory: Payload,
     copy: int,
-    appends: bool,
+    goes_on_with: Outputs,
 ) -> RemoteInstance:
     """Return an instance that is built and reset on a thread of its own."""
     opened = factory.open()
-    server = InstanceServer(partial(build, env_id, factory, copy, appends), Status())
+    server = InstanceServer(partial(build, env_id, factory, copy, goes_on_with), Status())
     any_thread = isinstance(opened, Copies) and opened.any_thread
     return RemoteInstance(_ThreadClient(server, any_thread, close_timeout))
 

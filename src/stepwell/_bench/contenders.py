@@ -22,7 +22,11 @@ Builder = Callable[[Workload], Stepper]
 
 MOST_PROCESSES = 64
 
-RESTARTING: dict[str, Any] = {"on_failure": "restart", "max_restarts": 1_000_000}
+RESTARTING: dict[str, Any] = {
+    "on_failure": "restart",
+    "max_restarts": 1_000_000,
+    "restart_delay": 0,
+}
 """Stepwell's options for a flaky environment. A host's deadline ends a run that gets nowhere."""
 
 _TRIES_TO_REBUILD = 20

@@ -140,7 +140,7 @@ def bench(
     if trace:
         options = _options(subject, {"workers": count, "prefetch": prefetch})
         if subject.flaky:
-            options["max_restarts"] = _RESTARTS_IN_A_TRACE
+            options |= {"max_restarts": _RESTARTS_IN_A_TRACE, "restart_delay": 0}
         with environment.trying():
             timeline = guarded_trace(subject.workload, think_ms / 1000, subject.patience, **options)
         trace.write_text(json.dumps(timeline))

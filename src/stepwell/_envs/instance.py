@@ -12,7 +12,7 @@ from numpy.random import BitGenerator, Generator
 
 from stepwell._envs import mujoco_rendering
 from stepwell._envs.attributes import call_attribute, layers_of, set_attribute
-from stepwell._envs.carry.files import monitors_appending
+from stepwell._envs.carry.files import Outputs, going_on_with
 from stepwell._envs.global_generators import GlobalGenerators
 from stepwell._envs.parallel_agents import ParallelEnvAdapter, is_multi_agent
 from stepwell._protocol.payloads import ByReference, Payload
@@ -87,18 +87,18 @@ class Builder:
         )
 
     def __call__(
-        self, env_id: int, factory: Payload, copy: int, appends: bool = False
+        self, env_id: int, factory: Payload, copy: int, goes_on_with: Outputs = Outputs.NONE
     ) -> "LocalInstance":
         """Build an instance. `copy` says which of the environment's `prefetch + 1` it is.
 
-        If it `appends`, its `Monitor` goes on with the file that an earlier instance wrote.
+        `goes_on_with` says which files an earlier instance has written.
         """
         place = env_id, copy
-        env = self._run(_opened(factory), copy, appends)
+        env = self._run(_opened(factory), copy, goes_on_with)
         if self._other_owner(env, place) and self._clone and isinstance(factory, ByReference):
             # A fork's factories were never pickled, so `[lambda: env] * n` still holds one `env`.
             with suppress(Exception):
-                env = self._run(self._clone(factory.open()), copy, appends)
+                env = self._run(self._clone(factory.open()), copy, goes_on_with)
         if other := self._other_owner(env, place):
             pair = f"environments {other[0]} and {env_id}"
             if other[0] == env_id:
@@ -111,9 +111,9 @@ class Builder:
             self._on_built(list(layers_of(env)))
         return instance
 
-    def _run(self, factory: Callable[[], Any], copy: int, appends: bool) -> Any:
+    def _run(self, factory: Callable[[], Any], copy: int, goes_on_with: Outputs) -> Any:
         with (
-            monitors_appending() if appends else nullcontext(),
+            going_on_with(goes_on_with),
             self._generators.constructing() if self._generators else nullcontext(),
         ):
             env = factory.factories[copy]() if isinstance(factory, Copies) else factory()

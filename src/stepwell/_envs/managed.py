@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from stepwell._envs.carry.carrier import Carrier
-from stepwell._envs.carry.layers import Put, writes_a_file
+from stepwell._envs.carry.files import Outputs
+from stepwell._envs.carry.layers import Put, outputs_of
 from stepwell._envs.exits import as_failure
 from stepwell._envs.instance import Instance, bring_up_to_date
 from stepwell._errors import log
@@ -37,7 +38,7 @@ class ManagedEnv:
     def __init__(
         self,
         env_id: int,
-        build: Callable[[int, bool], Instance],
+        build: Callable[[int, Outputs], Instance],
         begin: Callable[[Stage], None],
         config: WorkerConfig,
         carrier: Carrier,
@@ -214,7 +215,7 @@ class ManagedEnv:
                 log.debug("environment %d could not be closed", self.env_id, exc_info=error)
 
     def _build(self, copy: int) -> Instance:
-        return self._build_copy(copy, writes_a_file(self.history.carried))
+        return self._build_copy(copy, outputs_of(self.history.carried))
 
     def _construct(self) -> Instance:
         """Build the current instance, with the history's settings and state in their order."""

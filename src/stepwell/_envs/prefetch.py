@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 from stepwell._envs.carry.carrier import Carrier
+from stepwell._envs.carry.files import Outputs
 from stepwell._envs.instance import Instance
 from stepwell._envs.managed import ManagedEnv
 from stepwell._envs.remote import RemoteInstance
@@ -54,7 +55,7 @@ class PrefetchingEnv(ManagedEnv):
     def __init__(
         self,
         env_id: int,
-        build: Callable[[int, bool], Instance],
+        build: Callable[[int, Outputs], Instance],
         begin: Callable[[Stage], None],
         config: WorkerConfig,
         carrier: Carrier,

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from stepwell._envs.carry.carrier import essential
-from stepwell._envs.carry.layers import writes_a_file
+from stepwell._envs.carry.files import Outputs
+from stepwell._envs.carry.layers import outputs_of
 from stepwell._errors import StateWarning, log, warn_user
 from stepwell._protocol.carried import Carried
 from stepwell._protocol.config import WorkerConfig
@@ -56,4 +57,6 @@ class CarryLog:
 
 def _apart_in_spares(initial: Sequence[Carried | None], config: WorkerConfig) -> list[str]:
     labels = [label for own in initial for label in essential(own, config.carry)]
-    return [*dict.fromkeys(labels), *["the file of Monitor"] * any(map(writes_a_file, initial))]
+    if any(Outputs.MONITOR in outputs_of(own) for own in initial):
+        labels.append("the file of Monitor")
+    return list(dict.fromkeys(labels))

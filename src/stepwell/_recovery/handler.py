@@ -48,6 +48,8 @@ class FailureHandler:
         self._status = status
         self._events = events
         self._journal = journal
+        self._waited = 0.0
+        self._waited_at_failure: dict[int, float] = {}
 
     @cached_property
     def replayer(self) -> Replayer:
@@ -62,7 +64,7 @@ class FailureHandler:
         self._events.append(failure)
         if action is not FailureAction.RAISE:
             self.steps_to_go[row] = STEPS_THAT_END_A_STREAK
-            self._wait_out(failure)
+            self._wait_out(row, failure)
         if action is FailureAction.REPLAY:
             self.replayed.add(row)
             is_ready = self._replay_up_to(row, call, failure.cause)
@@ -129,12 +131,16 @@ class FailureHandler:
                 del self.steps_to_go[row]
                 self.states.end_streak(row)
 
-    def _wait_out(self, failure: Failure) -> None:
-        if seconds := self._policy.delay(failure.streak):
+    def _wait_out(self, row: int, failure: Failure) -> None:
+        """Wait out a row's delay, less what it has waited for block-mates in the same outage."""
+        shared = self._waited - self._waited_at_failure.get(row, self._waited)
+        if (seconds := self._policy.delay(failure.streak) - shared) > 1e-6:
             # The failure itself is logged only with the reply, which may be an outage away.
             message = "Environment %d has failed %d times in a row, and waits %g s: %s"
             log.warning(message, failure.env_id, failure.streak, seconds, failure.cause)
             self._status.wait(seconds)
+            self._waited += seconds
+        self._waited_at_failure[row] = self._waited
 
     def _abandon_episode(self, row: int) -> None:
         self._envs[row].carrier.keep()

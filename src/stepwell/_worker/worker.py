@@ -8,6 +8,7 @@ from typing import Any, assert_never
 
 from stepwell._buffers.copying import copy_arrays
 from stepwell._envs.carry.carrier import Carrier
+from stepwell._envs.carry.files import Outputs
 from stepwell._envs.exits import Interrupted, as_failure, ended_its_process
 from stepwell._envs.instance import Instance
 from stepwell._envs.managed import ManagedEnv
@@ -44,7 +45,7 @@ class WorkerHost:
     """What a backend provides to the worker that it runs."""
 
     status: Status
-    build: Callable[[int, Payload, int, bool], Instance]
+    build: Callable[[int, Payload, int, Outputs], Instance]
     """Builds an instance from the arguments that a `Builder` takes."""
     open_table: Callable[[Any], memoryview]
     sharing_check: SharingCheck | None = None

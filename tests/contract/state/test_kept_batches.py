@@ -71,7 +71,12 @@ def read(batch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_batches_read_late_equal_those_read_at_once(kind, mode, quick_transport):
     def run(keep):
-        options = {"autoreset_mode": mode, "on_failure": "restart", "max_restarts": 99}
+        options = {
+            "autoreset_mode": mode,
+            "on_failure": "restart",
+            "max_restarts": 99,
+            "restart_delay": 0,
+        }
         kept = []
         with Pool(staggered(**KINDS[kind]), **options, **quick_transport) as pool:
             for step in WAYS.values():

@@ -20,6 +20,7 @@ from stepwell._backends.process.launch import Launcher
 from stepwell._backends.process.link import ServerEnd
 from stepwell._backends.process.serve import Handler
 from stepwell._backends.process.single_worker import SingleWorker
+from stepwell._envs.carry.files import Outputs
 from stepwell._envs.global_generators import GlobalGenerators
 from stepwell._envs.instance import Builder
 from stepwell._envs.remote import InstanceServer, RemoteInstance
@@ -39,14 +40,14 @@ class _InstanceProgram:
     env_id: int
     factory: Payload
     copy: int
-    appends: bool
+    goes_on_with: Outputs
     vector_rewards: bool
 
     def open(self, link: ServerEnd, status: Status) -> Handler:
         pickling.send_class_definitions()
         builder = Builder(self.vector_rewards, GlobalGenerators())
         server = InstanceServer(
-            partial(builder, self.env_id, self.factory, self.copy, self.appends), status
+            partial(builder, self.env_id, self.factory, self.copy, self.goes_on_with), status
         )
 
         def handle(command: InstanceCall | Close) -> Reply:
@@ -66,9 +67,11 @@ class InstanceProcesses:
         self._listener = listener
         self._clients: set[_ProcessClient] = set()
 
-    def __call__(self, env_id: int, factory: Payload, copy: int, appends: bool) -> RemoteInstance:
+    def __call__(
+        self, env_id: int, factory: Payload, copy: int, goes_on_with: Outputs
+    ) -> RemoteInstance:
         config = self._config
-        program = _InstanceProgram(env_id, factory, copy, appends, config.vector_rewards)
+        program = _InstanceProgram(env_id, factory, copy, goes_on_with, config.vector_rewards)
         # Python objects to forking beside a thread. Ours only waits, and holds no lock.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*is multi-threaded", DeprecationWarning)

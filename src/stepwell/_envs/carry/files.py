@@ -6,9 +6,12 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from enum import Flag, auto
 from pathlib import Path
 from typing import Any
+
+from gymnasium import logger
 
 from stepwell._protocol.carried import Log
 
@@ -16,8 +19,45 @@ _HEADER_LINES = 2
 _patching = threading.RLock()
 
 
+class Outputs(Flag):
+    """The kinds of file that an environment's wrappers write."""
+
+    NONE = 0
+    MONITOR = auto()
+    VIDEOS = auto()
+
+
 @contextmanager
-def monitors_appending() -> Iterator[None]:
+def going_on_with(outputs: Outputs) -> Iterator[None]:
+    """Have the wrappers that are built meanwhile take such files for their own."""
+    with (
+        _monitors_appending() if Outputs.MONITOR in outputs else nullcontext(),
+        _videos_expected() if Outputs.VIDEOS in outputs else nullcontext(),
+    ):
+        yield
+
+
+@contextmanager
+def _videos_expected() -> Iterator[None]:
+    """Drop `RecordVideo`'s warning that it will overwrite videos, as its numbers will go on.
+
+    `catch_warnings` would also undo the filters that the factory sets.
+    """
+
+    def warn(message: str, *args: Any, **kwargs: Any) -> None:
+        if not message.startswith("Overwriting existing videos"):
+            original(message, *args, **kwargs)
+
+    with _patching:
+        original, logger.warn = logger.warn, warn  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            logger.warn = original
+
+
+@contextmanager
+def _monitors_appending() -> Iterator[None]:
     """Make each `Monitor` that is built meanwhile append to a file that exists.
 
     Its constructor empties the file, and is called by the user's factory, so there is no later

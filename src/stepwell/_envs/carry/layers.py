@@ -112,9 +112,14 @@ def put_file(monitor: Any, title: str, records: Values, logs: Mapping[str, Log])
     return written or b""
 
 
-def writes_a_file(carried: Carried | None) -> bool:
-    """Return whether the state is that of an environment whose `Monitor` writes a file."""
-    return carried is not None and any(attribute_of(label) == "file" for label in carried.logs)
+def outputs_of(carried: Carried | None) -> files.Outputs:
+    """Return the kinds of file that an environment with this state writes."""
+    outputs = files.Outputs.NONE
+    if carried and "file" in map(attribute_of, carried.logs):
+        outputs |= files.Outputs.MONITOR
+    if carried and "step_id" in map(attribute_of, carried.records or ()):
+        outputs |= files.Outputs.VIDEOS
+    return outputs
 
 
 def all_names(env: Any, _: None) -> list[str]:

@@ -4,8 +4,10 @@ Such a number moves in one direction from reset to reset. One that a reset sets 
 one that a reset draws soon turns back.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -39,8 +41,10 @@ def numbers(env: Any, carried_names: tuple[str, ...]) -> dict[str, float]:
         if not library_of(type(layer)):
             known = known_for(layer)
             names = {*carried_names, *known.values, *known.records, *known.logs}
-            for name, value in getattr(layer, "__dict__", {}).items():
-                if name not in names and id(value) not in skipped:
+            for name, value in list(getattr(layer, "__dict__", {}).items()):
+                if name in names or id(value) in skipped:
+                    continue
+                with suppress(Exception):  # It may be anything, and looking must not end a run.
                     found.update(_numbers_in(f"{title}.{name}", value))
     return found
 
@@ -77,7 +81,7 @@ def counters(trends: Mapping[str, Trend]) -> list[str]:
 
 def _numbers_in(label: str, value: Any, descends: bool = True) -> Iterator[tuple[str, float]]:
     if type(value) in (int, float) or isinstance(value, np.integer | np.floating):
-        if abs(value) < 1e300:  # A larger int is no float, and NaN is no trend.
+        if math.isfinite(value):
             yield label, float(value)
     elif isinstance(value, list | dict | set | deque):
         yield label, float(len(value))
