@@ -22,6 +22,7 @@ import stepwell
 from stepwell._bench import Schedule, measure, paired_ratio
 from stepwell._bench.contenders import Contender, build_stepwell
 from stepwell._cli.environments import resolve
+from stepwell._envs.carry import known
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support import jobs
@@ -34,13 +35,10 @@ def normalised(make):
     return wrappers.NormalizeReward(env)
 
 
-class Opaque(gymnasium.Env):
-    """Hides its environment's layers, so that the same work is done and nothing is carried."""
-
-    def __init__(self, make):
-        env = make()
-        self.observation_space, self.action_space = env.observation_space, env.action_space
-        self.step, self.reset, self.close = env.step, env.reset, env.close
+def not_carried(make):
+    """The same environment, in a worker that has forgotten which wrappers keep state."""
+    known._BY_NAME.clear()
+    return make()
 
 
 def cost(args):
@@ -51,17 +49,17 @@ def cost(args):
         ("CartPole-v1", 64, {}),
     ]:
         workload = resolve(env_id).workload(count)
-        shown = partial(normalised, workload.make_env)
+        stack = partial(normalised, workload.make_env)
         contenders = [
             Contender(name, [partial(build, make, options)], required=True)
-            for name, make in [("Hidden", partial(Opaque, shown)), ("Shown", shown)]
+            for name, make in [("Left", partial(not_carried, stack)), ("Carried", stack)]
         ]
         # A turn must hold an episode's end, or the median would leave the cost out.
         schedule = Schedule(rounds=args.pairs, turn_seconds=0.3 if count == 64 else 1.5)
-        hidden, carried = measure(workload, contenders, schedule).results
-        lines.append(f"{env_id} x{count} {options} {paired_ratio(carried.rates, hidden.rates):.3f}")
+        left, carried = measure(workload, contenders, schedule).results
+        lines.append(f"{env_id} x{count} {options} {paired_ratio(carried.rates, left.rates):.3f}")
     return (
-        f"Rate with normalisers carried over the rate with them hidden, in {args.pairs} pairs: "
+        f"Rate with normalisers carried over the rate without carrying, in {args.pairs} pairs: "
         f"{'; '.join(lines)}. Target: above 0.97 on HalfCheetah."
     )
 

@@ -5,13 +5,14 @@ first byte, because pickling an instance of a class takes several microseconds.
 """
 
 import pickle
+from contextlib import suppress
 from typing import Any
 
 from stepwell._backends import pickling
 from stepwell._buffers.actions import is_raw
 from stepwell._buffers.freezing import raw_form, thaw
 from stepwell._protocol.commands import Attach, Collect, InstanceCall, Restore, Step
-from stepwell._protocol.replies import Failure, Overflow, Reply
+from stepwell._protocol.replies import CarriedState, Failure, Overflow, Reply
 
 _STEP, _INSTANCE_CALL, _OVERFLOW, _RESULT = b"\1", b"\2", b"\3", b"\4"
 _INSTANCE_STEP, _OBSERVED = b"\5", b"\6"
@@ -67,6 +68,9 @@ def encode_reply(reply: Reply) -> bytes:
             return _RESULT + pickle.dumps(result, _PROTOCOL)
         except Exception:
             pass
+    elif all([type(event) is CarriedState for event in reply.events]):  # These are plain data.
+        with suppress(Exception):
+            return pickle.dumps(reply, _PROTOCOL)
     try:
         return pickling.for_caller(reply)
     except Exception as cause:
