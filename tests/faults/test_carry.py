@@ -1,7 +1,9 @@
 """State that outlives an episode reaches the instances that replace a lost one."""
 
+import collections
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -232,3 +234,55 @@ def test_spares_with_nothing_but_statistics_are_not():
 
     with Pool([make], workers=0, prefetch=1) as pool:
         assert len(pool.reset(seed=0)) == 1
+
+
+class Widening(gym.Wrapper):
+    """Replaces two arrays that begin as one, and changes in place one that a list also holds."""
+
+    def __init__(self, start):
+        super().__init__(pendulum())
+        self.low = self.high = start
+        self.visits, self.rooms = np.zeros(1), {}
+        self.not_carried = [self.visits]
+
+    def reset(self, **kwargs):
+        self.low, self.high = self.low - 1, self.high + 1
+        self.visits += 1
+        self.rooms.setdefault("hall", collections.Counter())[self.visits.item()] += 1
+        return super().reset(**kwargs)
+
+
+@pytest.mark.parametrize("options", [{"workers": 0}, {"recycle_after": 1, **WORKERS}], ids=str)
+def test_only_what_was_changed_in_place_is_filled_in_place(options, caplog):
+    start = np.zeros(1)
+    carry = "low", "high", "visits", "rooms"
+    with Pool([partial(Widening, start)] * 2, carry=carry, **options) as pool:
+        pool.reset([1])
+        for _ in range(3):
+            pool.reset()
+            pool.rebuild()
+        pool.reset()
+        seen = pool.map(lambda env: [it.item() for it in (env.low, env.high, *env.not_carried)])
+    assert seen == ([-4, 4, 4], [-5, 5, 5])
+    assert (start.item(), caplog.messages) == (0, [])
+
+
+class Scheduled(gym.Wrapper):
+    def __init__(self, schedule, *failure):
+        super().__init__(pendulum(*failure, length=99))
+        self.schedule = schedule
+
+    def step(self, action):
+        result = super().step(action)
+        self.schedule.steps += 1
+        return result
+
+
+def test_a_restart_does_not_turn_back_what_environments_share(marker, caplog):
+    schedule = SimpleNamespace(steps=0)
+    env_fns = failing_last(partial(Scheduled, schedule), marker, break_down)
+    with Pool(env_fns, workers=0, on_failure="restart", carry="schedule") as pool:
+        pool.reset(seed=0)
+        run(pool, range(12), at_steps(marker, 9))
+    assert schedule.steps == 4 * 12 - 2
+    assert "Scheduled.schedule is not carried: it is shared with another" in caplog.text

@@ -27,6 +27,10 @@ class Stage:
     level: int
 
 
+def first():
+    return Stage(0)
+
+
 def stored(value):
     encoder = Encoder()
     encoded = encoder.encode(flatten(value))
@@ -50,7 +54,9 @@ def stored(value):
         (Point(0, 0), Point(1, [2])),
         (Stage(0), Stage(4)),
         ([Stage(0)], [Stage(1)]),
-        (defaultdict(lambda: Stage(0)), {"maze": Stage(2)}),
+        (defaultdict(first), defaultdict(first, maze=Stage(2))),
+        (None, Counter("ab")),
+        (None, defaultdict(list, a=[1])),
         (SimpleNamespace(), SimpleNamespace(wins=[1])),
     ],
     ids=lambda value: type(value).__name__,
@@ -58,7 +64,7 @@ def stored(value):
 def test_a_value_arrives_whole(new, used, in_place):
     filled = fill(copy.deepcopy(new), stored(used), in_place)
     assert filled == used
-    assert type(filled) is (type(new) if isinstance(new, dict) else type(used))
+    assert type(filled) is type(used)
 
 
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])

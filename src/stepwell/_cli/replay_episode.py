@@ -73,7 +73,7 @@ def _run(
     for setting in reproducer.episode.settings:
         mark(Stage.RESET)
         instance.apply(setting)
-    instance.run(layers.put, ByReference(layers.Put(Carried(reproducer.carried))))
+    instance.carry(layers.put, layers.Put(Carried(reproducer.carried)))
     call: Any = _step_through if stops else operator.call
     if reproducer.episode.digest is None:
         yield last

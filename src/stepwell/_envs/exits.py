@@ -1,6 +1,8 @@
 """Tells an environment's own attempt to exit, such as `sys.exit()`, from an interrupt."""
 
-from types import TracebackType
+import sys
+from traceback import walk_stack, walk_tb
+from types import FrameType, TracebackType
 
 from stepwell._errors import EnvExitError, EnvTimeoutError, WorkerDiedError
 
@@ -29,16 +31,29 @@ def ended_its_process(error: BaseException) -> bool:
     return isinstance(error, WorkerDiedError | EnvTimeoutError) and type(error) is not EnvExitError
 
 
-def _from_handler(traceback: TracebackType | None) -> bool:
-    """Return whether a signal handler raised the exception, as one for SIGTERM often does.
+def interrupted_frames() -> list[FrameType]:
+    """Return the frames of the calls that a signal has cut into, for code that runs because of it.
 
-    A handler is known by its argument, which is the frame that it interrupted.
+    That is a handler, or a `finally` or `except` that the handler's exception has reached.
     """
-    while traceback:
-        frame, traceback = traceback.tb_frame, traceback.tb_next
-        code = frame.f_code
-        values = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount + 1]]
-        values += values[-1] if values and type(values[-1]) is tuple else ()  # Its `*args`.
-        if frame.f_back and any(value is frame.f_back for value in values):
-            return True
-    return False
+    frames = [frame for frame, _ in walk_stack(sys._getframe())]
+    for index, frame in enumerate(frames):
+        if _is_handler(frame):
+            return frames[index + 1 :]
+    error = sys.exception()
+    if error and (isinstance(error, KeyboardInterrupt) or _from_handler(error.__traceback__)):
+        return [frame for frame, _ in walk_tb(error.__traceback__)]
+    return []
+
+
+def _from_handler(traceback: TracebackType | None) -> bool:
+    """Return whether a signal handler raised the exception, as one for SIGTERM often does."""
+    return any(_is_handler(frame) for frame, _ in walk_tb(traceback))
+
+
+def _is_handler(frame: FrameType) -> bool:
+    """Return whether a frame is a signal handler's, whose argument is the frame that called it."""
+    code = frame.f_code
+    values = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount + 1]]
+    values += values[-1] if values and type(values[-1]) is tuple else ()  # Its `*args`.
+    return frame.f_back is not None and any(value is frame.f_back for value in values)

@@ -13,6 +13,7 @@ from numpy.random import BitGenerator, Generator
 from stepwell._envs import mujoco_rendering
 from stepwell._envs.attributes import call_attribute, layers_of, set_attribute
 from stepwell._envs.carry.files import Outputs, going_on_with
+from stepwell._envs.carry.originals import Originals
 from stepwell._envs.global_generators import GlobalGenerators
 from stepwell._envs.parallel_agents import ParallelEnvAdapter, is_multi_agent
 from stepwell._protocol.payloads import ByReference, Payload
@@ -36,6 +37,9 @@ class Instance(Protocol):
 
     def run(self, function: Callable[[Any, Any], Any], argument: Payload) -> Any:
         """Return `function(env, argument)`, called where the environment object is."""
+
+    def carry(self, function: Callable[[Any, Any, Originals], Any], request: Any) -> Any:
+        """Return `function(env, request, originals)`, which takes or puts carried state."""
 
     def apply(self, setting: Setting) -> Any:
         """Set an attribute or call a method, as the setting says, and return any result."""
@@ -160,6 +164,7 @@ class LocalInstance:
         self._env = env
         self._core = env.unwrapped
         self._generators = generators
+        self._originals = Originals(place[0])
         mujoco_rendering.register(self._core)
 
     def describe(self) -> Description:
@@ -196,6 +201,9 @@ class LocalInstance:
     def run(self, function: Callable[[Any, Any], Any], argument: Payload) -> Any:
         return function(self._env, argument.open())
 
+    def carry(self, function: Callable[[Any, Any, Originals], Any], request: Any) -> Any:
+        return function(self._env, request, self._originals)
+
     def apply(self, setting: Setting) -> Any:
         if setting.method == "call":
             args, kwargs = setting.payload.open()
@@ -215,6 +223,7 @@ class LocalInstance:
             self._core.np_random.bit_generator.state = state
 
     def close(self) -> None:
+        self._originals.release()
         with mujoco_rendering.closing(self._core):
             self._env.close()
 

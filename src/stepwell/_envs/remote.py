@@ -61,6 +61,9 @@ class RemoteInstance:
     def run(self, function: Callable[[Any, Any], Any], argument: Payload) -> Any:
         return self._call(InstanceCall("run", (function, argument)))
 
+    def carry(self, function: Callable[..., Any], request: Any) -> Any:
+        return self._call(InstanceCall("carry", (function, request)))
+
     def apply(self, setting: Setting) -> Any:
         return self._call(InstanceCall("apply", (setting,)))
 

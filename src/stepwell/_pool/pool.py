@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from stepwell._backends.handle import Future
 from stepwell._buffers.actions import ActionCodec
 from stepwell._buffers.agents import Agents, KnownAgents, OpenAgents, acting_masks, fold_actions
+from stepwell._envs.exits import interrupted_frames
 from stepwell._errors import error_of
 from stepwell._pool import assembly
 from stepwell._pool.batch import Batch, PlacedOverflow, overflows_of
@@ -403,7 +404,9 @@ class Pool:
         """
         with self._guard:
             self._require_journal("save")
-            self._select_to_read(None)
+            if not interrupted_frames():  # Such a caller has no later chance to receive and save.
+                self._select(None)
+            self._group.wait_for_writes(self._partition.everyone)
             checkpoint.save(path, self._group, self._schema, self._spaces.descriptions)
 
     def restore(self, path: File) -> Batch:
@@ -422,7 +425,7 @@ class Pool:
             everyone = self._select_to_write(None)
             self._require_journal("restore")
             self._group.wait_for_writes(everyone)
-            saved = checkpoint.load(path, self._group, self._schema)
+            saved = checkpoint.load(path, self._group, self._schema, self._spaces.descriptions)
             return self._restore(name_of(path), everyone, saved, keeps_histories=False)
 
     def snapshot(self, env_id: int) -> snapshots.Snapshot:
@@ -445,7 +448,9 @@ class Pool:
             subset = self._select_to_write(env_ids)
             self._require_journal("load_snapshot")
             self._group.wait_for_writes(subset)
-            saved = snapshots.load(snapshot, subset.env_ids, self._group, self._schema)
+            saved = snapshots.load(
+                snapshot, subset.env_ids, self._group, self._schema, self._spaces.descriptions
+            )
             return self._restore(snapshots.NAME, subset, saved, keeps_histories=True)
 
     def close(self, timeout: float | None = None) -> None:

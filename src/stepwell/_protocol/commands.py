@@ -137,7 +137,15 @@ WritesRows: TypeAlias = Step | Reset | Collect | Restore
 """The commands that write their rows of the table."""
 
 InstanceMethod: TypeAlias = Literal[
-    "describe", "prepare", "reset", "step", "run", "apply", "generator_state", "set_generator_state"
+    "describe",
+    "prepare",
+    "reset",
+    "step",
+    "run",
+    "carry",
+    "apply",
+    "generator_state",
+    "set_generator_state",
 ]
 
 

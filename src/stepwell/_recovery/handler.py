@@ -108,6 +108,8 @@ class FailureHandler:
             instance = env.instance_for_replay(episode, reuses)
             before = partial(self._status.begin, row)
             same = self.replayer.run(instance, episode, before, look_for_lost_state)
+            if same:
+                env.carrier.confirm_replay(instance)
         except BaseException as raised:
             return f"running its episode again raised {cause_of(as_failure(raised))}"
         if not same:

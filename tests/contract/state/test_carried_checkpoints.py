@@ -2,6 +2,7 @@
 
 import io
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import gymnasium as gym
@@ -67,6 +68,19 @@ def test_state_of_other_wrappers_is_refused_and_changes_nothing(theirs, ours, me
         with pytest.raises(ValueError, match=message):
             pool.restore(saved(source))
         assert_goes_on_alike(pool, twin)
+
+
+def test_another_environment_with_the_same_spaces_is_refused():
+    def other():
+        env = pendulum()
+        env.unwrapped.spec = replace(env.unwrapped.spec, id="Metronome-v0")
+        return env
+
+    with started(other) as source, started(pendulum) as pool:
+        with pytest.raises(ValueError, match="is of Metronome-v0, not Pendulum-v1"):
+            pool.restore(saved(source))
+        with pytest.raises(ValueError, match="is of Metronome-v0, not Pendulum-v1"):
+            pool.load_snapshot(source.snapshot(0))
 
 
 def test_a_counter_that_is_left_out_is_named_at_the_first_save_and_at_the_restore(caplog):

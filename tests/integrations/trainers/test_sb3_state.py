@@ -1,7 +1,11 @@
 """SB3's monitors, vector wrappers and `learn`, through failures and checkpoints."""
 
 import io
+import os
 import pickle
+import signal
+import sys
+import time
 from contextlib import nullcontext
 from functools import partial
 
@@ -23,7 +27,7 @@ import stepwell.sb3
 from stepwell import Pool
 from stepwell.sb3 import SubprocVecEnv
 from tests.support.compare import assert_identical
-from tests.support.envs import Counter, break_down, sample_observation
+from tests.support.envs import Counter, break_down, sample_observation, when
 from tests.support.faults import kill
 from tests.support.jobs import episodes_in
 from tests.support.stateful import pendulum, run, saved, torques
@@ -219,3 +223,89 @@ def test_a_normaliser_can_be_saved_straight_after_a_load():
         copy.set_venv(inner)
         copy.reset()
         assert round(copy.obs_rms.count) == round(envs.obs_rms.count) + 1
+
+
+def test_rows_from_before_a_load_are_kept_after_the_saved_ones(tmp_path):
+    with Pool(monitors(tmp_path), workers=0, journal=True) as pool:
+        pool.reset(seed=0)
+        run(pool, range(20))
+        file, earlier = saved(pool), episodes_in(tmp_path)
+    with Pool(monitors(tmp_path), workers=0, journal=True) as pool:
+        pool.reset(seed=9)
+        run(pool, range(5))
+        warm_up = episodes_in(tmp_path)
+        pool.restore(file)
+    assert episodes_in(tmp_path) == [old + new for old, new in zip(earlier, warm_up, strict=True)]
+
+
+def test_a_replay_that_goes_otherwise_writes_no_row(tmp_path):
+    lengths = iter([9, 2, 9])
+
+    def make():
+        env = pendulum(tmp_path / "fail", break_down, length=next(lengths))
+        return Monitor(env, str(tmp_path / "0"))
+
+    with Pool([make], workers=0, on_failure="replay") as pool:
+        pool.reset(seed=0)
+        run(pool, range(6), lambda step: step == 5 and (tmp_path / "fail").touch())
+        assert pool.statistics().restarts == (1,)
+    assert episodes_in(tmp_path) == [[]]
+
+
+def test_vec_monitor_repeats_no_row_after_a_roll_back(tmp_path):
+    envs = stack(tmp_path)
+    envs.reset()
+    state = stepwell.state_dict(envs)
+    steps(envs, 10)
+    stepwell.load_state_dict(envs, state)
+    steps(envs, 15)
+    envs.close()
+    assert list(map(len, episodes_in(tmp_path))) == [9]
+
+
+@pytest.mark.parametrize("norm_obs", [False, True])
+def test_the_state_of_another_normaliser_changes_nothing(norm_obs):
+    with bare(None) as first, bare(None) as second:
+        source = vec_env.VecNormalize(first, norm_obs=not norm_obs)
+        envs = vec_env.VecNormalize(second, norm_obs=norm_obs)
+        source.reset()
+        envs.reset()
+        with pytest.raises(ValueError, match=r"VecNormalize\.obs_rms has another form"):
+            stepwell.load_state_dict(envs, stepwell.state_dict(source))
+        assert_identical(second.pool.observe(), envs.old_obs)
+
+
+@pytest.mark.parametrize("saves_in", ["handler", "finally"])
+def test_a_signal_in_a_step_saves_its_outcome_and_warns_of_the_wrappers(saves_in):
+    caller, states = os.getpid(), []
+
+    def interrupt(env):
+        os.kill(caller, signal.SIGTERM)
+        time.sleep(0.3)
+
+    def handler(number, frame):
+        if saves_in == "handler":
+            states.append(stepwell.state_dict(envs))
+        sys.exit()
+
+    def train():
+        try:
+            for _ in range(9):
+                envs.step(np.zeros(1, int))
+        finally:
+            if saves_in == "finally":
+                states.append(stepwell.state_dict(envs))
+
+    def build(**hooks):
+        inner = SubprocVecEnv([partial(Counter, 0, 9, **hooks)], "fork", journal=True)
+        return vec_env.VecNormalize(inner, norm_obs=False)
+
+    envs, other = build(on_step=when(interrupt, t=3)), build()
+    envs.reset()
+    former = signal.signal(signal.SIGTERM, handler)
+    with pytest.warns(stepwell.StateWarning, match="cut into a step"), pytest.raises(SystemExit):
+        train()
+    signal.signal(signal.SIGTERM, former)
+    assert stepwell.load_state_dict(other, states[0]).tolist() == [[0, 0, 3]]
+    envs.close()
+    other.close()

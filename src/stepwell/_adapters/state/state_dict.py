@@ -10,12 +10,14 @@ from gymnasium.vector import VectorWrapper
 from stepwell._adapters.state.sb3_learn import ResetOfResumed
 from stepwell._adapters.state.wrappers import KnownWrapper
 from stepwell._envs.attributes import own_attribute
+from stepwell._envs.exits import interrupted_frames
 from stepwell._errors import ReplayError, StateWarning, warn_user
 from stepwell._pool.pool import Pool
 from stepwell._pool.storage import archive
 
 _NAME = "the state"
 _PARTS = "pool", "wrappers"
+_STEPPING = "step", "step_async", "step_wait", "reset", "collect_rollouts"
 
 
 def state_dict(envs: Any) -> dict[str, str]:
@@ -33,6 +35,13 @@ def state_dict(envs: Any) -> dict[str, str]:
     files = {part: archive.in_memory(_NAME) for part in _PARTS}
     pool.save(files["pool"])
     stored = [[wrapper.name, wrapper.store()] for wrapper in wrappers if wrapper.has_state]
+    if stored and _cuts_into_a_step(envs):
+        message = (
+            "A signal has cut into a step, so the vector wrappers may have missed what the "
+            "environments have done: episode statistics and stacked frames can be wrong until "
+            "those episodes end. Have the handler set a flag, and save between two steps."
+        )
+        warn_user(StateWarning(message))
     archive.write(files["wrappers"], "wrappers", {"wrappers": stored})
     return {part: base64.b64encode(file.getvalue()).decode() for part, file in files.items()}
 
@@ -91,6 +100,13 @@ def _layers_of(envs: Any, function: str) -> tuple[list[KnownWrapper], Any, Pool]
         )
         warn_user(StateWarning(message))
     return wrappers, layer, pool
+
+
+def _cuts_into_a_step(envs: Any) -> bool:
+    return any(
+        frame.f_code.co_name in _STEPPING and any(it is envs for it in frame.f_locals.values())
+        for frame in interrupted_frames()
+    )
 
 
 def _own_pool(layer: Any) -> Pool | None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gymnasium.vector import VectorObservationWrapper
 
 from stepwell._envs.attributes import own_attribute
-from stepwell._envs.carry import layers, values
+from stepwell._envs.carry import files, layers, values
 from stepwell._envs.carry.known import library_of
 from stepwell._pool.storage import carried
 from stepwell._protocol.carried import Log, Values
@@ -33,6 +33,12 @@ def _normalised(wrapper: Any, obs: Any) -> Any:
         return _transformed(wrapper, obs)
     finally:
         wrapper.update_running_mean = learns
+
+
+def _normalised_by_sb3(wrapper: Any, obs: Any) -> Any:
+    if obs is not None:
+        wrapper.old_obs = obs  # The saved ones are older, if a signal had cut into a step.
+    return wrapper.normalize_obs(wrapper.old_obs) if "old_obs" in vars(wrapper) else None
 
 
 def _transformed(wrapper: Any, obs: Any) -> Any:
@@ -71,7 +77,7 @@ _KINDS = {
     "ArrayConversion": _Kind(show=_unless_hidden(_converted)),
     "VecNormalize": _Kind(
         ("obs_rms", "ret_rms", "returns", "old_obs", "old_reward"),
-        lambda it, obs: it.normalize_obs(it.old_obs) if "old_obs" in vars(it) else None,
+        _normalised_by_sb3,
     ),
     "VecMonitor": _Kind(("episode_count", "episode_returns", "episode_lengths")),
     "VecFrameStack": _Kind(show=_stacked),
@@ -117,8 +123,11 @@ class KnownWrapper:
         """Check what `store` returned, and return the function that loads it."""
         loaded, own = carried.load_values(stored["values"]), self._values()
         records, logs = carried.load_values(stored["records"]), carried.load_logs(stored["logs"])
-        for label in loaded.keys() & own.keys():
-            if not values.fits(loaded[label], own[label]) or _differ(loaded[label], own[label]):
+        for label in loaded.keys() | own.keys():
+            theirs, ours = loaded.get(label), own.get(label)
+            if not (values.fits(theirs, ours) and values.fits(ours, theirs)) or _differ(
+                theirs, ours
+            ):
                 raise ValueError(f"{label} has another form or shape")
 
         def load() -> None:
@@ -129,7 +138,9 @@ class KnownWrapper:
                         holder, name, time.perf_counter() - value if name == _START_TIMES else value
                     )
             if self.name == "VecMonitor":
-                layers.put_file(self._wrapper, self.name, records, logs)
+                written = layers.put_file(self._wrapper, self.name, records, logs)
+                if written:
+                    files.skip_rows(self._wrapper, written)
 
         return load
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from stepwell._envs.carry import layers, trends
+from stepwell._envs.carry.files import Outputs
 from stepwell._envs.carry.known import ESSENTIAL
 from stepwell._envs.instance import Instance
 from stepwell._protocol.carried import Carried, attribute_of, carry_remedy
@@ -73,7 +74,7 @@ class Carrier:
     def inspect_first(self, instance: Instance, history: History) -> None:
         """Find out what a newly built environment carries. Raise if a name in `carry` can't be."""
         names = self._config.carry
-        carried, problems = _run(instance, layers.take, layers.Take(names, {}))
+        carried, problems = instance.carry(layers.take, layers.Take(names, {}))
         for label, problem in problems.items():
             if attribute_of(label) in names:
                 raise TypeError(f"{label} can't be carried, as it {problem}")
@@ -114,7 +115,7 @@ class Carrier:
         assert carried is not None
         have = {label: log.stop for label, log in carried.logs.items()}
         request = layers.Take(self._config.carry, have if self._logs_are_in_step else {})
-        taken, problems = _run(instance, layers.take, request)
+        taken, problems = instance.carry(layers.take, request)
         if problems:
             self._report(problems)
         self._taken = replace(taken, values=None) if only_records else taken
@@ -134,7 +135,11 @@ class Carrier:
         if request.carried.logs:
             self._logs_are_in_step = False
         if self.has_state:
-            self._report(_run(instance, layers.put, request))
+            self._report(instance.carry(layers.put, request))
+
+    def confirm_replay(self, instance: Instance) -> None:
+        if self.has_state and Outputs.MONITOR in layers.outputs_of(self._history.carried):
+            _run(instance, layers.confirm_replay, None)
 
     def lost_by(self, instance: Instance) -> list[str]:
         """Return the labels that have started over in a new instance that was just reset."""

@@ -5,7 +5,7 @@ import os
 import re
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from enum import Flag, auto
 from pathlib import Path
@@ -100,19 +100,21 @@ def read_from(path: str, offset: int) -> Log:
 
 
 def bring_back(monitor: Any, text: bytes) -> bytes | None:
-    """Write `text` back to a monitor's file, if a new process has emptied that.
+    """Write `text` back to a monitor's file, if a new process has begun that anew.
 
-    Return what the file has after `text`, or `None` if it holds another run's rows.
+    The rows of that process are kept after it. Return the rows that the first had written after
+    `text`, or `None` if the file has its header and other rows.
     """
     handle = monitor.results_writer.file_handler
     present = bytes(read_from(handle.name, 0).entries)
     if present.startswith(text):
         return present[len(text) :]
-    if present.count(b"\n") > _HEADER_LINES:
+    lines = present.splitlines(keepends=True)
+    if len(lines) > _HEADER_LINES and text.startswith(lines[0]):
         return None
     handle.seek(0)
     handle.truncate()
-    handle.buffer.write(text)
+    handle.buffer.write(b"".join([text, *lines[_HEADER_LINES:]]))
     handle.flush()
     return b""
 
@@ -135,6 +137,31 @@ def skip_rows(monitor: Any, written: bytes, first_in_any_case: bool = False) -> 
 
     if waiting or first_in_any_case:
         writer.write_row = write_row
+
+
+class _HeldRows:
+    """Takes the place of a monitor's `write_row`, which it keeps for later."""
+
+    def __init__(self, write_row: Callable[[Any], None]) -> None:
+        self.write_row = write_row
+        self.rows: list[Any] = []
+
+    def __call__(self, row: Any) -> None:
+        self.rows.append(row)
+
+
+def hold_rows(monitor: Any) -> None:
+    """Keep a monitor from writing, since a replay may end an episode that never happened."""
+    monitor.results_writer.write_row = _HeldRows(monitor.results_writer.write_row)
+
+
+def release_rows(monitor: Any) -> None:
+    """Write the rows that were held back, and let the monitor write again."""
+    writer = monitor.results_writer
+    if writer and isinstance(held := writer.write_row, _HeldRows):
+        writer.write_row = held.write_row
+        for row in held.rows:
+            writer.write_row(row)
 
 
 def pass_written_videos(recorder: Any) -> None:

@@ -1,6 +1,6 @@
 """Reads carried state from an environment's layers, and writes it to them.
 
-`Instance.run` calls these functions where the environment object is.
+`Instance.carry` calls `take` and `put` where the environment object is.
 """
 
 from collections import deque
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from stepwell._envs.carry import files
 from stepwell._envs.carry.known import MONITOR, VIDEO, Known, known_for, named_layers
+from stepwell._envs.carry.originals import Originals
 from stepwell._envs.carry.values import CannotCarryError, fill, flatten
 from stepwell._protocol.carried import Carried, Log, Values, attribute_of
 
@@ -37,7 +38,7 @@ class Put(NamedTuple):
     repeats_an_ending: bool = False
 
 
-def take(env: Any, request: Take) -> tuple[Carried, dict[str, str]]:
+def take(env: Any, request: Take, originals: Originals) -> tuple[Carried, dict[str, str]]:
     """Return an environment's state, and by label why any attribute had to be left out."""
     values: Values = {}
     records: Values = {}
@@ -46,8 +47,8 @@ def take(env: Any, request: Take) -> tuple[Carried, dict[str, str]]:
     for title, layer in named_layers(env):
         known = known_for(layer)
         for name in request.names:
-            if name not in known.records and name not in known.logs:
-                _copy(layer, title, name, values, problems)
+            if name not in (*known.values, *known.records, *known.logs):
+                _copy(layer, title, name, values, problems, originals)
         for name in known.values:
             _copy(layer, title, name, values, problems)
         for name in known.records:
@@ -63,7 +64,7 @@ def take(env: Any, request: Take) -> tuple[Carried, dict[str, str]]:
     return Carried(values, records, logs), problems
 
 
-def put(env: Any, request: Put) -> dict[str, str]:
+def put(env: Any, request: Put, originals: Originals) -> dict[str, str]:
     """Fill in what the environment has layers for, and return by label why any did not fit."""
     carried, problems = request.carried, {}
     stored = {**(carried.values or {}), **(carried.records or {})}
@@ -72,9 +73,11 @@ def put(env: Any, request: Put) -> dict[str, str]:
         own = {attribute_of(label): stored[label] for label in stored if label.startswith(prefix)}
         for name in own.keys() - {"path", "t_start"} if known is MONITOR else own:
             try:
-                # A library's wrapper may hold an array that the factory gives to every instance.
-                filled = fill(_own(layer, name), own[name], in_place=name not in known.values)
-                _set(layer, name, filled)
+                current = None if (held := _own(layer, name)) is _ABSENT else held
+                if name in known.values or name in known.records:
+                    _set(layer, name, fill(current, own[name], in_place=False))
+                else:
+                    _set(layer, name, originals.fill(prefix + name, current, own[name]))
             except CannotCarryError as problem:
                 problems[prefix + name] = str(problem)
         for name in known.logs:
@@ -86,9 +89,17 @@ def put(env: Any, request: Put) -> dict[str, str]:
             written = put_file(layer, title, stored, carried.logs)
             if request.replays and files.path_of(layer):
                 files.skip_rows(layer, written, request.repeats_an_ending)
+                files.hold_rows(layer)
         elif known is VIDEO and request.follows_a_loss:
             files.pass_written_videos(layer)
     return problems
+
+
+def confirm_replay(env: Any, _: None) -> None:
+    """Have the monitors write what they have held back during a replay, which turned out right."""
+    for _title, layer in named_layers(env):
+        if known_for(layer) is MONITOR and hasattr(layer, "results_writer"):
+            files.release_rows(layer)
 
 
 def take_file(
@@ -140,12 +151,20 @@ def _set(layer: Any, name: str, value: Any) -> None:
     object.__setattr__(layer, name, value)  # PettingZoo's wrappers pass `setattr` on.
 
 
-def _copy(layer: Any, title: str, name: str, into: Values, problems: dict[str, str]) -> None:
+def _copy(
+    layer: Any,
+    title: str,
+    name: str,
+    into: Values,
+    problems: dict[str, str],
+    originals: Originals | None = None,
+) -> None:
     if (value := _own(layer, name)) is not _ABSENT:
+        label = f"{title}.{name}"
         try:
-            into[f"{title}.{name}"] = flatten(value)
+            into[label] = originals.flatten(label, value) if originals else flatten(value)
         except CannotCarryError as problem:
-            problems[f"{title}.{name}"] = str(problem)
+            problems[label] = str(problem)
 
 
 def _added(layer: Any, name: str, known: Known, have: int) -> Log:

@@ -4,9 +4,11 @@ A copy holds scalars, arrays, lists and dicts as themselves. Anything else is a 
 its content. No class is named, so an object can only be filled into one that exists already.
 """
 
+import copy
 import random
-from collections import defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,49 +30,63 @@ _GENERATORS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any, Any], An
     ),
     "Random": (random.Random, random.Random.getstate, random.Random.setstate),
 }
-_NEED_A_COUNTERPART = frozenset(["object", "namedtuple", *_GENERATORS])
+_DICTS: dict[str, Any] = {"Counter": Counter, "OrderedDict": OrderedDict}
+_DICTS |= {
+    f"defaultdict({it.__name__})": partial(defaultdict, it) for it in (int, float, list, set, dict)
+}
+_CONTENTS: dict[str, Any] = dict.fromkeys(["object", "deque", "mapping", *_DICTS], dict)
+_CONTENTS |= dict.fromkeys(["new", "namedtuple", *_COLLECTIONS], list)
+_NEED_A_COUNTERPART = frozenset(["object", "mapping", "namedtuple", *_GENERATORS])
 
 
 class CannotCarryError(TypeError):
     """Reports a value that can't be copied or filled in. The message follows the value's name."""
 
 
-def flatten(value: Any) -> Any:
-    """Return a copy of a value as plain data and arrays."""
+def flatten(value: Any, is_original: Callable[[Any], bool] = lambda part: True) -> Any:
+    """Return a copy of a value as plain data and arrays.
+
+    `is_original` is asked of each part that can change. An array or collection that is not is
+    tagged as new, and is never filled in place.
+    """
     try:
-        return _flatten(value)
+        return _flatten(value, is_original)
     except RecursionError:
         raise CannotCarryError("refers to itself") from None
 
 
-def fill(current: Any, flat: Any, in_place: bool) -> Any:
+def fill(current: Any, flat: Any, in_place: bool, is_new: bool = False) -> Any:
     """Return the value that `flat` is a copy of, made from `current` as far as possible.
 
     Objects are always filled in place. Arrays and collections are if `in_place`, which reaches
     whatever else refers to them.
     """
-    kind = type(flat)
+    kind, reuses = type(flat), in_place and not is_new
     if kind is np.ndarray:
         alike = type(current) is kind and (current.shape, current.dtype) == (flat.shape, flat.dtype)
-        if not (in_place and alike and current.flags.writeable):
+        if not (reuses and alike and current.flags.writeable):
             return flat.copy()
         current[...] = flat
         return current
     if kind is dict:
-        return _fill_dict(current, flat, in_place)
+        return _fill_dict(current if isinstance(current, dict) else {}, flat, in_place, reuses)
     if kind is list:
         items = _fill_items(current, flat, in_place)
-        if not (in_place and type(current) is list):
+        if not (reuses and type(current) is list):
             return items
         current[:] = items
         return current
-    return _fill_tagged(current, flat[0], flat[1], in_place) if kind is tuple else flat
+    return _fill_tagged(current, flat[0], flat[1], in_place, reuses) if kind is tuple else flat
 
 
 def fits(flat: Any, template: Any) -> bool:
     """Return whether each object in one copy has a counterpart in the other."""
     if type(flat) is tuple:
         tag, content = flat
+        if tag == "new":
+            return fits(content[0], template)
+        if tag == "mapping" and type(template) is tuple and template[0] == tag:
+            return True  # It may make its own items.
         same = type(template) is tuple and template[0] == tag
         if tag in _GENERATORS or (tag in _NEED_A_COUNTERPART and not same):
             return same
@@ -89,11 +105,7 @@ def check(flat: Any) -> None:
         tag, content = flat
         if tag in _GENERATORS:
             return
-        expected = dict if tag in ("object", "deque") else list
-        if (
-            tag not in {*_NEED_A_COUNTERPART, *_COLLECTIONS, "deque"}
-            or type(content) is not expected
-        ):
+        if type(content) is not _CONTENTS.get(tag):
             raise ValueError(f"no carried value is a {tag!r} of a {type(content).__name__}")
         if tag == "object" and any(name.startswith("__") for name in content):
             raise ValueError("no carried object has a special attribute")
@@ -117,33 +129,52 @@ def attributes(value: Any) -> dict[str, Any]:
     return {**(own or {}), **slots} if slots else own or {}
 
 
-def _flatten(value: Any) -> Any:
+def _flatten(value: Any, is_original: Callable[[Any], bool]) -> Any:
     kind = type(value)
     if kind in _SCALARS:
         return value
+    flat = _content(value, lambda part: _flatten(part, is_original))
+    if isinstance(value, tuple | frozenset | np.generic) or is_original(value):
+        return flat
+    return ("new", [flat]) if isinstance(value, np.ndarray | list | dict | set | deque) else flat
+
+
+def _content(value: Any, flat: Callable[[Any], Any]) -> Any:
+    """Return the copy of a value that is no scalar of Python's. `flat` makes those of its parts."""
+    kind = type(value)
     if kind is np.ndarray or isinstance(value, np.generic):
         if value.dtype.kind not in "biufcSU":
             raise CannotCarryError(f"holds an array of the dtype {value.dtype}")
         return value.copy() if kind is np.ndarray else value
     if is_plain_object(value):
         named = attributes(value).items()
-        return "object", {name: _flatten(it) for name, it in named if not name.startswith("__")}
+        return "object", {name: flat(it) for name, it in named if not name.startswith("__")}
     if kind is list:
-        return list(map(_flatten, value))
+        return list(map(flat, value))
     if isinstance(value, dict):
-        return {_key(key): _flatten(item) for key, item in value.items()}
+        items = {_key(key): flat(item) for key, item in value.items()}
+        return items if kind is dict else (_tag_of_dict(value), items)
     if kind in (tuple, set, frozenset):
-        return kind.__name__, list(map(_flatten, value))
+        return kind.__name__, list(map(flat, value))
     if isinstance(value, tuple) and hasattr(kind, "_make"):
-        return "namedtuple", list(map(_flatten, value))
+        return "namedtuple", list(map(flat, value))
     if kind is deque:
-        return "deque", {"items": list(map(_flatten, value)), "maxlen": value.maxlen}
+        return "deque", {"items": list(map(flat, value)), "maxlen": value.maxlen}
     for tag, (generator, get_state, _) in _GENERATORS.items():
         if kind is generator:
             return tag, get_state(value)
     raise CannotCarryError(
         f"holds a {kind.__qualname__}, which is not plain data, an array or an object of such"
     )
+
+
+def _tag_of_dict(value: dict[Any, Any]) -> str:
+    """Return the tag in `_DICTS` that makes such a dict, or else that of any other subclass."""
+    form = type(value), getattr(value, "default_factory", None)
+    for tag, make in _DICTS.items():
+        if form == (type(empty := make()), getattr(empty, "default_factory", None)):
+            return tag
+    return "mapping"
 
 
 def _key(key: Any) -> Any:
@@ -163,19 +194,24 @@ def _fill_items(current: Any, flat: list[Any], in_place: bool) -> list[Any]:
     return [fill(_item(current, index), item, in_place) for index, item in enumerate(flat)]
 
 
-def _fill_dict(current: Any, flat: dict[Any, Any], in_place: bool) -> Any:
-    if not isinstance(current, dict):
-        current = {}
-    makes_items = isinstance(current, defaultdict) and current.default_factory
-    look_up = current.__getitem__ if makes_items else current.get
+def _fill_dict(current: Any, flat: dict[Any, Any], in_place: bool, reuses: bool) -> Any:
+    target = current if reuses else copy.copy(current)
+    makes_items = isinstance(target, defaultdict) and target.default_factory
+    look_up = target.__getitem__ if makes_items else target.get
     items = {key: fill(look_up(key), item, in_place) for key, item in flat.items()}
-    target = current if in_place else current.copy()
     target.clear()
     target.update(items)
     return target
 
 
-def _fill_tagged(current: Any, tag: str, content: Any, in_place: bool) -> Any:
+def _fill_tagged(current: Any, tag: str, content: Any, in_place: bool, reuses: bool) -> Any:
+    if tag == "new":
+        return fill(current, content[0], in_place, is_new=True)
+    if tag in _DICTS or tag == "mapping":
+        if isinstance(current, dict) and type(current) is not dict and _tag_of_dict(current) == tag:
+            return _fill_dict(current, content, in_place, reuses)
+        if tag in _DICTS:
+            return _fill_dict(_DICTS[tag](), content, in_place, reuses)
     if tag == "object" and is_plain_object(current):
         own = attributes(current)
         for name, item in content.items():
@@ -190,13 +226,13 @@ def _fill_tagged(current: Any, tag: str, content: Any, in_place: bool) -> Any:
         raise CannotCarryError("holds an object where a new instance has none to fill")
     if tag == "deque":
         new = deque(_fill_items(current, content["items"], in_place), content["maxlen"])
-        if not (in_place and type(current) is deque and current.maxlen == new.maxlen):
+        if not (reuses and type(current) is deque and current.maxlen == new.maxlen):
             return new
         current.clear()
         current.extend(new)
         return current
     items = _COLLECTIONS[tag](_fill_items(current, content, in_place))
-    if not (in_place and tag == "set" and type(current) is set):
+    if not (reuses and tag == "set" and type(current) is set):
         return items
     current.clear()
     current.update(items)

@@ -37,6 +37,7 @@ def save(
             stored.append(_store(env_id, history, episode, group, schema))
         except NotPlainError as error:
             raise TypeError(f"environment {env_id} can't be saved: {error}") from None
+        stored[-1]["id"] = id_of(descriptions[env_id])
         if cause := states.need_reset.get(env_id):
             episode = f"a failure has ended them ({cause})"
         expected[env_id] = None if stored[-1]["cut_short"] else episode
@@ -47,7 +48,9 @@ def save(
     doubts.report(archive.name_of(file), group, descriptions, expected)
 
 
-def load(file: archive.File, group: WorkerGroup, schema: Schema) -> list[EnvState]:
+def load(
+    file: archive.File, group: WorkerGroup, schema: Schema, descriptions: Sequence[Description]
+) -> list[EnvState]:
     """Return each environment's state, after every check that needs no running environment."""
     name, content = archive.name_of(file), archive.read(file, "checkpoint")
     require_outline(name, content, outline(group, schema))
@@ -60,6 +63,7 @@ def load(file: archive.File, group: WorkerGroup, schema: Schema) -> list[EnvStat
             for env_id, stored in numbered
             if stored.get("carried")
         ]
+        problems += [other_id(it.get("id"), descriptions[env_id]) for env_id, it in numbered]
     for problem in filter(None, problems):
         raise ValueError(f"{name} {problem}")
     return states
@@ -72,6 +76,18 @@ def require_outline(name: str, content: Any, ours: dict[str, Any]) -> None:
         differing = [key for key in ours if theirs[key] != ours[key]]
     for key in differing:
         raise ValueError(f"{name} is of a pool with {key} {theirs[key]}, not {ours[key]}")
+
+
+def id_of(description: Description) -> str | None:
+    """Return the id under which an environment is registered, if it is."""
+    name = getattr(description.spec, "id", None)
+    return name if type(name) is str else None
+
+
+def other_id(stored: str | None, description: Description) -> str | None:
+    """Return words for a stored id that is not this environment's, if both have one."""
+    own = id_of(description)
+    return f"is of {stored}, not {own}" if stored and own and stored != own else None
 
 
 def carries(env_id: int, group: WorkerGroup) -> Carried | None:

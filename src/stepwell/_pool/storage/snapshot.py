@@ -52,6 +52,7 @@ def take(
         content = {
             "pool": _outline(group, schema),
             "episode": episodes.store_episode(replace(episode, borrowed=borrowed)),
+            "id": checkpoint.id_of(descriptions[env_id]),
             "totals": checkpoint.store_totals(env_id, group, schema),
         }
         archive.write(file, "snapshot", content)
@@ -62,7 +63,11 @@ def take(
 
 
 def load(
-    snapshot: Snapshot, env_ids: list[int], group: WorkerGroup, schema: Schema
+    snapshot: Snapshot,
+    env_ids: list[int],
+    group: WorkerGroup,
+    schema: Schema,
+    descriptions: Sequence[Description],
 ) -> list[EnvState]:
     """Return the state of each of these environments, once it has loaded the snapshot."""
     if not isinstance(snapshot, Snapshot):
@@ -75,7 +80,8 @@ def load(
         totals = checkpoint.load_totals(content["totals"], group, schema)
     states = []
     for env_id in env_ids:
-        if problem := carried.mismatch(episode.borrowed.values, checkpoint.carries(env_id, group)):
+        problem = carried.mismatch(episode.borrowed.values, checkpoint.carries(env_id, group))
+        if problem := problem or checkpoint.other_id(content.get("id"), descriptions[env_id]):
             raise ValueError(f"{NAME} {problem}")
         root_seed = group.states.histories[env_id].root_seed
         history = History(secrets.randbits(63) if root_seed is None else root_seed)
