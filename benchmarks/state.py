@@ -133,6 +133,9 @@ def soak(args):
             )
             began = time.perf_counter()
             seen = take_steps(pool, number % 2)
+            # The signal that asks for a stack ends a sleep in C, so a hung worker may answer before
+            # it is killed. Its replay then outlasts the call, and must not meet the next fault.
+            pool.get_attr("index")
             slowest = max(slowest, time.perf_counter() - began)
             kinds[list(FAULTS)[kind]] += not plan[1]
             wrong += not data_equivalence(seen, take_steps(twin, number % 2), exact=True)

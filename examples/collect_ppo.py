@@ -115,6 +115,7 @@ def load(pool):
 torch.manual_seed(0)
 options, signals = {"autoreset_mode": "SameStep"}, []
 if args.checkpoint:
+    torch.set_num_threads(1)  # Results can depend on it, and the next job may have other cores.
     options |= {"on_failure": "replay", "max_restarts": None}
     # The handler only takes note, so that weights and environments are saved at the same point.
     signal.signal(signal.SIGTERM, lambda number, frame: signals.append(number))

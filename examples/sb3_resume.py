@@ -48,6 +48,7 @@ if __name__ == "__main__":
     parser.add_argument("--checkpoint", type=Path, default=Path("run/checkpoint.pt"))
     args = parser.parse_args()
 
+    torch.set_num_threads(1)  # Results can depend on it, and the next job may have other cores.
     signals = []
     signal.signal(signal.SIGTERM, lambda number, frame: signals.append(number))
 
