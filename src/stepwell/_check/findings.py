@@ -16,6 +16,7 @@ from stepwell._check import probes
 from stepwell._check.difference import Difference, differences
 from stepwell._check.probes import Call, Record
 from stepwell._check.runs import Run, in_fresh_process, in_stepwell
+from stepwell._errors import log
 
 Status = Literal["ok", "failed", "note", "unknown"]
 
@@ -170,7 +171,8 @@ def _drop_widened(ours: dict[Any, Any], theirs: dict[Any, Any]) -> None:
 
 def _prefetch(subject: Subject, steps: int, compare: Any) -> Finding:
     run = partial(in_stepwell, subject, steps, max(steps // 4, 2), seeding="episode")
-    plain, spared = run(workers=subject.workload.num_envs), run(prefetch=1)
+    with warnings.catch_warnings(action="ignore", category=stepwell.StateWarning):
+        plain, spared = run(workers=subject.workload.num_envs), run(prefetch=1)
     if (found := compare(plain.items, spared.items)) is None:
         safe = Finding("prefetch", "ok", "safe: spares give the same episodes")
         return _as_far_as(safe, plain, spared)
@@ -223,10 +225,13 @@ def _obstacle_to_replay(subject: Subject, length: int, seeding: Any) -> str | No
             pool.reset(seed=seed)
             for actions in workload.action_batches[:length]:
                 pool.step(actions)
+        log.addFilter(silent := lambda record: False)  # The restore says whether a doubt is right.
         try:
             pool.save(Path(folder, "run"))
         except (TypeError, ValueError) as error:  # What it is given can't be stored.
             return f"a run raised {one_line(error)}"
+        finally:
+            log.removeFilter(silent)
         try:
             pool.restore(Path(folder, "run"))
         except stepwell.ReplayError as error:

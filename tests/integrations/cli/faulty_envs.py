@@ -11,6 +11,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from tests.support.stateful import Curriculum
+
 
 class Sound(gym.Env):
     observation_space = spaces.Box(0, 9, (2,))
@@ -134,6 +136,10 @@ class Flaky(Sound):
 
     def close(self):
         self.count("close")
+
+
+def with_a_curriculum():
+    return Curriculum(Sound(), raise_every=1)
 
 
 def normalised():

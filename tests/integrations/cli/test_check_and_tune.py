@@ -44,7 +44,8 @@ FAULTS = {
     },
     "OwnGenerator": {"replay": 'note: safe only with seeding="episode"'},
     "ReportsTime": {"seeding": "note: a seeded run repeats, apart from info['clock']"},
-    "normalised": {"prefetch": "note: unsafe", "replay": "note: unsafe"},
+    "normalised": {"prefetch": "note: unsafe"},
+    "with_a_curriculum": {"prefetch": "note: unsafe", "replay": "note: unsafe"},
 }
 
 
