@@ -27,7 +27,9 @@ from stepwell._envs.carry import known
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support import jobs
 
-ENVS, STEPS_PER_FAULT, DEADLINE = 8, 16, 0.25
+ENVS, STEPS_PER_FAULT = 8, 16
+# A healthy call that passed it would start a replay, in which the planned fault is a second one.
+DEADLINE = 1.5
 
 
 def normalised(make):
@@ -109,7 +111,7 @@ def take_steps(pool, in_a_rollout):
 
 
 def soak(args):
-    chance, plan = np.random.default_rng(0), multiprocessing.RawArray("q", 4)
+    chance, plan = np.random.default_rng(args.seed), multiprocessing.RawArray("q", 4)
     before, start = holdings(), time.perf_counter()
     kinds, wrong, slowest = collections.Counter(), 0, 0.0
     armed, calm = (
@@ -170,4 +172,4 @@ def resume(args):
 
 if __name__ == "__main__":
     logging.getLogger("stepwell").setLevel(logging.ERROR)
-    claims.run(__doc__, cost, soak, resume, faults=10_000, pairs=21, updates=146)
+    claims.run(__doc__, cost, soak, resume, faults=10_000, seed=0, pairs=21, updates=146)
