@@ -1,5 +1,6 @@
 """With `on_failure="replay"`, a run is bit for bit that of an unbroken one."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -242,3 +243,17 @@ def test_a_death_that_no_environment_causes_falls_back_to_a_restart():
     env_fns = counters(1, inform=lambda env: {"it": Deadly()} if env.t == 2 else {})
     with Pool(env_fns, **REPLAYING) as pool:
         assert play(pool, 2, seed=0)[-1][3].tolist() == [True]
+
+
+def test_a_failure_straight_after_a_hang_that_ended_by_itself_is_replayed(tmp_path):
+    def doze(env):
+        ctypes.PyDLL(None).sleep(1000)  # The signal that asks for a stack ends this.
+
+    def on_step(env):
+        when(once(tmp_path / "first", doze), t=1)(env)
+        when(once(tmp_path / "second", break_down), t=2)(env)
+
+    with Pool(counters(1, 9, on_step=on_step), step_timeout=0.4, **REPLAYING) as pool:
+        pool.reset(seed=0)
+        assert [pool.step(noop(1)).valid[0] for _ in range(3)] == [True] * 3
+        assert pool.statistics().restarts == (0,)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from stepwell._backends import losses
 from stepwell._backends.handle import Future
+from stepwell._errors import EnvTimeoutError
 from stepwell._policies.deadlines import Stage
 from stepwell._policies.failures import FailureAction, FailureState
 from stepwell._pool.rollouts.future import RolloutFuture
@@ -56,6 +57,7 @@ class Supervisor:
         handle, block = group.handles[index], group.partition.blocks[index]
         handle.worker.pass_notices(group.backend.listener)
         handle.worker.kill()
+        awaited = handle.unanswered[0]
         handle.collect()
         unanswered = list(handle.unanswered)
         if unanswered and handle.worker.status.words[BACKED_UP] == handle.answered:
@@ -72,6 +74,8 @@ class Supervisor:
 
         is_replaying = bool(unanswered) and _is_set_up(unanswered[0])
         failure = self._decide(index, failure, had_worked, is_replaying)
+        if awaited.done and not _is_set_up(awaited):
+            self._note_late_answer(failure)
         restarted: Sequence[int] = block
         if group.attachment:
             failure = self._with_reproducer(failure, unanswered)
@@ -112,6 +116,17 @@ class Supervisor:
             decision = policy.after_failure(FailureState(streak), can_replay)
             action, streak, self._blameless[index] = decision
         return replace(failure, streak=streak, action=action)
+
+    def _note_late_answer(self, failure: Failure) -> None:
+        """Count a hang as got past, if its call returned while the worker was being ended.
+
+        The environment's next failure would otherwise be taken for the same one, and not replayed.
+        """
+        group, env_id = self._group, failure.env_id
+        is_hang = isinstance(failure.error, EnvTimeoutError)
+        if is_hang and env_id is not None and failure.action is FailureAction.REPLAY:
+            states = FailureStates(group.states.table)
+            states[env_id] = group.config.failure_policy.after_recovery(states[env_id])
 
     def _with_reproducer(self, failure: Failure, unanswered: list[Future]) -> Failure:
         group = self._group
