@@ -15,6 +15,7 @@ from stepwell._backends import pickling
 from stepwell._backends.context.state import CallerState
 from stepwell._backends.process import limits, maths_threads, process_tree, serve, sigterm
 from stepwell._backends.process.features import has_fast_link
+from stepwell._backends.process.fork_server import ServedProcess
 from stepwell._backends.process.interpreter import CommandLine, Interpreter
 from stepwell._backends.process.link import ClientEnd, LinkFactory, Spin
 from stepwell._backends.process.watchdog import Watchdog
@@ -146,7 +147,7 @@ class Launcher:
             process.start()
         # At its exit, any fork of this process would terminate the daemons that are listed here.
         multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
-        started: Process = process
+        started: Process = ServedProcess(process) if self.method == "forkserver" else process
         return started
 
 
