@@ -404,10 +404,11 @@ class Pool:
         """
         with self._guard:
             self._require_journal("save")
-            if not interrupted_frames():  # Such a caller has no later chance to receive and save.
+            # A caller that a signal has brought here has no later chance to receive and save.
+            if self._pending.of_env and not interrupted_frames():
                 self._select(None)
             self._group.wait_for_writes(self._partition.everyone)
-            checkpoint.save(path, self._group, self._schema, self._spaces.descriptions)
+            checkpoint.save(path, self._group, self._schema)
 
     def restore(self, path: File) -> Batch:
         """Replay the episodes of a checkpoint, so that the run goes on as it would have.
@@ -425,7 +426,7 @@ class Pool:
             everyone = self._select_to_write(None)
             self._require_journal("restore")
             self._group.wait_for_writes(everyone)
-            saved = checkpoint.load(path, self._group, self._schema, self._spaces.descriptions)
+            saved = checkpoint.load(path, self._group, self._schema)
             return self._restore(name_of(path), everyone, saved, keeps_histories=False)
 
     def snapshot(self, env_id: int) -> snapshots.Snapshot:
@@ -434,9 +435,7 @@ class Pool:
             self._require_journal("snapshot")
             subset = self._select_to_read([env_id])
             self._states.check_steppable(subset.env_ids, (), before="a snapshot")
-            return snapshots.take(
-                subset.env_ids[0], self._group, self._schema, self._spaces.descriptions
-            )
+            return snapshots.take(subset.env_ids[0], self._group, self._schema)
 
     def load_snapshot(self, snapshot: snapshots.Snapshot, env_ids: EnvIds = None) -> Batch:
         """Have these environments go on as the snapshot's source would, until the episode ends.
@@ -448,9 +447,7 @@ class Pool:
             subset = self._select_to_write(env_ids)
             self._require_journal("load_snapshot")
             self._group.wait_for_writes(subset)
-            saved = snapshots.load(
-                snapshot, subset.env_ids, self._group, self._schema, self._spaces.descriptions
-            )
+            saved = snapshots.load(snapshot, subset.env_ids, self._group, self._schema)
             return self._restore(snapshots.NAME, subset, saved, keeps_histories=True)
 
     def close(self, timeout: float | None = None) -> None:

@@ -59,6 +59,7 @@ class WorkerGroup:
 
     Attributes:
         owner: The id of the process that built the pool.
+        descriptions: What each environment said of itself, once they are built.
         attachment: The command that gives a worker the table, once there is one.
     """
 
@@ -77,6 +78,7 @@ class WorkerGroup:
         self.partition = partition
         self.config = config
         self.handles: list[WorkerHandle] = []
+        self.descriptions: list[Description] = []
         self.attachment: Attach | None = None
         self.calls_submitted = 0
         self.guard = CallGuard()
@@ -103,6 +105,7 @@ class WorkerGroup:
             descriptions = self._start_and_build(each)
         self.backend.listener.settings.compare()
         self.carry_log.check_built(self.config)
+        self.descriptions = descriptions
         return descriptions
 
     def attach(self, schema: Schema) -> None:

@@ -30,7 +30,7 @@ class _Kind(NamedTuple):
 def _normalised(wrapper: Any, obs: Any) -> Any:
     learns, wrapper.update_running_mean = wrapper.update_running_mean, False
     try:
-        return _transformed(wrapper, obs)
+        return wrapper.observations(obs)
     finally:
         wrapper.update_running_mean = learns
 
@@ -39,10 +39,6 @@ def _normalised_by_sb3(wrapper: Any, obs: Any) -> Any:
     if obs is not None:
         wrapper.old_obs = obs  # The saved ones are older, if a signal had cut into a step.
     return wrapper.normalize_obs(wrapper.old_obs) if "old_obs" in vars(wrapper) else None
-
-
-def _transformed(wrapper: Any, obs: Any) -> Any:
-    return None if obs is None else wrapper.observations(obs)
 
 
 def _converted(wrapper: Any, obs: Any) -> Any:
@@ -63,7 +59,7 @@ def _unless_hidden(show: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
 
 
 _KINDS = {
-    "NormalizeObservation": _Kind(("obs_rms", "_update_running_mean"), _normalised),
+    "NormalizeObservation": _Kind(("obs_rms", "_update_running_mean"), _unless_hidden(_normalised)),
     "NormalizeReward": _Kind(
         ("return_rms", "accumulated_reward", "_prev_dones", "_update_running_mean")
     ),
@@ -148,10 +144,10 @@ class KnownWrapper:
         """Return what the wrapper makes of the inner observations. `None` means not known."""
         if self._kind:
             return self._kind.show(self._wrapper, obs)
-        if not self.is_known:
+        if obs is None or not self.is_known:
             return None
         is_transform = isinstance(self._wrapper, VectorObservationWrapper)
-        return _transformed(self._wrapper, obs) if is_transform else obs
+        return self._wrapper.observations(obs) if is_transform else obs
 
     def _holders(self) -> dict[str, tuple[Any, str]]:
         """Return, by label, each object that holds some of the state, and its attribute."""

@@ -34,6 +34,8 @@ class Originals:
         """Return the attribute's new value, or raise if another environment's would change too."""
         if label not in self._by_label:
             self.flatten(label, current)
+        if not self._by_label[label]:  # A number or a string, which nothing can share.
+            return fill(current, flat, in_place=True)
         others = [
             it._by_label.get(label, ()) for it in _of_live_instances if it._env_id != self._env_id
         ]

@@ -1,7 +1,6 @@
 """Writes and reads the checkpoints of `Pool.save` and `Pool.restore`."""
 
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -24,9 +23,7 @@ from stepwell._recovery.journal import NO_EPISODE
 from stepwell._recovery.replayer import Replayer
 
 
-def save(
-    file: archive.File, group: WorkerGroup, schema: Schema, descriptions: Sequence[Description]
-) -> None:
+def save(file: archive.File, group: WorkerGroup, schema: Schema) -> None:
     """Write every environment's state, and log what is known to keep it from being restored."""
     states, stored = group.states, []
     assert states.journals is not None
@@ -37,7 +34,7 @@ def save(
             stored.append(_store(env_id, history, episode, group, schema))
         except NotPlainError as error:
             raise TypeError(f"environment {env_id} can't be saved: {error}") from None
-        stored[-1]["id"] = id_of(descriptions[env_id])
+        stored[-1]["id"] = id_of(group.descriptions[env_id])
         if cause := states.need_reset.get(env_id):
             episode = f"a failure has ended them ({cause})"
         expected[env_id] = None if stored[-1]["cut_short"] else episode
@@ -45,12 +42,10 @@ def save(
         archive.write(file, "checkpoint", {"pool": outline(group, schema), "envs": stored})
     except NotPlainError as kind:
         raise TypeError(f"the pool can't be saved: an action is {kind}") from None
-    doubts.report(archive.name_of(file), group, descriptions, expected)
+    doubts.report(archive.name_of(file), group, expected)
 
 
-def load(
-    file: archive.File, group: WorkerGroup, schema: Schema, descriptions: Sequence[Description]
-) -> list[EnvState]:
+def load(file: archive.File, group: WorkerGroup, schema: Schema) -> list[EnvState]:
     """Return each environment's state, after every check that needs no running environment."""
     name, content = archive.name_of(file), archive.read(file, "checkpoint")
     require_outline(name, content, outline(group, schema))
@@ -63,7 +58,7 @@ def load(
             for env_id, stored in numbered
             if stored.get("carried")
         ]
-        problems += [other_id(it.get("id"), descriptions[env_id]) for env_id, it in numbered]
+        problems += [other_id(it.get("id"), group.descriptions[env_id]) for env_id, it in numbered]
     for problem in filter(None, problems):
         raise ValueError(f"{name} {problem}")
     return states

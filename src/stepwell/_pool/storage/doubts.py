@@ -1,20 +1,18 @@
 """Says, when a checkpoint or snapshot is made, what is known to keep it from being restored."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from stepwell._envs.carry import trends, values
 from stepwell._errors import log, name_environments
 from stepwell._pool.worker_group import WorkerGroup
 from stepwell._protocol.carried import carry_remedy
-from stepwell._protocol.replies import Description
 from stepwell._protocol.state import Episode
 
 
 def report(
     name: str,
     group: WorkerGroup,
-    descriptions: Sequence[Description],
     episodes: Mapping[int, Episode | str | None],
 ) -> None:
     """Log what a checkpoint lacks, every time, and what may keep it from being restored, once.
@@ -28,16 +26,15 @@ def report(
     affected = defaultdict(list)
     for env_id, episode in episodes.items():
         if isinstance(episode, Episode):
-            for doubt in _doubts(env_id, episode, group, descriptions[env_id]):
+            for doubt in _doubts(env_id, episode, group):
                 affected[doubt].append(env_id)
     for doubt, env_ids in affected.items():
         message = f"{name} may not restore {name_environments(env_ids)} exactly: {doubt}."
         group.carry_log.warn_once(doubt, message)
 
 
-def _doubts(
-    env_id: int, episode: Episode, group: WorkerGroup, description: Description
-) -> Iterator[str]:
+def _doubts(env_id: int, episode: Episode, group: WorkerGroup) -> Iterator[str]:
+    description = group.descriptions[env_id]
     if env_id in group.failures.diverged:
         yield "the last replay after a failure gave other results than the episode had"
     if "EpisodicLifeEnv" in description.wrappers:

@@ -2,7 +2,6 @@
 
 import io
 import secrets
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +11,6 @@ from stepwell._pool.storage import archive, carried, checkpoint, doubts, episode
 from stepwell._pool.storage.plain_data import NotPlainError
 from stepwell._pool.worker_group import WorkerGroup
 from stepwell._protocol.carried import Borrowed
-from stepwell._protocol.replies import Description
 from stepwell._protocol.state import EnvState, History
 
 NAME = "the snapshot"
@@ -34,9 +32,7 @@ class Snapshot:
     _data: bytes = field(repr=False)
 
 
-def take(
-    env_id: int, group: WorkerGroup, schema: Schema, descriptions: Sequence[Description]
-) -> Snapshot:
+def take(env_id: int, group: WorkerGroup, schema: Schema) -> Snapshot:
     """Return a snapshot of an environment that can be stepped."""
     states = group.states
     assert states.journals is not None
@@ -52,13 +48,13 @@ def take(
         content = {
             "pool": _outline(group, schema),
             "episode": episodes.store_episode(replace(episode, borrowed=borrowed)),
-            "id": checkpoint.id_of(descriptions[env_id]),
+            "id": checkpoint.id_of(group.descriptions[env_id]),
             "totals": checkpoint.store_totals(env_id, group, schema),
         }
         archive.write(file, "snapshot", content)
     except NotPlainError as problem:
         raise TypeError(f"environment {env_id} can have no snapshot: {problem}") from None
-    doubts.report("A snapshot", group, descriptions, {env_id: episode})
+    doubts.report("A snapshot", group, {env_id: episode})
     return Snapshot(len(episode.actions), file.getvalue())
 
 
@@ -67,7 +63,6 @@ def load(
     env_ids: list[int],
     group: WorkerGroup,
     schema: Schema,
-    descriptions: Sequence[Description],
 ) -> list[EnvState]:
     """Return the state of each of these environments, once it has loaded the snapshot."""
     if not isinstance(snapshot, Snapshot):
@@ -81,7 +76,7 @@ def load(
     states = []
     for env_id in env_ids:
         problem = carried.mismatch(episode.borrowed.values, checkpoint.carries(env_id, group))
-        if problem := problem or checkpoint.other_id(content.get("id"), descriptions[env_id]):
+        if problem := problem or checkpoint.other_id(content.get("id"), group.descriptions[env_id]):
             raise ValueError(f"{NAME} {problem}")
         root_seed = group.states.histories[env_id].root_seed
         history = History(secrets.randbits(63) if root_seed is None else root_seed)
