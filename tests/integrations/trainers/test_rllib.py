@@ -16,11 +16,14 @@ from ray.rllib.env import BaseEnv, MultiAgentEnv
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.policy.policy import PolicySpec
 
+import stepwell
 from stepwell import Pool
 from stepwell.rllib import PoolBaseEnv, configure
+from tests.support.compare import assert_identical
 from tests.support.envs import Counter, T, break_down, counters, wait_for, when
 from tests.support.faults import once
 from tests.support.relay import relays
+from tests.support.stateful import pendulum
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.may_hold, pytest.mark.timeout(300)]
 
@@ -314,3 +317,19 @@ def test_a_callback_can_use_envs_as_in_rllib():
     own = small_ppo(0).environment(lambda config: Counter())
     own.env_runners(env_runner_cls=SingleAgentEnvRunner)
     assert lengths_seen(configure(small_ppo(0), Counter, context="fork")) == lengths_seen(own) != []
+
+
+def test_a_base_env_goes_on_from_a_state_dict():
+    envs, other = (PoolBaseEnv([pendulum] * 2, workers=0, journal=True) for _ in range(2))
+    envs.reset(seed=0)
+    obs = envs.poll()[0]
+    actions = {env_id: dict.fromkeys(own, np.ones(1, np.float32)) for env_id, own in obs.items()}
+    envs.send_actions(actions)
+    obs = envs.poll()[0]
+    stepwell.load_state_dict(other, stepwell.state_dict(envs))
+    assert_identical(other.poll()[0], obs)
+    for each in envs, other:
+        each.send_actions(actions)
+    assert_identical(other.poll()[:4], envs.poll()[:4])
+    envs.stop()
+    other.stop()
