@@ -13,11 +13,11 @@ import pytest
 from stepwell._bench.contenders import MOST_PROCESSES, usable_cores
 
 
-def bench(*args):
+def bench(*args, folder=Path(__file__).parent):
     # -P keeps the current directory off the path, as it is for the installed command.
     return subprocess.run(
         [sys.executable, "-P", "-m", "stepwell", "bench", *args],
-        cwd=Path(__file__).parent,
+        cwd=folder,
         env=os.environ | {"COLUMNS": "200"},
         capture_output=True,
         text=True,
@@ -89,7 +89,9 @@ def test_an_environment_that_waits_is_given_more_processes_than_cores():
     count = usable_cores() + 1
     if count > MOST_PROCESSES:
         pytest.skip("no more processes are tried than this machine has cores")
-    done = bench("faulty_envs:Waits", f"--num-envs={count}", "--rounds=1", "--no-peers")
+    arguments = f"--num-envs={count}", "--rounds=1", "--no-peers"
+    root = Path(__file__).parents[3]
+    done = bench("tests.integrations.cli.faulty_envs:Waits", *arguments, folder=root)
 
     assert done.returncode == 0, done.stderr
     assert f"bare loops: {count}" in done.stdout
