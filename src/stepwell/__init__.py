@@ -64,3 +64,12 @@ __all__ = [
     "make_vec",
     "state_dict",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Import `stepwell.aio` on its first use, since asyncio is slow to import."""
+    if name == "aio":
+        import stepwell.aio
+
+        return stepwell.aio
+    raise AttributeError(f"module 'stepwell' has no attribute {name!r}")

@@ -9,7 +9,7 @@ PORTABLE = not hasattr(os, "eventfd")
 QUICK_CONTEXT = None if os.environ.get("STEPWELL_TEST_START") == "fresh" else "fork"
 """An interpreter takes half a second to start, so most tests fork unless told otherwise."""
 
-TRANSPORTS = [{"workers": 0}, {"workers": 2}]
+TRANSPORTS = [{"workers": 0}, {"workers": 2}, {"workers": 2, "threads": True}]
 if ON_RAY or PORTABLE:
     TRANSPORTS = [{"workers": 2, "backend": "ray"} if ON_RAY else {"workers": 2}]
 

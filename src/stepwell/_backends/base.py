@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from stepwell._backends.context.listener import CallerListener
+from stepwell._backends.wakeup import Wakeup
 from stepwell._buffers.table import Schema
 from stepwell._protocol.commands import Command
 from stepwell._protocol.config import WorkerSpec
@@ -28,6 +29,8 @@ class Death:
     exitcode: int | None = None
     stack: str = ""
     hint: str = ""
+    dump: str = ""
+    """All that `faulthandler` wrote, of which `stack` has the environment's frames."""
 
 
 class RunningWorker(Protocol):
@@ -106,8 +109,13 @@ class Backend(Protocol):
     def flush(self) -> None:
         """Send what `post` has held back, to travel together or in a better order."""
 
-    def wait(self, awaited: Sequence[tuple[Any, int]], seconds: float) -> None:
-        """Sleep until a worker may have died, or may have the reply with the number beside it."""
+    def wait(
+        self, awaited: Iterable[tuple[Any, int]], seconds: float, wakeup: Wakeup | None = None
+    ) -> None:
+        """Sleep until a worker may have died, or may have the reply with the number beside it.
+
+        Another thread can end the sleep by setting `wakeup`.
+        """
 
     def close(self) -> None:
         """Free all that the backend holds, once its workers have ended."""

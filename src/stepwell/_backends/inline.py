@@ -1,6 +1,6 @@
 """Runs one worker in the calling process, where a debugger can follow it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,10 +11,12 @@ from stepwell._backends.context.listener import CallerListener
 from stepwell._backends.instance_threads import on_thread
 from stepwell._backends.process.backend import ProcessBackend
 from stepwell._backends.process.instance_processes import InstanceProcesses
+from stepwell._backends.process.link import readable
+from stepwell._backends.wakeup import Wakeup
 from stepwell._buffers.copying import copy_value
 from stepwell._buffers.table import Schema
 from stepwell._envs.instance import Builder
-from stepwell._protocol.commands import Command
+from stepwell._protocol.commands import Close, Command
 from stepwell._protocol.config import WorkerSpec
 from stepwell._protocol.payloads import ByReference, Payload
 from stepwell._protocol.replies import Reply
@@ -83,6 +85,32 @@ class InlineWorker:
         self.worker = None
 
 
+class _InlineDispatcher(InlineWorker):
+    """An `InlineWorker` whose environments run on subworkers. It only ever waits briefly."""
+
+    def __init__(self, spec: WorkerSpec) -> None:
+        from stepwell._backends.subworkers.dispatcher import Dispatcher
+
+        self.status = Status()
+        self.status.clear()
+        self._dispatcher: Dispatcher | None = Dispatcher(spec, _wait_for_news, False)
+        self._posted = 0
+
+    def post(self, number: int, command: Any) -> None:
+        if number >= self._posted and self._dispatcher is not None:
+            self._posted, self._reply = number + 1, self._dispatcher.handle(command) or ()
+            if type(command) is Close:
+                self._dispatcher = None
+
+    def terminate(self, grace: float) -> None:
+        self.post(self._posted, Close())
+
+
+def _wait_for_news(wakeup: Wakeup, seconds: float) -> bool:
+    readable([wakeup.reader], seconds)
+    return False
+
+
 class InlineBackend:
     """The `Backend` for `workers=0`, whose commands and replies are never turned into bytes.
 
@@ -100,6 +128,8 @@ class InlineBackend:
         return self._processes.wrap_factory(factory) if self._processes else ByReference(factory)
 
     def start(self, index: int, spec: WorkerSpec) -> InlineWorker:
+        if spec.config.subworkers:
+            return _InlineDispatcher(spec)
         if self._processes is None:
             return InlineWorker(spec, None)
         return InlineWorker(
@@ -122,7 +152,9 @@ class InlineBackend:
     def flush(self) -> None:
         """Do nothing: posting has already run the command."""
 
-    def wait(self, awaited: Sequence[tuple[Any, int]], seconds: float) -> None:
+    def wait(
+        self, awaited: Iterable[tuple[Any, int]], seconds: float, wakeup: Wakeup | None = None
+    ) -> None:
         """Return at once: every reply is there as soon as its command is posted."""
 
     def close(self) -> None:

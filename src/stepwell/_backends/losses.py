@@ -15,13 +15,18 @@ def inspect(
         return died(block, worker.status.activity(), death)
     activity, seconds = worker.current_call(awaited, now)
     if deadlines.passed(activity.stage if activity else None, seconds):
-        return _timed_out(block, activity, deadlines, worker.stack())
+        return timed_out(block, activity, deadlines, worker.stack())
     return None
 
 
-def died(block: range, activity: Activity | None, death: Death) -> Failure:
+def died(
+    block: range,
+    activity: Activity | None,
+    death: Death,
+    otherwise: str = "while no environment was running",
+) -> Failure:
     """Return the failure for a worker's death, blaming the environment that was running."""
-    when = f"during {describe(block, activity)}" if activity else "while no environment was running"
+    when = f"during {describe(block, activity)}" if activity else otherwise
     message = f"the worker of {name_environments(block)} {death.how} {when}"
     error = WorkerDiedError(_with_stack(f"{message}{death.hint}", "It was at", death.stack))
     error.exitcode = death.exitcode
@@ -39,9 +44,7 @@ def describe(block: range, activity: Activity) -> str:
     return f"the {activity.stage} of environment {block[activity.row]}"
 
 
-def _timed_out(
-    block: range, activity: Activity | None, deadlines: Deadlines, stack: str
-) -> Failure:
+def timed_out(block: range, activity: Activity | None, deadlines: Deadlines, stack: str) -> Failure:
     """Return the failure for a worker that has missed a deadline."""
     if activity:
         limit = f"{deadlines.option_for(activity.stage)}={deadlines.limit(activity.stage):g}"

@@ -2,6 +2,7 @@
 
 Commands and resets are timed exactly. Reading the clock around each step would slow cheap
 environments, so those are timed in a sample of the commands, each standing for those before it.
+In a block of one, the command's time is the step's.
 """
 
 from collections.abc import Callable
@@ -29,12 +30,17 @@ class ProfiledBlock:
         self._gap = self._until_sample = 1
         self._samples = 0
         self._slowest = 0.0
+        self._has_one_row = len(self._counts) == 1
 
     def step(self, command: Step, out: BufferWriter, probe: Probe | None) -> None:
         start = perf_counter()
         self._until_sample -= 1
         if self._until_sample > 0:
             self._inner.step(command, out, probe)
+        elif self._has_one_row:
+            self._inner.step(command, out, probe)
+            self._stepping[0] += perf_counter() - start - out.begun.get(0, 0.0)
+            self._counts[0] += 1
         else:
             self._sample(command, out, probe)
         if out.begun:

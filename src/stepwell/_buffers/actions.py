@@ -25,6 +25,7 @@ from stepwell._errors import basic_type, error_of
 _PackedLeaf: TypeAlias = tuple[str, bytes] | list[Any]
 PackedActions: TypeAlias = _PackedLeaf | tuple[int, list[_PackedLeaf]]
 
+_PLAIN_TYPES = frozenset({str, bytes, int, float})
 _INT64: Any = np.dtype(np.int64).char
 _RAW_DTYPES = {np.dtype(code): np.dtype(code).char for code in "?bBhHiIqQlLefd"}
 
@@ -139,7 +140,9 @@ class ActionCodec:
 
 
 def is_raw(packed: Any) -> bool:
-    """Return whether packed actions are all bytes, and hold no object of the user's."""
+    """Return whether packed actions are all bytes, text or numbers, and no object of the user's."""
+    if type(packed) is list:
+        return _PLAIN_TYPES.issuperset(map(type, packed))
     return type(packed) is tuple and (type(packed[0]) is str or all(map(is_raw, packed[1])))
 
 
@@ -205,7 +208,9 @@ def _pack_leaf(leaf: Leaf, actions: Any, count: int, parts: list[Rows]) -> list[
 
 def _split(values: list[Any], parts: list[Rows]) -> list[_PackedLeaf]:
     """Return a list of copies of the values for each part."""
-    return [[copy_value(values[at]) for at in rows_of(part, len(values))] for part in parts]
+    if not _PLAIN_TYPES.issuperset(map(type, values)):
+        values = list(map(copy_value, values))
+    return [values[it] if type(it) is slice else [values[at] for at in it] for it in parts]  # type: ignore[union-attr]
 
 
 def _listed(label: str, actions: Any, count: int) -> list[Any]:

@@ -38,13 +38,19 @@ class AgentStep(NamedTuple):
 
 
 class AnyValue(Space[Any]):
-    """Stands in for the spaces of an environment that names no `possible_agents`."""
+    """Stands in for a space that an environment does not declare. Its values are pickled."""
 
     def contains(self, x: Any) -> bool:
         return True
 
+    def sample(self, mask: Any = None, probability: Any = None) -> Any:
+        raise TypeError("this environment declares no space, so there is nothing to sample from")
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, AnyValue)
+
+    def __repr__(self) -> str:
+        return "AnyValue()"
 
 
 @dataclass(frozen=True)

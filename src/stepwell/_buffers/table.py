@@ -1,7 +1,7 @@
 """Lays out the arrays that a pool shares with its workers in one piece of memory."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -49,6 +49,13 @@ class Schema:
         if not self.with_finals or leaf.path or leaf.shape is None or len(leaf.shape) != 1:
             return None
         return leaf.shape, np.dtype(leaf.space.dtype)
+
+    def of_block(self, size: int) -> "Schema":
+        """Return the schema of a worker's own table, whose rows are sent to the pool's.
+
+        It needs no backup: the pool's table is one, as it takes only the rows of finished commands.
+        """
+        return replace(self, num_envs=size, with_backup=False)
 
     @property
     def nbytes(self) -> int:

@@ -32,9 +32,14 @@ def set_attribute(env: Any, name: str, value: Any) -> None:
         setattr(owners[-1] if owners else env, name, value)
 
 
+def core_of(env: Any) -> Any:
+    """Return the environment within any wrappers. It need not be a Gymnasium one."""
+    return getattr(env, "unwrapped", env)
+
+
 def layers_of(env: Any) -> Iterator[Any]:
     """Yield the wrappers, outermost first, and then the environment that they wrap."""
-    core = getattr(env, "unwrapped", env)
+    core = core_of(env)
     while env is not None and env is not core:
         yield env
         inner = (own_attribute(env, name) for name in ("env", "aec_env", "par_env"))

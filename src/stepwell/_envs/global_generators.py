@@ -3,13 +3,16 @@
 import random
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 _State = tuple[tuple[int, ...], int]
 """A Mersenne Twister's key and position."""
+
+# Subworkers replace the functions of both modules.
+_get_python_state, _get_numpy_state = random.getstate, np.random.get_state
 
 # A factory that leaves the generator further along than this is taken to have seeded it.
 _SEARCH_CHUNKS, _CHUNK = 16, 1 << 16
@@ -24,12 +27,12 @@ class _Generator(NamedTuple):
 
 
 def _python_state() -> _State:
-    words = random.getstate()[1]
+    words = _get_python_state()[1]
     return words[:-1], words[-1]
 
 
 def _numpy_state() -> _State:
-    state: Any = np.random.get_state(legacy=False)["state"]
+    state: Any = _get_numpy_state(legacy=False)["state"]
     return (tuple(state["key"].tolist()), state["pos"]) if "key" in state else ((), 0)
 
 
@@ -37,6 +40,25 @@ _GENERATORS = (
     _Generator("random", random.seed, _python_state),
     _Generator("numpy.random", np.random.seed, _numpy_state),
 )
+
+
+def global_states() -> list[_State]:
+    """Return the state of the generator of `random`, and of that of `numpy.random`."""
+    return [generator.state() for generator in _GENERATORS]
+
+
+def global_seeds(seed: int, env_id: int) -> list[int]:
+    """Derive a seed for each of the two, on streams that no environment is given."""
+    words = np.random.SeedSequence([seed, env_id, 0x57E9]).generate_state(len(_GENERATORS))
+    return [int(word) for word in words]
+
+
+class Generators(Protocol):
+    """Looks after the generators that an environment gets from `random` and `numpy.random`."""
+
+    def constructing(self) -> AbstractContextManager[None]: ...
+
+    def follow(self, seed: int, env_id: int) -> None: ...
 
 
 class GlobalGenerators:
@@ -76,11 +98,10 @@ class GlobalGenerators:
             ]
 
     def follow(self, seed: int, env_id: int) -> None:
-        """Seed the generators for a reset with `seed`, on streams that no environment is given."""
+        """Seed the generators for a reset with `seed`."""
         if self._detects_use:
             self.used()
-        words = np.random.SeedSequence([seed, env_id, 0x57E9]).generate_state(len(_GENERATORS))
-        for generator, word in zip(_GENERATORS, words.tolist(), strict=True):
+        for generator, word in zip(_GENERATORS, global_seeds(seed, env_id), strict=True):
             if generator in self._ours_to_seed:
                 generator.seed(word)
         if self._detects_use:

@@ -1,20 +1,29 @@
 """Builds environment objects, and defines the interface to one, wherever it lives."""
 
+import inspect
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
+from copy import copy as shallow_copy
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
-from gymnasium import Wrapper
+from gymnasium import Env, Wrapper
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from numpy.random import BitGenerator, Generator
 
+from stepwell._buffers.agent_spaces import AnyValue
 from stepwell._envs import mujoco_rendering
-from stepwell._envs.attributes import call_attribute, layers_of, set_attribute
+from stepwell._envs.attributes import (
+    call_attribute,
+    core_of,
+    get_attribute,
+    layers_of,
+    set_attribute,
+)
 from stepwell._envs.carry.files import Outputs, going_on_with
 from stepwell._envs.carry.originals import Originals
-from stepwell._envs.global_generators import GlobalGenerators
+from stepwell._envs.global_generators import Generators
 from stepwell._envs.parallel_agents import ParallelEnvAdapter, is_multi_agent
 from stepwell._protocol.payloads import ByReference, Payload
 from stepwell._protocol.replies import Description
@@ -23,6 +32,18 @@ from stepwell._protocol.state import GeneratorState
 
 _ADDED_BY_MAKE = TimeLimit, OrderEnforcing, PassiveEnvChecker
 _BIT_GENERATORS = {kind.__name__: kind for kind in BitGenerator.__subclasses__()}
+
+
+class NeedsEventLoopError(Exception):
+    """Says that an environment is async, where it was built without an event loop."""
+
+    def __str__(self) -> str:
+        return "the environment is async, and needs an event loop"
+
+
+def is_async(layer: Any) -> bool:
+    """Return whether one layer's `step` or `reset` is an `async def`."""
+    return any(inspect.iscoroutinefunction(getattr(layer, it, None)) for it in ("step", "reset"))
 
 
 class Instance(Protocol):
@@ -78,7 +99,7 @@ class Builder:
     def __init__(
         self,
         vector_rewards: bool,
-        generators: GlobalGenerators | None = None,
+        generators: Generators | None = None,
         clone: Callable[[Any], Any] | None = None,
         on_built: Callable[[Sequence[Any]], None] | None = None,
     ) -> None:
@@ -89,6 +110,12 @@ class Builder:
         self._owners: weakref.WeakValueDictionary[int, LocalInstance] = (
             weakref.WeakValueDictionary()
         )
+
+    def with_generators(self, generators: Generators | None) -> Self:
+        """Return a builder with other generators, that knows of the same environment objects."""
+        other = shallow_copy(self)
+        other._generators = generators
+        return other
 
     def __call__(
         self, env_id: int, factory: Payload, copy: int, goes_on_with: Outputs = Outputs.NONE
@@ -108,9 +135,8 @@ class Builder:
             if other[0] == env_id:
                 pair = f"environment {env_id} and its spare"
             raise ValueError(f"{pair} are the same instance; each factory must build a new one")
-        agents = ParallelEnvAdapter(env, self._vector_rewards) if is_multi_agent(env) else None
-        instance = LocalInstance(env, agents, place, self._generators)
-        self._owners[id(env.unwrapped)] = instance
+        instance = LocalInstance(env, place, self._vector_rewards, self._generators, self._plain)
+        self._owners[id(core_of(env))] = instance
         if self._on_built:
             self._on_built(list(layers_of(env)))
         return instance
@@ -120,14 +146,37 @@ class Builder:
             going_on_with(goes_on_with),
             self._generators.constructing() if self._generators else nullcontext(),
         ):
-            env = factory.factories[copy]() if isinstance(factory, Copies) else factory()
-        if not (hasattr(env, "step") and hasattr(env, "unwrapped")):
+            env = self._call(factory.factories[copy] if isinstance(factory, Copies) else factory)
+        if isinstance(env, type) or not (hasattr(env, "step") and hasattr(env, "reset")):
             raise TypeError(f"the factory returned {env!r}, which is no environment")
         return env
 
+    def _call(self, factory: Callable[[], Any]) -> Any:
+        """Return what a factory builds, or raise `NeedsEventLoopError` if either is async."""
+        try:
+            env = factory()
+        except RuntimeError as error:
+            if str(error) == "no running event loop":  # As many clients' constructors raise.
+                raise NeedsEventLoopError from error
+            raise
+        if inspect.iscoroutine(env):
+            env.close()
+            raise NeedsEventLoopError
+        if any(map(is_async, layers_of(env))):
+            from stepwell._envs.async_envs import close_unused
+
+            close_unused(env)
+            raise NeedsEventLoopError
+        return env
+
+    @staticmethod
+    def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function that gives the result of `function`, even if that is async."""
+        return function
+
     def _other_owner(self, env: Any, place: tuple[int, int]) -> tuple[int, int] | None:
         """Return the place of another instance that already holds `env`, if there is one."""
-        owner = self._owners.get(id(env.unwrapped))
+        owner = self._owners.get(id(core_of(env)))
         return owner.place if owner is not None and owner.place != place else None
 
 
@@ -153,16 +202,20 @@ class LocalInstance:
     def __init__(
         self,
         env: Any,
-        agents: ParallelEnvAdapter | None,
         place: tuple[int, int],
-        generators: GlobalGenerators | None,
+        vector_rewards: bool,
+        generators: Generators | None,
+        plain: Callable[[Callable[..., Any]], Callable[..., Any]],
     ) -> None:
+        """`plain` is applied to every function that may be one of the environment's own."""
+        agents = ParallelEnvAdapter(env, vector_rewards, plain) if is_multi_agent(env) else None
         self.place = place
-        self.step: Callable[[Any], Any] = (agents or env).step
-        self._reset = (agents or env).reset
+        self.step: Callable[[Any], Any] = agents.step if agents else plain(env.step)
+        self._reset: Callable[..., Any] = agents.reset if agents else plain(env.reset)
         self._agents = agents
+        self._plain = plain
         self._env = env
-        self._core = env.unwrapped
+        self._core = core_of(env)
         self._generators = generators
         self._originals = Originals(place[0])
         mujoco_rendering.register(self._core)
@@ -171,18 +224,20 @@ class LocalInstance:
         if self._agents:
             return self._agents.describe()
         env = self._env
-        has_rewards = env.has_wrapper_attr("reward_space")
+        reward_space = None
+        with suppress(AttributeError):
+            reward_space = get_attribute(env, "reward_space")
         layers = [env]
         while isinstance(layers[-1], Wrapper):
             layers.append(layers[-1].env)
         limits = [layer._max_episode_steps for layer in layers if isinstance(layer, TimeLimit)]
         return Description(
-            env.observation_space,
-            env.action_space,
-            env.get_wrapper_attr("reward_space") if has_rewards else None,
-            dict(env.metadata),
-            env.render_mode,
-            env.unwrapped.spec,
+            _space(env, "observation_space"),
+            _space(env, "action_space"),
+            reward_space,
+            dict(getattr(env, "metadata", {})),
+            getattr(env, "render_mode", None),
+            self._core.spec if isinstance(self._core, Env) else None,
             max_episode_steps=min(limits, default=None),
             wrappers=tuple(
                 type(it).__name__ for it in layers[:-1] if type(it) not in _ADDED_BY_MAKE
@@ -195,11 +250,14 @@ class LocalInstance:
         else:
             if seed is not None and self._generators:
                 self._generators.follow(seed, self.place[0])
-            observation, info = self._reset(seed=seed, options=options and options.open())
+            given = {"seed": seed, "options": options and options.open()}
+            if not isinstance(self._env, Env):  # Its `reset` may lack one of them.
+                given = {name: value for name, value in given.items() if value is not None}
+            observation, info = self._reset(**given)
         return observation, info
 
     def run(self, function: Callable[[Any, Any], Any], argument: Payload) -> Any:
-        return function(self._env, argument.open())
+        return self._plain(function)(self._env, argument.open())
 
     def carry(self, function: Callable[[Any, Any, Originals], Any], request: Any) -> Any:
         return function(self._env, request, self._originals)
@@ -207,7 +265,7 @@ class LocalInstance:
     def apply(self, setting: Setting) -> Any:
         if setting.method == "call":
             args, kwargs = setting.payload.open()
-            return call_attribute(self._env, (setting.name, args, kwargs))
+            return self._plain(call_attribute)(self._env, (setting.name, args, kwargs))
         set_attribute(self._env, setting.name, setting.payload.open())
         return None
 
@@ -224,8 +282,15 @@ class LocalInstance:
 
     def close(self) -> None:
         self._originals.release()
-        with mujoco_rendering.closing(self._core):
-            self._env.close()
+        if hasattr(self._env, "close"):
+            with mujoco_rendering.closing(self._core):
+                self._plain(self._env.close)()
+
+
+def _space(env: Any, name: str) -> Any:
+    """Return one of an environment's spaces, or the stand-in if it declares none."""
+    space = getattr(env, name, None)
+    return AnyValue() if space is None else space
 
 
 def bring_up_to_date(instance: Instance, settings: Iterable[Setting]) -> None:

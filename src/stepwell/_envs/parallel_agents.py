@@ -23,7 +23,7 @@ from stepwell._buffers.agent_spaces import (
     AnyValue,
     blank,
 )
-from stepwell._envs.attributes import get_attribute
+from stepwell._envs.attributes import core_of, get_attribute
 from stepwell._protocol.replies import Description
 
 ALL = "__all__"
@@ -42,7 +42,7 @@ def is_multi_agent(env: Any) -> bool:
             "parallel_env(), or pettingzoo.utils.conversions.turn_based_aec_to_parallel(env)"
         )
     of_rllib = "possible_agents", "get_observation_space", "get_action_space"
-    return is_pettingzoo(env) or all(hasattr(env.unwrapped, name) for name in of_rllib)
+    return is_pettingzoo(env) or all(hasattr(core_of(env), name) for name in of_rllib)
 
 
 def is_pettingzoo(env: Any) -> bool:
@@ -90,8 +90,9 @@ class ParallelEnvAdapter:
     that were just given an observation act, and `"__all__"` ends the episode.
     """
 
-    def __init__(self, env: Any, vector_rewards: bool) -> None:
-        self._env = env
+    def __init__(self, env: Any, vector_rewards: bool, plain: Callable[[Any], Any]) -> None:
+        """`plain` turns a method of `env` into one that is no coroutine function."""
+        self._env, self._reset, self._step = env, plain(env.reset), plain(env.step)
         self._pettingzoo = is_pettingzoo(env)
         self._agent_spaces = agent_spaces = find_agent_spaces(env, vector_rewards)
         self._blanks = (
@@ -117,14 +118,14 @@ class ParallelEnvAdapter:
         )
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
-        obs, infos = self._env.reset(seed=seed, options=options)
+        obs, infos = self._reset(seed=seed, options=options)
         obs, infos = self._set_aside(obs, infos)
         self._alive = self._acting = list(self._env.agents if self._pettingzoo else obs)
         return self._fold_observation(AgentStep(obs, self._statuses(obs), {}, {})), _nonempty(infos)
 
     def step(self, actions: Any) -> tuple[Any, Any, bool, bool, Any]:
         wanted = {agent: actions[agent] for agent in self._acting}
-        obs, rewards, terminated, truncated, infos = self._env.step(wanted)
+        obs, rewards, terminated, truncated, infos = self._step(wanted)
         if self._is_uneventful(obs, rewards, terminated, truncated):
             vector = np.array([*rewards.values(), *self._all_took_part], np.float64)
             return {**obs, STATUS: self._all_act}, vector, False, False, _nonempty(infos)

@@ -2,14 +2,16 @@
 
 import importlib.util
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import partial
+from inspect import isclass, iscoroutinefunction
+from typing import Any, Literal
 
 from gymnasium.vector import AutoresetMode
 
 from stepwell._backends.inline import InlineBackend
 from stepwell._backends.process.backend import ProcessBackend
 from stepwell._buffers.table import Schema
-from stepwell._envs.instance import Copies
+from stepwell._envs.instance import Copies, is_async
 from stepwell._policies.deadlines import Deadlines
 from stepwell._policies.failures import FailurePolicy
 from stepwell._pool.options import PoolOptions
@@ -52,6 +54,7 @@ def new_group(factories: list[Callable[[], Any]], options: PoolOptions) -> Worke
         pin_workers=bool(options["pin_workers"]),
         may_split_workers=options["workers"] == "auto",
         carry=tuple(options["carry"]),
+        subworkers=_kind_of_subworkers(factories[0], options),
     )
     workers = options["workers"]
     if workers == 0:
@@ -73,6 +76,16 @@ def new_group(factories: list[Callable[[], Any]], options: PoolOptions) -> Worke
     return WorkerGroup(
         ProcessBackend(options["context"], workers, cores), Partition(num_envs, workers), config
     )
+
+
+def _kind_of_subworkers(factory: Any, options: PoolOptions) -> Literal["threads", "tasks"] | None:
+    """Choose from what is known before any building. Other async environments show in that."""
+    while isinstance(factory, partial):
+        factory = factory.func
+    is_known_async = iscoroutinefunction(factory) or (isclass(factory) and is_async(factory))
+    if is_known_async and not options["prefetch"]:
+        return "tasks"
+    return "threads" if options["threads"] else None
 
 
 def _ray_backend(num_envs: int, options: PoolOptions, heartbeat: float) -> Any:

@@ -33,6 +33,20 @@ def shut_down(group: "WorkerGroup", patience: float | None = None) -> list[BaseE
 
 def end_workers(group: "WorkerGroup", patience: float | None) -> list[BaseException]:
     """Close the environments and end their workers, and return the errors of closing."""
+    if not group.subworkers:
+        return _end_handles(group, patience)
+    try:
+        errors = _end_handles(group, patience)
+    except BaseException:
+        group.leave_subworkers()
+        while group.handles:
+            group.handles.pop().worker.terminate(0)
+        raise
+    group.leave_subworkers()
+    return errors + _end_handles(group, None)
+
+
+def _end_handles(group: "WorkerGroup", patience: float | None) -> list[BaseException]:
     futures: dict[int, Future] = {}
     try:
         for index, handle in enumerate(group.handles):
@@ -131,7 +145,12 @@ def _announce_wait(group: "WorkerGroup", busy: list[int]) -> bool:
 
 def _report_kill(group: "WorkerGroup", index: int, reason: str) -> None:
     named = name_environments(group.partition.blocks[index])
-    log.warning("The worker of %s is killed before it has finished closing: %s.", named, reason)
+    what = f"The worker of {named} is killed"
+    if group.subworkers:
+        what = (
+            f"The {'thread' if group.config.subworkers == 'threads' else 'task'} of {named} is left"
+        )
+    log.warning("%s before it has finished closing: %s.", what, reason)
 
 
 def _limit(group: "WorkerGroup", elapsed: float) -> str:

@@ -96,17 +96,18 @@ class EnvStates:
     def update(self, future: Future, events: Iterable[Event]) -> None:
         """Take in the effects of a command that a worker has answered."""
         command, env_ids, result = future.command, future.part.env_ids, future.result
-        if isinstance(command, Step | Reset | Restore):
-            if isinstance(result, Overflow) and result.variable_observations:
+        kind = type(command)
+        if kind is Step or kind is Reset or kind is Restore:
+            if type(result) is Overflow and result.variable_observations:
                 self.table.buffers.observations.write_variable(
                     env_ids, result.variable_observations
                 )
             if future.error:
                 self.require_reset(env_ids, future.error)
-            elif result and isinstance(command, Reset):
+            elif result and kind is Reset:
                 for env_id in env_ids:
                     self.need_reset.pop(env_id, None)
-            elif result and isinstance(command, Restore) and command.is_saved:
+            elif result and kind is Restore and command.is_saved:
                 self._note_restored(env_ids, command.states)
         elif isinstance(command, Collect) and future.error:
             self.require_reset(env_ids, future.error)

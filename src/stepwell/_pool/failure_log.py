@@ -23,6 +23,8 @@ class FailureLog:
         blocks: The environments of each worker.
         never_reset: The environments that have yet to finish their first reset.
         diverged: The environments whose last replay after a failure gave other results.
+        restarts: For each environment, how often it was restarted after a failure.
+        causes: For each environment, the last failure that interrupted it.
         write_failure: Writes a failure file, and returns the command that runs it.
     """
 
@@ -35,7 +37,8 @@ class FailureLog:
         self._config = config
         self._first_errors: dict[int | None, BaseException] = {}
         self._counts: Counter[type] = Counter()
-        self._restarts = [0] * num_envs
+        self.restarts = [0] * num_envs
+        self.causes = [""] * num_envs
         self._replays = [0] * num_envs
 
     def counts(self) -> dict[str, Any]:
@@ -45,7 +48,7 @@ class FailureLog:
             "exceptions": self._counts.total() - deaths - timeouts,
             "worker_deaths": deaths,
             "timeouts": timeouts,
-            "restarts": tuple(self._restarts),
+            "restarts": tuple(self.restarts),
             "replays": tuple(self._replays),
         }
 
@@ -61,6 +64,8 @@ class FailureLog:
         if not failure.streak:
             return error
         self._counts[type(error)] += 1
+        for each in lost:
+            self.causes[each] = failure.cause
         if failure.streak == 1 or env_id not in self._first_errors:
             self._first_errors[env_id] = error
         remark = " ".join(filter(None, [hint, self._write_file(failure)]))
@@ -75,7 +80,7 @@ class FailureLog:
                 *(failure.streak, allowed, failure.cause, remark and f". {remark}"),
             )
             for each in restarted:
-                self._restarts[each] += 1
+                self.restarts[each] += 1
             return None
         original = self._first_errors.pop(env_id)
         if failure.streak > 1:
@@ -94,7 +99,8 @@ class FailureLog:
         else:
             if DIVERGED in replay.obstacle:
                 self.diverged.add(replay.env_id)
-            self._restarts[replay.env_id] += 1
+            self.restarts[replay.env_id] += 1
+            self.causes[replay.env_id] += f"; it could not be replayed, because {replay.obstacle}"
             message = "Restarting environment %d, which can't be replayed: %s."
             log.warning(message, replay.env_id, replay.obstacle)
 

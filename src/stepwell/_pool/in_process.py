@@ -34,6 +34,13 @@ class InProcessPool(Pool):
     def __init__(self, env_fns: Iterable[EnvFactory], **options: Unpack[PoolOptions]) -> None:
         super().__init__(env_fns, **options)
         config = self._group.config
+        if config.subworkers:
+            self.close()
+            raise ValueError(
+                "this class steps its environments one after another, so it can't take "
+                "threads=True or async environments; use AsyncVectorEnv, with workers=0 to keep "
+                "them in this process"
+            )
         self._stateful_option = (
             "journal" if config.journal else "prefetch" if config.prefetch else None
         )

@@ -132,6 +132,9 @@ class PoolOptions(TypedDict, total=False):
             and locks, and is unsafe after CUDA has started. [`None`: fresh interpreters]
         pin_workers: With a worker for every core, `"auto"` has each wait on a core of its own.
             `False` never pins. [`"auto"`]
+        threads: Whether each environment has a thread of its own in its worker, and is ready as
+            soon as it is done. It is for environments that wait. Async ones need no option.
+            [`False`]
         backend: `"ray"` spreads the workers over a Ray cluster. [`"local"`]
         ray_options: Options for the actor on each node, such as `num_gpus`, and `wait`, the
             seconds to wait for room. [`None`]
@@ -203,6 +206,7 @@ class PoolOptions(TypedDict, total=False):
     reset_timeout: Annotated[float | None, _Option(None, _seconds)]
     close_timeout: Annotated[float | None, _Option(60.0, _seconds)]
     pin_workers: Annotated[Literal["auto", False], _Option("auto", _one_of("auto", False))]
+    threads: Annotated[bool, _Option(False, _flag)]
     recycle_after: Annotated[int | None, _Option(None, _whole(1, None))]
     carry: Annotated[Sequence[str], _Option((), _names)]
     journal: Annotated[bool, _Option(False, _flag)]
@@ -244,6 +248,11 @@ def _check_together(options: dict[str, Any]) -> None:
         raise ValueError(
             'prefetch needs seeding="episode": a spare can\'t continue the generator of an episode '
             "that is still running"
+        )
+    if options["prefetch"] and options["threads"]:
+        raise ValueError(
+            "prefetch gives each instance a process, so it can't go with threads=True; with "
+            "threads, use send and recv to keep a slow reset from holding up the others"
         )
     if options["failure_dir"] is not None and not options["journal"]:
         raise ValueError("failure_dir needs journal=True, which keeps the episodes to be written")

@@ -111,7 +111,7 @@ class Pool:
         self.options: Mapping[str, Any] = MappingProxyType(options)
         self.num_envs = len(factories)
         self.env_ids = self._partition.everyone.array
-        self.worker_of = read_only(self._partition.worker_of)
+        self.worker_of = read_only(group.real_partition.worker_of)
         self.autoreset_mode = group.config.autoreset_mode
         self.single_observation_space = spaces.single_observation
         self.single_action_space = spaces.single_action
@@ -477,7 +477,7 @@ class Pool:
             log_all(self._close(None))  # They must not hide the error that is on its way.
 
     def __repr__(self) -> str:
-        return f"Pool(num_envs={self.num_envs}, workers={len(self._partition.blocks)})"
+        return f"Pool(num_envs={self.num_envs}, workers={len(self._group.real_partition.blocks)})"
 
     def __getstate__(self) -> NoReturn:
         raise error_of(

@@ -1,8 +1,8 @@
 """Notices workers that have died or hung, and replaces them as the failure policy says."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from stepwell._backends import losses
 from stepwell._backends.handle import Future
@@ -19,6 +19,16 @@ if TYPE_CHECKING:
     from stepwell._pool.worker_group import WorkerGroup
 
 _KILLED = -9
+
+
+class _Ended(NamedTuple):
+    """What is left of a lost worker."""
+
+    unanswered: list[Future]
+    answered_late: bool
+    """Whether it answered the caller's awaited command while it was being ended."""
+    had_worked: bool
+    """Whether it had got any of the caller's work done."""
 
 
 class Supervisor:
@@ -39,6 +49,17 @@ class Supervisor:
         """Look at every busy worker, and deal with those that are lost."""
         group = self._group
         self.next_inspection = now + group.config.deadlines.inspection_interval
+        for indices, failure in (group.subworkers.losses if group.subworkers else self._losses)(
+            now
+        ):
+            self._on_loss(indices, failure)
+
+    def replace_ended(self, index: int) -> None:
+        """Replace a worker whose loss has been raised, now that it is needed again."""
+        self._replace(index, "", [], restarted=self._group.partition.blocks[index])
+
+    def _losses(self, now: float) -> Iterator[tuple[list[int], Failure]]:
+        group = self._group
         for index, handle in enumerate(group.handles):
             if handle.busy:
                 block, deadlines = group.partition.blocks[index], group.config.deadlines
@@ -46,55 +67,65 @@ class Supervisor:
                     deadlines = deadlines.backstop()
                 handle.worker.pass_notices(group.backend.listener)
                 if failure := losses.inspect(handle.worker, handle.answered, block, deadlines, now):
-                    self._on_loss(index, failure)
+                    yield [index], failure
 
-    def replace_ended(self, index: int) -> None:
-        """Replace a worker whose loss has been raised, now that it is needed again."""
-        self._replace(index, "", [], restarted=self._group.partition.blocks[index])
-
-    def _on_loss(self, index: int, failure: Failure) -> None:
+    def _on_loss(self, indices: list[int], failure: Failure) -> None:
+        """Deal with one failure. It costs several workers if they are subworkers of one process."""
         group = self._group
-        handle, block = group.handles[index], group.partition.blocks[index]
-        handle.worker.pass_notices(group.backend.listener)
-        handle.worker.kill()
-        awaited = handle.unanswered[0]
-        handle.collect()
-        unanswered = list(handle.unanswered)
-        if unanswered and handle.worker.status.words[BACKED_UP] == handle.answered:
-            group.states.table.roll_back(unanswered[0].part.env_ids)
-        # The first two commands of any worker build and attach, or attach and restore.
-        had_worked = bool(group.attachment) and handle.answered > self._set_up_commands.get(
-            index, 2
-        )
-        if unanswered and type(rollout := unanswered[0]) is RolloutFuture:
-            group.read_partial_replies(rollout, handle.answered)
-            if group.config.keeps_state:
-                had_worked |= rollout.resume(group.states, group.backend.encode)
-        handle.worker.terminate(0)
+        lost = [env_id for index in indices for env_id in group.partition.blocks[index]]
+        ended = {index: self._end(index) for index in indices}
+        blamed = indices[0] if failure.env_id is None else group.partition.worker_of[failure.env_id]
+        unanswered, answered_late, _ = ended.get(blamed, _Ended([], False, False))
+        # One that has work and never finishes any may be the cause, however the others get on.
+        had_worked = all(it.had_worked for it in ended.values() if it.unanswered or len(ended) == 1)
 
         is_replaying = bool(unanswered) and _is_set_up(unanswered[0])
-        failure = self._decide(index, failure, had_worked, is_replaying)
-        if awaited.done and not _is_set_up(awaited):
+        failure = self._decide(indices[0], failure, had_worked, is_replaying)
+        if answered_late:
             self._note_late_answer(failure)
-        restarted: Sequence[int] = block
+        restarted: Sequence[int] = lost
         if group.attachment:
             failure = self._with_reproducer(failure, unanswered)
             self._skip_failed_seed(failure, unanswered)
             if group.config.failure_policy.on_failure == "replay":
                 failed_again = failure.action is FailureAction.RESTART
-                restarted = [it for it in block if failed_again and failure.env_id in (it, None)]
+                restarted = [it for it in lost if failed_again and failure.env_id in (it, None)]
 
-        error = group.failures.record(failure, block, restarted)
-        if error is None:
-            try:
-                delay = group.config.failure_policy.delay(failure.streak)
-                self._replace(index, failure.cause, unanswered, restarted, delay)
-                return
-            except (OSError, RuntimeError, MemoryError) as obstacle:
-                error = obstacle
-                error.__context__ = failure.error
-        group.states.require_reset(block, error)
-        handle.fail(error)
+        error = group.failures.record(failure, lost, restarted)
+        delay = group.config.failure_policy.delay(failure.streak)
+        for index in indices:
+            handle = group.handles[index]
+            if error is None:
+                try:
+                    self._replace(index, failure.cause, ended[index].unanswered, restarted, delay)
+                    continue
+                except (OSError, RuntimeError, MemoryError) as obstacle:
+                    error = obstacle
+                    error.__context__ = failure.error
+            group.states.require_reset(group.partition.blocks[index], error)
+            handle.fail(error)
+
+    def _end(self, index: int) -> _Ended:
+        """End a lost worker, take what it has left, and return its rows to a whole state."""
+        group = self._group
+        handle = group.handles[index]
+        handle.worker.pass_notices(group.backend.listener)
+        handle.worker.kill()
+        awaited = handle.unanswered[0] if handle.unanswered else None
+        handle.collect()
+        unanswered = list(handle.unanswered)
+        if unanswered and handle.worker.status.words[BACKED_UP] == handle.answered:
+            group.states.table.roll_back(unanswered[0].part.env_ids)
+        # The first two commands of any worker build and attach, or attach and restore.
+        set_up_commands = self._set_up_commands.get(index, 2)
+        had_worked = bool(group.attachment) and handle.answered > set_up_commands
+        if unanswered and type(rollout := unanswered[0]) is RolloutFuture:
+            group.read_partial_replies(rollout, handle.answered)
+            if group.config.keeps_state:
+                had_worked |= rollout.resume(group.states, group.backend.encode)
+        handle.worker.terminate(0)
+        answered_late = awaited is not None and awaited.done and not _is_set_up(awaited)
+        return _Ended(unanswered, answered_late, had_worked)
 
     def _decide(
         self, index: int, failure: Failure, had_worked: bool, is_replaying: bool

@@ -4,13 +4,15 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gymnasium.error import ClosedEnvironmentError
 
 from stepwell._backends.base import CUT_SHORT, Backend
 from stepwell._backends.handle import Future, WorkerHandle
+from stepwell._backends.wakeup import Wakeup
 from stepwell._buffers.table import Schema
 from stepwell._errors import PackingWarning, log, warn_user
 from stepwell._policies.failures import FailureAction
@@ -31,6 +33,7 @@ from stepwell._protocol.replies import (
     Event,
     Failure,
     InfoLayout,
+    NeedsEventLoop,
     NextActions,
     NotCarried,
     Notices,
@@ -39,6 +42,9 @@ from stepwell._protocol.replies import (
     RolloutStopped,
     SharingProblem,
 )
+
+if TYPE_CHECKING:
+    from stepwell._backends.subworkers.backend import SubworkerBackend
 
 _groups_with_processes: "weakref.WeakSet[WorkerGroup]" = weakref.WeakSet()
 
@@ -61,6 +67,9 @@ class WorkerGroup:
         owner: The id of the process that built the pool.
         descriptions: What each environment said of itself, once they are built.
         attachment: The command that gives a worker the table, once there is one.
+        subworkers: The backend, if it is one of subworkers. Those then count as the workers.
+        real_partition: The environments of each real worker, with or without subworkers.
+        wakeup: Ends a sleep when another thread sets it.
     """
 
     def __init__(
@@ -75,7 +84,9 @@ class WorkerGroup:
             _groups_with_processes.add(self)
         self.owner = os.getpid()
         self.backend = backend
-        self.partition = partition
+        self.subworkers: SubworkerBackend | None = None
+        self.partition = self.real_partition = partition
+        self.wakeup: Wakeup | None = None
         self.config = config
         self.handles: list[WorkerHandle] = []
         self.descriptions: list[Description] = []
@@ -88,7 +99,7 @@ class WorkerGroup:
         self._supervisor = Supervisor(weakref.proxy(self))
         self._specs: list[WorkerSpec] = []
         self._process_wide: str | None = None
-        self._has_warned_of_sharing = False
+        self._needs_loop = self._has_warned_of_sharing = False
 
     def build(self, factories: Sequence[Callable[[], Any]]) -> list[Description]:
         """Start the workers, and have them build the environments."""
@@ -96,12 +107,17 @@ class WorkerGroup:
         payloads = {key: self.backend.wrap_factory(each) for key, each in distinct.items()}
         each = [payloads[id(factory)] for factory in factories]
         descriptions = self._start_and_build(each)
-        if reason := self._process_wide:
+        if self._needs_loop:
+            if self.config.prefetch:
+                raise ValueError("prefetch can't be used with async environments")
+            log_all(end_workers(self, None))
+            self.config = replace(self.config, subworkers="tasks")
+            descriptions = self._start_and_build(each)
+        elif reason := self._process_wide:
             log.warning("Each environment gets a process of its own, since they %s.", reason)
             log_all(end_workers(self, None))
             self.backend.split_workers(self.partition.worker_of)
-            self.partition = Partition(len(each), len(each))
-            self.failures.blocks = self.partition.blocks
+            self.partition = self.real_partition = Partition(len(each), len(each))
             descriptions = self._start_and_build(each)
         self.backend.listener.settings.compare()
         self.carry_log.check_built(self.config)
@@ -115,6 +131,13 @@ class WorkerGroup:
         self._tell_all(Attach(schema, handle))
         self.attachment = Attach(schema, handle)
         self._supervisor.forget_start_up_failures()
+
+    def leave_subworkers(self) -> None:
+        """Have the real workers count as the workers again, once their subworkers have ended."""
+        assert self.subworkers is not None
+        self.partition.release_table()
+        self.backend, self.handles = self.subworkers.inner, self.subworkers.leave()
+        self.partition, self.subworkers = self.real_partition, None
 
     def start_worker(self, index: int) -> WorkerHandle:
         handle = WorkerHandle(self.backend.start(index, self._specs[index]), self._on_reply)
@@ -163,7 +186,7 @@ class WorkerGroup:
         slept = False
         while True:
             progressed = False
-            for handle in self.handles:
+            for handle in self._answered(self.subworkers) if self.subworkers else self.handles:
                 if handle.unanswered and not handle.ended and handle.collect():
                     progressed = True
             now = monotonic()
@@ -176,7 +199,7 @@ class WorkerGroup:
             self.guard.run_handlers()
             if not self.handles:
                 raise ClosedEnvironmentError("the pool was closed while this call waited")
-            if any([handle.busy for handle in self.handles]):
+            if any(handle.busy for handle in self.handles):
                 self.sleep(min(self._supervisor.next_inspection, deadline) - now)
             slept = True
 
@@ -206,13 +229,27 @@ class WorkerGroup:
     def sleep(self, seconds: float) -> None:
         """Sleep until a reply may have come, or for `seconds`."""
         self.backend.flush()
-        awaited = [(handle.worker, handle.answered) for handle in self.handles if handle.busy]
-        self.backend.wait(awaited, max(seconds, 0))
+        awaited = ((handle.worker, handle.answered) for handle in self.handles if handle.busy)
+        self.backend.wait(awaited, max(seconds, 0), self.wakeup)
+
+    def _answered(self, subworkers: "SubworkerBackend") -> list[WorkerHandle]:
+        """Return the handles that have replies, so that a wait need not ask thousands."""
+        while subworkers.problems:
+            self._on_sharing_problem(subworkers.problems.pop())
+        return [self.handles[index] for index in subworkers.with_replies()]
 
     def _start_and_build(self, factories: list[Payload]) -> list[Description]:
-        blocks = self.partition.blocks
-        self._specs = [WorkerSpec(it, factories[it.start : it.stop], self.config) for it in blocks]
-        for index in range(len(blocks)):
+        def specs() -> list[WorkerSpec]:
+            blocks = self.partition.blocks
+            return [WorkerSpec(it, factories[it.start : it.stop], self.config) for it in blocks]
+
+        if self.config.subworkers:
+            from stepwell._backends.subworkers.backend import SubworkerBackend
+
+            self.backend = self.subworkers = SubworkerBackend(self.backend, specs())
+            self.partition = Partition(len(factories), len(factories))
+        self._specs, self.failures.blocks = specs(), self.partition.blocks
+        for index in range(len(self._specs)):
             self.handles.append(self.start_worker(index))
         return [each for future in self._tell_all(Build()) for each in future.result]
 
@@ -293,10 +330,14 @@ class WorkerGroup:
                 self.handles[future.part.worker].worker.pass_notices(self.backend.listener)
                 for notice in overflow:
                     self.backend.listener(notice)
-            case SharingProblem(reason, is_certain):
-                if is_certain and self.config.may_split_workers:
-                    self._process_wide = reason
-                elif not self._has_warned_of_sharing:
-                    self._has_warned_of_sharing = True
-                    remedy = "To give each a process, pass workers=len(env_fns)."
-                    warn_user(PackingWarning(f"Environments {reason}. {remedy}"))
+            case NeedsEventLoop():
+                self._needs_loop = True
+            case SharingProblem():
+                self._on_sharing_problem(event)
+
+    def _on_sharing_problem(self, problem: SharingProblem) -> None:
+        if problem.is_certain and self.config.may_split_workers:
+            self._process_wide = problem.reason
+        elif not self._has_warned_of_sharing:
+            self._has_warned_of_sharing = True
+            warn_user(PackingWarning(f"Environments {problem.reason}. {problem.remedy}"))

@@ -1,6 +1,7 @@
 """What a worker is told when it starts."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from gymnasium.vector import AutoresetMode
 
@@ -28,6 +29,8 @@ class WorkerConfig:
     may_split_workers: bool = False
     """Whether the pool gives each environment a worker if they turn out to need one."""
     carry: tuple[str, ...] = ()
+    subworkers: Literal["threads", "tasks"] | None = None
+    """What each environment runs on within its worker, if they do not run one after another."""
 
     @property
     def keeps_state(self) -> bool:
@@ -36,7 +39,8 @@ class WorkerConfig:
 
     def isolates(self, block: range) -> bool:
         """Return whether a worker gives each instance of this block a further process."""
-        return self.prefetch > 0 or (self.recycle_after is not None and len(block) == 1)
+        recycles = self.recycle_after is not None and len(block) == 1 and not self.subworkers
+        return self.prefetch > 0 or recycles
 
 
 @dataclass(frozen=True)

@@ -106,6 +106,12 @@ class SharingProblem:
     reason: str
     is_certain: bool = False
     """Whether their simulator is known to be process-wide."""
+    remedy: str = "To give each a process, pass workers=len(env_fns)."
+
+
+@dataclass(frozen=True)
+class NeedsEventLoop:
+    """An environment has turned out to be async, and was not built."""
 
 
 @dataclass(frozen=True)
@@ -166,8 +172,9 @@ class NextActions:
 
 RolloutEvent: TypeAlias = RolloutStopped | NextActions
 CarryEvent: TypeAlias = CarriedState | NotCarried
+BuildEvent: TypeAlias = SharingProblem | NeedsEventLoop
 Event: TypeAlias = (
-    Failure | SharingProblem | Notices | Replayed | InfoLayout | RolloutEvent | CarryEvent
+    Failure | BuildEvent | Notices | Replayed | InfoLayout | RolloutEvent | CarryEvent
 )
 
 

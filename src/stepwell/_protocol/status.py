@@ -1,14 +1,16 @@
 """Shows a caller what a worker is doing, even after its death, in a few shared words."""
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from stepwell._policies.deadlines import Stage
 
 # The indices of the words: the current call; the number of the current command; the number of the
 # last command whose rows were backed up; whether the worker is to close; a signal for it to act on,
-# where the system can't send one; the step that a rollout has reached; and whether it is to stop.
-ACTIVITY, REQUEST, BACKED_UP, CLOSING, SIGNAL, ROLLOUT_STEP, STOP_ROLLOUTS = range(7)
+# where the system can't send one; the step that a rollout has reached; whether it is to stop; and
+# the number of a command for whose sake the worker is to stop waiting for its subworkers.
+ACTIVITY, REQUEST, BACKED_UP, CLOSING, SIGNAL, ROLLOUT_STEP, STOP_ROLLOUTS, NUDGED = range(8)
 IDLE = -1
 NBYTES = 64
 
@@ -33,6 +35,8 @@ class Status:
     data is read on the strength of them while the writer lives.
     """
 
+    sleep: Callable[[float], None] = staticmethod(time.sleep)
+
     def __init__(self, buffer: memoryview | None = None) -> None:
         self.words = (buffer or memoryview(bytearray(NBYTES))).cast("q")
         self._serial = 0
@@ -50,7 +54,7 @@ class Status:
         """Sleep before a restart, and show that this is no hang."""
         if seconds:
             self.begin(0, Stage.WAIT)
-            time.sleep(seconds)
+            self.sleep(seconds)
 
     def show(self, activity: Activity | None) -> None:
         """Show the activity that a worker on another machine has reported."""

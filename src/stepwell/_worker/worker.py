@@ -10,7 +10,7 @@ from stepwell._buffers.copying import copy_arrays
 from stepwell._envs.carry.carrier import Carrier
 from stepwell._envs.carry.files import Outputs
 from stepwell._envs.exits import Interrupted, as_failure, ended_its_process
-from stepwell._envs.instance import Instance
+from stepwell._envs.instance import Instance, NeedsEventLoopError
 from stepwell._envs.managed import ManagedEnv
 from stepwell._envs.prefetch import PrefetchingEnv
 from stepwell._envs.sharing.check import SharingCheck
@@ -33,7 +33,7 @@ from stepwell._protocol.commands import (
 )
 from stepwell._protocol.config import WorkerSpec
 from stepwell._protocol.payloads import Payload
-from stepwell._protocol.replies import Description, Event, Failure, Overflow, Reply
+from stepwell._protocol.replies import Description, Event, Failure, NeedsEventLoop, Overflow, Reply
 from stepwell._protocol.settings import Setting
 from stepwell._protocol.status import Status
 from stepwell._worker.attachment import Attachment
@@ -174,6 +174,9 @@ class Worker:
         while True:
             try:
                 return env.describe()
+            except NeedsEventLoopError:
+                self._events.append(NeedsEventLoop())
+                return None
             except BaseException as raised:
                 error = as_failure(raised)
                 action, streak, state = policy.after_failure(state, can_replay=False)

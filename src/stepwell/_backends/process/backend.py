@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from stepwell._backends.process.launch import Launcher
 from stepwell._backends.process.link import ServerEnd, Spin, sleep_until_reply
 from stepwell._backends.process.serve import Handler
 from stepwell._backends.process.worker_process import WorkerProcess
+from stepwell._backends.wakeup import Wakeup
 from stepwell._buffers.table import Schema
 from stepwell._envs.global_generators import GlobalGenerators
 from stepwell._envs.instance import Builder
@@ -24,7 +25,7 @@ from stepwell._envs.sharing.check import SharingCheck
 from stepwell._protocol.config import WorkerSpec
 from stepwell._protocol.payloads import ByReference, Payload
 from stepwell._protocol.replies import Reply
-from stepwell._protocol.status import Status
+from stepwell._protocol.status import NUDGED, REQUEST, Status
 from stepwell._worker.worker import Worker, WorkerHost
 
 
@@ -37,6 +38,11 @@ class _WorkerProgram:
 
     def open(self, link: ServerEnd, status: Status) -> Handler:
         """Create the worker in its own process, and return the function that runs its commands."""
+
+        if self.spec.config.subworkers:
+            from stepwell._backends.subworkers.dispatcher import Dispatcher
+
+            return Dispatcher(self.spec, partial(_wait_for_news, link, status), True).handle
 
         def answer_partly(reply: Reply) -> None:
             link.answer_partly(wire.encode_reply(reply))
@@ -57,6 +63,13 @@ class _WorkerProgram:
         on_built = check.after_construction if check else None
         build = Builder(self.spec.config.vector_rewards, generators, pickling.clone, on_built)
         return Worker(self.spec, host(build, sharing_check=check)).handle
+
+
+def _wait_for_news(link: ServerEnd, status: Status, wakeup: Wakeup, seconds: float) -> bool:
+    """Sleep unless a later command is waiting, and return whether one is."""
+    if status.words[NUDGED] <= status.words[REQUEST]:
+        link.wait_for_nudge(wakeup, seconds)
+    return status.words[NUDGED] > status.words[REQUEST]
 
 
 class ProcessBackend:
@@ -96,7 +109,7 @@ class ProcessBackend:
         pins = spec.config.pin_workers and spins and len(self._cores) == self._workers
         program = _WorkerProgram(spec, self._cores[index] if pins else None)
         spin = Spin.PATIENTLY if spins else Spin.BRIEFLY
-        if spec.config.isolates(spec.block):
+        if spec.config.isolates(spec.block) or spec.config.subworkers:
             spin = Spin.NEVER
         return WorkerProcess(program, self.launcher, spin, spec.config.deadlines)
 
@@ -106,8 +119,13 @@ class ProcessBackend:
     def allocate(self, schema: Schema) -> tuple[memoryview, Any]:
         return self._links.allocate(schema.nbytes)
 
-    def wait(self, awaited: Sequence[tuple[WorkerProcess, int]], seconds: float) -> None:
-        sleep_until_reply([(worker.link, number) for worker, number in awaited], seconds)
+    def wait(
+        self,
+        awaited: Iterable[tuple[WorkerProcess, int]],
+        seconds: float,
+        wakeup: Wakeup | None = None,
+    ) -> None:
+        sleep_until_reply([(worker.link, number) for worker, number in awaited], seconds, wakeup)
 
     def close(self) -> None:
         self.launcher.close()

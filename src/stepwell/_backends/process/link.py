@@ -10,6 +10,8 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Protocol
 
+from stepwell._backends.wakeup import Wakeup
+
 _MOST_HANDLES = 60  # The most that one wait takes on Windows, before Python 3.13.
 _SHORT_WAIT_SECONDS = 0.002
 
@@ -46,6 +48,9 @@ class ClientEnd(Protocol):
     def partial_replies(self) -> Iterator[bytes]:
         """Yield, and so remove, what a worker that is now idle or dead gave to `answer_partly`."""
 
+    def nudge(self) -> None:
+        """End the worker's present or next `wait_for_nudge`."""
+
     def park(self, number: int) -> bool:
         """Ask to be woken by the next reply, and return whether reply `number` is still to come."""
 
@@ -80,6 +85,9 @@ class ServerEnd(Protocol):
     def answer_partly(self, message: bytes) -> None:
         """Leave a message that the client reads after the reply, or after this process's death."""
 
+    def wait_for_nudge(self, wakeup: Wakeup, seconds: float) -> None:
+        """Sleep at most `seconds`, until the client may have nudged or `wakeup` is set."""
+
     def open_table(self, handle: Any) -> memoryview:
         """Map the memory whose handle `LinkFactory.allocate` returned."""
 
@@ -112,18 +120,21 @@ class LinkFactory(Protocol):
     def close(self) -> None: ...
 
 
-def sleep_until_reply(awaited: Sequence[tuple[ClientEnd, int]], seconds: float) -> None:
+def sleep_until_reply(
+    awaited: Sequence[tuple[ClientEnd, int]], seconds: float, wakeup: Wakeup | None = None
+) -> None:
     """Sleep at most `seconds`, until a link may have the reply numbered beside it, or a death."""
     woken: list[Any] = []
     try:
         if all([end.park(number) for end, number in awaited]):
-            woken = _readable([end.connection for end, _ in awaited], seconds)
+            others = [wakeup.reader] if wakeup else []
+            woken = readable([*others, *[end.connection for end, _ in awaited]], seconds)
     finally:
         for end, _ in awaited:
             end.unpark(end.connection in woken)
 
 
-def _readable(connections: list[Connection], seconds: float) -> list[Any]:
+def readable(connections: list[Any], seconds: float) -> list[Any]:
     """Wait at most `seconds` for any connection to be readable, and return those that are."""
     if not hasattr(select, "poll"):
         return _readable_in_groups(connections, seconds)

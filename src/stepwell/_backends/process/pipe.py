@@ -15,7 +15,8 @@ from typing import Any, TypeAlias
 import psutil
 
 from stepwell._backends.process import limits, notice_queue
-from stepwell._backends.process.link import Spin
+from stepwell._backends.process.link import Spin, readable
+from stepwell._backends.wakeup import Wakeup
 from stepwell._protocol import status
 
 _Handle: TypeAlias = tuple[Path, int]
@@ -68,6 +69,10 @@ class PipeClient:
                     yield message
             file.truncate(0)
 
+    def nudge(self) -> None:
+        with suppress(OSError):
+            self.connection.send_bytes(b"")
+
     def park(self, number: int) -> bool:
         return number >= self._received
 
@@ -111,7 +116,9 @@ class PipeServer:
 
     def request(self, number: int, waits: bool) -> bytes | None:
         try:
-            return self._connection.recv_bytes()
+            while not (message := self._connection.recv_bytes()):
+                pass  # A nudge.
+            return message
         except (EOFError, OSError):
             return None
 
@@ -122,6 +129,11 @@ class PipeServer:
     def answer_partly(self, message: bytes) -> None:
         with (self._folder / "partial").open("ab") as file:
             file.write(len(message).to_bytes(8) + message)
+
+    def wait_for_nudge(self, wakeup: Wakeup, seconds: float) -> None:
+        if self._connection in readable([self._connection, wakeup.reader], seconds):
+            with suppress(EOFError, OSError):
+                self._connection.recv_bytes()  # No request comes before this one is answered.
 
     def open_table(self, handle: _Handle) -> memoryview:
         return _open(handle)

@@ -21,6 +21,7 @@ from stepwell._backends.process.backoff import Backoff
 from stepwell._backends.process.channel import RING_BYTES, WINDOW, Channel
 from stepwell._backends.process.libc import current_core, fence
 from stepwell._backends.process.link import Spin
+from stepwell._backends.wakeup import Wakeup
 from stepwell._native import fastest
 from stepwell._protocol import status
 
@@ -131,6 +132,8 @@ class RingClient(_End):
         if not self.connection.closed:
             os.eventfd_write(self._doorbell, 1)
 
+    nudge = ring_doorbell
+
     def go_home(self, number: int) -> None:
         """Do nothing: the caller's cores are not ours to choose."""
 
@@ -237,6 +240,13 @@ class RingServer(_End):
     def answer_partly(self, payload: bytes) -> None:
         words = self._words
         words[_PARTIAL_BYTES] = self._partials.append(words[_PARTIAL_BYTES], payload)
+
+    def wait_for_nudge(self, wakeup: Wakeup, seconds: float) -> None:
+        poller = select.poll()
+        poller.register(self._doorbell, select.POLLIN)
+        poller.register(wakeup.reader, select.POLLIN)
+        if self._doorbell in dict(poller.poll(seconds * 1000)):
+            os.eventfd_read(self._doorbell)
 
     def open_table(self, handle: int) -> memoryview:
         with limits.reserving(handle, already_counted=True):

@@ -12,7 +12,7 @@ from stepwell._backends.process.launch import Launcher
 from stepwell._backends.process.link import Spin
 from stepwell._backends.process.notice_queue import NoticeQueue
 from stepwell._policies.deadlines import Deadlines, Stopwatch
-from stepwell._protocol.status import CLOSING, SIGNAL, STOP_ROLLOUTS, Activity, Status
+from stepwell._protocol.status import CLOSING, NUDGED, SIGNAL, STOP_ROLLOUTS, Activity, Status
 
 _DUMP_PATIENCE = 0.5
 _KILL_PATIENCE = 2.0
@@ -57,17 +57,18 @@ class WorkerProcess:
         code = self._process.exitcode
         if code is None:
             return None
-        stack = _own_frames(self.link.stack_dump())
+        dump = self.link.stack_dump()
+        stack = _own_frames(dump)
         if code >= _WINDOWS_ERRORS:
-            return Death(
-                f"(pid {self.pid}) ended with status {code:#X}", code, stack, _NATIVE_CRASH
-            )
+            how = f"(pid {self.pid}) ended with status {code:#X}"
+            return Death(how, code, stack, _NATIVE_CRASH, dump)
         if code >= 0:
             return Death(f"(pid {self.pid}) exited with status {code}", code, stack)
         name = f"signal {-code}"
         with suppress(ValueError):
             name = signal.Signals(-code).name
-        return Death(f"(pid {self.pid}) was killed by {name}", code, stack, _HINTS.get(name, ""))
+        how = f"(pid {self.pid}) was killed by {name}"
+        return Death(how, code, stack, _HINTS.get(name, ""), dump)
 
     def current_call(self, awaited: int, now: float) -> tuple[Activity | None, float]:
         activity = self.status.activity()
@@ -86,6 +87,11 @@ class WorkerProcess:
             if dump and dump == earlier:
                 break
         return _own_frames(dump)
+
+    def nudge(self, number: int) -> None:
+        """Have the worker stop waiting for its subworkers in any command before this one."""
+        self.status.words[NUDGED] = number
+        self.link.nudge()
 
     def stop_rollouts(self) -> None:
         self.status.words[STOP_ROLLOUTS] = True

@@ -1,7 +1,7 @@
 """The Ray backend, which presents the workers on every node to a pool like local ones."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,15 +9,17 @@ import ray
 
 from stepwell._backends import pickling, wire
 from stepwell._backends.context.listener import CallerListener
+from stepwell._backends.local_copy import LocalCopy
 from stepwell._backends.ray.cluster import Cluster
-from stepwell._backends.ray.local_copy import LocalCopy
 from stepwell._backends.ray.remote import RemoteNode, RemoteWorker, RoutedCommand
+from stepwell._backends.wakeup import Wakeup
 from stepwell._buffers.table import Schema
 from stepwell._protocol.commands import Attach, Command, WritesRows
 from stepwell._protocol.config import WorkerSpec
 from stepwell._protocol.payloads import Payload
 
 _WAIT_IF_OTHERS_REMAIN = 1.0
+_WAKEUP_SECONDS = 0.005  # Ray's waits can't include a descriptor.
 
 
 class RayBackend:
@@ -84,7 +86,14 @@ class RayBackend:
         for node in self._nodes:
             node.flush()
 
-    def wait(self, awaited: Sequence[tuple[RemoteWorker, int]], seconds: float) -> None:
+    def wait(
+        self,
+        awaited: Iterable[tuple[RemoteWorker, int]],
+        seconds: float,
+        wakeup: Wakeup | None = None,
+    ) -> None:
+        if wakeup:
+            seconds = min(seconds, _WAKEUP_SECONDS)
         wanted: dict[RemoteNode, dict[int, int]] = {}
         for worker, number in awaited:
             if number in worker.answers or worker.death():

@@ -4,7 +4,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from time import monotonic
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,7 +16,7 @@ from stepwell._backends.base import Death
 from stepwell._backends.context.state import CallerState
 from stepwell._backends.process.backend import ProcessBackend
 from stepwell._backends.process.link import sleep_until_reply
-from stepwell._buffers.table import Schema, Table
+from stepwell._buffers.table import Table
 from stepwell._protocol.commands import Attach
 from stepwell._protocol.config import WorkerSpec
 from stepwell._protocol.status import Activity
@@ -48,14 +48,6 @@ class _QueuedCommand(NamedTuple):
     message: bytes
     writes_rows: bool
     subset: list[int] | None
-
-
-def schema_of_block(schema: Schema, size: int) -> Schema:
-    """Return the schema of a node's table for a block of `size` environments.
-
-    It needs no backup: the caller's table is one, as it takes only the rows of finished commands.
-    """
-    return replace(schema, num_envs=size, with_backup=False)
 
 
 @dataclass(frozen=True)
@@ -151,7 +143,7 @@ class _NodeWorker:
 
     def _attach_message(self, message: bytes, rows: list[NDArray[Any]]) -> Any:
         """Allocate this block's table, fill it with `rows`, and return an `Attach` for it."""
-        schema = schema_of_block(wire.decode_command(message).schema, self._size)
+        schema = wire.decode_command(message).schema.of_block(self._size)
         buffer, handle = self._backend.allocate(schema)
         self._memory = np.frombuffer(buffer, np.uint8)
         self._columns = list(Table(schema, buffer, range(self._size)).columns.values())

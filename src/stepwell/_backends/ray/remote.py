@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import ray
 
 from stepwell._backends.base import Death, Listener
-from stepwell._backends.ray.local_copy import LocalCopy
+from stepwell._backends.local_copy import LocalCopy
 from stepwell._backends.ray.node import WINDOW, Answer, Post, Report
 from stepwell._protocol.status import Activity, Status
 

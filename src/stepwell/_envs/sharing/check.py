@@ -120,7 +120,9 @@ class SharingCheck:
         enough = max(_EVIDENCE_SAMPLES, self._samples / 2)
         if self._waiting_samples >= enough and self._waited >= _EVIDENCE_SECONDS:
             return SharingProblem(
-                "mostly wait, and those that share a worker wait one after another"
+                "mostly wait, and those that share a worker wait one after another",
+                remedy="To give each a thread, pass threads=True, or for a process, "
+                "workers=len(env_fns).",
             )
         return None
 

@@ -33,7 +33,8 @@ class Collector:
 
     def __init__(self, group: WorkerGroup, schema: Schema, agents: Agents | None) -> None:
         self._group, self._schema, self._agents = group, schema, agents
-        self._has_workers = not isinstance(group.backend, InlineBackend)
+        backend = group.subworkers.inner if group.subworkers else group.backend
+        self._has_workers = not isinstance(backend, InlineBackend)
 
     def collect(
         self,

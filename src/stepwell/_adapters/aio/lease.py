@@ -1,0 +1,93 @@
+"""One task's use of one environment."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from stepwell._pool.one_by_one import EnvUse, OneByOnePool, Prepared
+
+if TYPE_CHECKING:
+    from stepwell._adapters.aio.pool import Pool
+
+
+class Lease:
+    """Holds one environment of a pool for the body of an `async with`, as `Pool.lease` returns it.
+
+    Its methods give what the environment's own would. There is no autoreset. A call that is
+    cancelled still runs to its end or its deadline, before any later call and before another lease
+    gets the environment.
+
+    A failure raises the environment's own error under `on_failure="raise"`, and `EpisodeLostError`
+    under `"restart"`. Under `"replay"` the call goes on, unless the episode can't be replayed.
+    """
+
+    __module__ = "stepwell.aio"
+
+    def __init__(self, pool: "Pool") -> None:
+        self._pool = pool
+        self._use: EnvUse | None = None
+        self._is_entered = self._has_ended = False
+
+    @property
+    def env_id(self) -> int:
+        """The environment's index in the pool."""
+        return self._checked_use().env_id
+
+    async def reset(
+        self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
+    ) -> tuple[Any, Any]:
+        """Start an episode, and return its first observation and info."""
+        result: tuple[Any, Any] = await self._request(OneByOnePool.prepare_reset, seed, options)
+        return result
+
+    async def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
+        """Take one step, and return the observation, reward, terminated, truncated and info."""
+        result: tuple[Any, Any, Any, Any, Any]
+        result = await self._request(OneByOnePool.prepare_step, action)
+        return result
+
+    async def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call any other method, async or not. An attribute that is no method is returned."""
+        if name in ("reset", "step", "close"):
+            raise ValueError(f"call can't be used for {name}, which the pool must know of")
+        return await self._request(OneByOnePool.prepare_call, name, args, kwargs, False)
+
+    async def __aenter__(self) -> Self:
+        if self._is_entered:
+            raise RuntimeError("a lease is for one `async with`; call pool.lease() for another")
+        self._is_entered = True
+        free = self._pool._open_driver().free
+        request = free.ask()
+        try:
+            if not request.done():
+                await asyncio.wrap_future(request)
+        except BaseException:
+            free.withdraw(request)
+            raise
+        self._use = EnvUse(request.result())
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        env_id, self._has_ended = self.env_id, True
+        self._pool._open_driver().release(env_id)
+
+    def _request(self, prepare: Callable[..., Prepared], *arguments: Any) -> Any:
+        use = self._checked_use()
+        driver = self._pool._open_driver()
+        return driver.request(use.env_id, lambda pool: prepare(pool, use, *arguments))
+
+    def _checked_use(self) -> EnvUse:
+        if self._use is None:
+            raise RuntimeError("this lease has no environment yet; use `async with pool.lease()`")
+        if self._has_ended:
+            raise RuntimeError(
+                f"this lease of environment {self._use.env_id} has ended, and another task may "
+                "have that now; use it only within its `async with`"
+            )
+        return self._use

@@ -1,0 +1,89 @@
+"""Builds the instances of a worker's subworkers."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from stepwell._backends import pickling
+from stepwell._backends.subworkers.labels import labelled
+from stepwell._envs.carry.files import Outputs
+from stepwell._envs.instance import Builder, Instance, NeedsEventLoopError
+from stepwell._envs.own_generators import OwnGenerators, SharedGenerators
+from stepwell._envs.sharing.process_wide import ProcessWideCheck
+from stepwell._policies.deadlines import Stage
+from stepwell._protocol.config import WorkerConfig
+from stepwell._protocol.payloads import Payload
+from stepwell._protocol.replies import SharingProblem
+from stepwell._protocol.status import Status
+
+_STAGES = {"step": Stage.STEP, "reset": Stage.RESET, "run": Stage.CALL, "close": Stage.CLOSE}
+_INSPECTED_BUILDS = 8
+_LOOK_SECONDS = 0.1
+
+
+class SubworkerBuilder:
+    """Builds instances side by side, and looks for signs that they should not share a process.
+
+    On threads the first is built alone. It does the imports and registrations, which are often
+    not written for threads, and shows whether the environments are async.
+    """
+
+    def __init__(self, config: WorkerConfig, count: int, owns_process: bool) -> None:
+        self._on_threads = config.subworkers == "threads"
+        kind = Builder
+        if not self._on_threads:
+            from stepwell._envs.async_envs import AsyncBuilder as kind
+        self._shared = SharedGenerators() if owns_process else None
+        self._simulators = ProcessWideCheck() if count > 1 else None
+        clone = pickling.clone if owns_process else None
+        self._builder = kind(config.vector_rewards, None, clone, self._inspect)
+        self._first: dict[str, Any] = {}
+        self._first_is_over = threading.Event()
+        self._needs_loop = self._has_reported = False
+        self._builds = 0
+        self._reason: str | None = None
+
+    def __call__(
+        self, status: Status, env_id: int, factory: Payload, copy: int, goes_on_with: Outputs
+    ) -> Instance:
+        if self._on_threads and self._first.setdefault("status", status) is not status:
+            self._wait_for_first(status)
+        generators = OwnGenerators(self._shared) if self._shared else None
+        builder = self._builder.with_generators(generators)
+        try:
+            build = labelled(builder, env_id, Stage.CONSTRUCTION)
+            instance: Instance = build(env_id, factory, copy, goes_on_with)
+        except NeedsEventLoopError:
+            self._needs_loop = True
+            raise
+        finally:
+            self._first_is_over.set()
+        for name, stage in _STAGES.items():
+            setattr(instance, name, labelled(getattr(instance, name), env_id, stage))
+        return instance
+
+    def new_problem(self) -> SharingProblem | None:
+        """Return the first problem that has shown, once."""
+        if self._has_reported:
+            return None
+        if not self._reason and self._shared and (name := self._shared.missed_seeding()):
+            self._reason = (
+                f"seed `{name}`, which gives each its own generator on a thread or task, but "
+                "something draws from the one that they share, so a seeded run may not repeat; "
+                "draw from `self.np_random` instead"
+            )
+        self._has_reported = self._reason is not None
+        return SharingProblem(self._reason) if self._reason else None
+
+    def _wait_for_first(self, status: Status) -> None:
+        while not (self._first_is_over.is_set() or self._first["status"].is_abandoned):
+            status.begin(0, Stage.WAIT)
+            self._first_is_over.wait(_LOOK_SECONDS)
+        status.begin(0, Stage.CONSTRUCTION)
+        if self._needs_loop:
+            raise NeedsEventLoopError
+
+    def _inspect(self, layers: Sequence[Any]) -> None:
+        self._builds += 1
+        if self._simulators and self._builds <= _INSPECTED_BUILDS:
+            self._reason = self._reason or self._simulators.reason(layers)

@@ -1,0 +1,31 @@
+"""Names the environment in the stack of each call, so that a crash can be blamed on it.
+
+Many environments of a worker are in calls at once, so its status can't say which one crashed. But
+`faulthandler` prints the stack of the thread that did, and with it the file name of each frame.
+"""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from stepwell._policies.deadlines import Stage
+
+_LABEL = re.compile(r'File "<(\w+) of environment (\d+)>"')
+
+
+def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def labelled(function: Callable[..., Any], env_id: int, stage: Stage) -> Callable[..., Any]:
+    """Return `function`, with a frame around it that names the environment and the stage."""
+    code = call.__code__.replace(co_filename=f"<{stage} of environment {env_id}>")
+    return partial(FunctionType(code, {}), function)
+
+
+def find_label(dump: str) -> tuple[int, Stage] | None:
+    """Return the environment and stage that a `faulthandler` dump names, if it names one."""
+    found = _LABEL.search(dump)
+    return (int(found[2]), Stage[found[1].upper()]) if found else None

@@ -1,0 +1,120 @@
+"""Runs the commands of one environment, on a table that nothing else reads."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, get_args
+
+from stepwell._backends import wire
+from stepwell._envs.carry.files import Outputs
+from stepwell._envs.exits import Interrupted
+from stepwell._envs.instance import Instance
+from stepwell._errors import EnvExitError
+from stepwell._policies.deadlines import Stage
+from stepwell._protocol.commands import Attach, Close, WritesRows
+from stepwell._protocol.config import WorkerSpec
+from stepwell._protocol.exchange import PARTIAL_REPLY, REPLY, Item
+from stepwell._protocol.payloads import Payload
+from stepwell._protocol.replies import Failure, Reply
+from stepwell._protocol.status import ACTIVITY, IDLE, REQUEST, STOP_ROLLOUTS, Status
+from stepwell._worker.worker import Worker, WorkerHost
+
+
+class Codec(NamedTuple):
+    """The four conversions between values and the messages that stand for them."""
+
+    encode_command: Callable[[Any], Any]
+    decode_command: Callable[[Any], Any]
+    encode_reply: Callable[[Reply], Any]
+    decode_reply: Callable[[Any], Reply]
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+_WRITES_ROWS = frozenset(get_args(WritesRows))
+
+AS_BYTES = Codec(wire.encode_command, wire.decode_command, wire.encode_reply, wire.decode_reply)
+AS_THEY_ARE = Codec(_same, _same, _same, _same)
+
+
+class _Status(Status):
+    """A status that refuses every further call but `close`, once its subworker is abandoned."""
+
+    def __init__(self, sleep: Callable[[float], None]) -> None:
+        super().__init__()
+        self.clear()
+        self.sleep = sleep
+        self.is_abandoned = False
+
+    def begin(self, row: int, stage: Stage) -> None:
+        if self.is_abandoned and stage is not Stage.CLOSE:
+            raise Interrupted
+        super().begin(row, stage)
+
+
+class Subworker:
+    """A `Worker` for one environment, with a table of its own whose bytes go with each reply.
+
+    The pool drops the replies of one that it has abandoned, so a call that returns late can't reach
+    a batch. Its environment is closed when that call returns.
+    """
+
+    def __init__(
+        self,
+        key: int,
+        spec: WorkerSpec,
+        build: Callable[[Status, int, Payload, int, Outputs], Instance],
+        sleep: Callable[[float], None],
+        codec: Codec,
+        send: Callable[[Item], None],
+    ) -> None:
+        self.key, self.env_id = key, spec.block.start
+        self.status = _Status(sleep)
+        self._codec, self._send = codec, send
+        self._table = bytearray()
+        host = WorkerHost(
+            self.status, partial(build, self.status), memoryview, answer_partly=self._answer_partly
+        )
+        self._worker = Worker(spec, host)
+
+    def serve(self, next_message: Callable[[], Any]) -> None:
+        """Answer messages until `Close`. `None` in place of one closes without an answer."""
+        words, codec = self.status.words, self._codec
+        while (message := next_message()) is not None and not self.status.is_abandoned:
+            words[REQUEST] += 1
+            command = None
+            try:
+                command = message if type(message) is Attach else codec.decode_command(message)
+                if type(command) is Attach:
+                    self._table = command.handle
+                reply = self._worker.handle(command)
+            except Interrupted:
+                reply = None
+            except BaseException as raised:
+                reply = Reply(None, [Failure(None, None, _as_error(raised))])
+            words[ACTIVITY] = IDLE
+            table = bytes(self._table) if type(command) in _WRITES_ROWS else None
+            self._send((REPLY, self.key, (codec.encode_reply(reply) if reply else b"", table)))
+            if type(command) is Close:
+                return
+        self._worker.handle(Close())
+
+    def stop_rollouts(self) -> None:
+        self.status.words[STOP_ROLLOUTS] = True
+
+    def abandon(self) -> None:
+        self.status.is_abandoned = True
+        self.stop_rollouts()
+
+    def _answer_partly(self, reply: Reply) -> None:
+        self._send((PARTIAL_REPLY, self.key, self._codec.encode_reply(reply)))
+
+
+def _as_error(raised: BaseException) -> Exception:
+    """Return any exception as an `Exception`, since nothing above a subworker could catch it."""
+    if isinstance(raised, Exception):
+        return raised
+    error = EnvExitError(f"an environment raised {raised!r}")
+    error.__cause__ = raised
+    return error

@@ -1,0 +1,7 @@
+"""Environments for asyncio programs: tasks lease them from a pool, and await their steps."""
+
+from stepwell._adapters.aio.lease import Lease
+from stepwell._adapters.aio.pool import Pool
+from stepwell._errors import EpisodeLostError
+
+__all__ = ["EpisodeLostError", "Lease", "Pool"]
