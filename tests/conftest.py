@@ -1,5 +1,7 @@
+import asyncio
 import gc
 import importlib.util
+import inspect
 import sys
 from multiprocessing import forkserver, resource_tracker
 
@@ -64,8 +66,24 @@ def cluster():
     cluster.shutdown()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs each `async def` test on an event loop of its own."""
+    if inspect.iscoroutinefunction(test := pyfuncitem.obj):
+        asyncio.run(test(*[pyfuncitem.funcargs[it] for it in inspect.signature(test).parameters]))
+        return True
+    return None
+
+
+def _is_unfit_for_threads(item):
+    # With threads, a held GIL takes half a minute to notice. test_subworkers.py shortens that.
+    is_in_turn = item.get_closest_marker("in_turn") or "hang-in-c" in item.name
+    return is_in_turn and "threads:True" in item.name
+
+
 def pytest_collection_modifyitems(items):
     """Starting an actor is slow, so on Ray only the tests of a transport, or of Ray, are run."""
+    items[:] = [it for it in items if not _is_unfit_for_threads(it)]
     if ON_RAY:
         wanted = {"transport", "quick_transport"}
         items[:] = [

@@ -8,6 +8,7 @@ from stepwell import Pool
 from tests.support.envs import counters, noop, when
 
 
+@pytest.mark.in_turn
 def test_time_is_put_down_to_its_cause(quick_transport):
     hooks = {
         "on_step": when(lambda env: time.sleep(0.05), index=2),

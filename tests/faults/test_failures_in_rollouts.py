@@ -72,6 +72,7 @@ def test_replay_hides_failures_in_steps_and_resets(quick_transport, mode, name, 
 @automatic
 @routes
 @pytest.mark.parametrize(("name", "t"), [("exception", 3), ("kill", 1), ("kill", 3)])
+@pytest.mark.in_turn
 def test_a_restart_gives_the_rows_of_step(quick_transport, mode, policy_in, name, t, tmp_path):
     def build(marker):
         hook = when(once(tmp_path / marker, FAULTS[name].hook), index=3, t=t)
@@ -87,6 +88,7 @@ def test_a_restart_gives_the_rows_of_step(quick_transport, mode, policy_in, name
     assert not rollout.valid[t - 1, 3]
 
 
+@pytest.mark.in_turn
 def test_deaths_between_steps_do_not_add_up_while_the_rollout_gets_on(quick_transport, tmp_path):
     def killed_at_times(obs, env_ids, episode_start, inputs, state):
         if 0 in env_ids and inputs[0] >= 100:
@@ -100,6 +102,7 @@ def test_deaths_between_steps_do_not_add_up_while_the_rollout_gets_on(quick_tran
         assert pool.statistics().worker_deaths == 5
 
 
+@pytest.mark.in_turn
 def test_a_policy_that_always_crashes_is_named_and_no_environment_is(quick_transport):
     with Pool(counters(1), on_failure="replay", **quick_transport) as pool:
         pool.reset()
@@ -110,7 +113,9 @@ def test_a_policy_that_always_crashes_is_named_and_no_environment_is(quick_trans
         assert pool.collect(idle, 3).valid.all()
 
 
-@pytest.mark.parametrize("on_failure", ["restart", "replay"])
+@pytest.mark.parametrize(
+    "on_failure", [pytest.param("restart", marks=pytest.mark.in_turn), "replay"]
+)
 def test_text_observations_survive_a_death(quick_transport, on_failure, tmp_path):
     def build(marker):
         hook = when(once(tmp_path / marker, kill), index=3, t=3)

@@ -1,6 +1,7 @@
-"""Gives an instance a thread, which is how spares reset ahead in the calling process."""
+"""Gives an instance a thread, which is how spares reset ahead where they get no process."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
 from queue import SimpleQueue
@@ -8,7 +9,7 @@ from typing import Any
 
 from stepwell._envs.carry.files import Outputs
 from stepwell._envs.exits import Interrupted, as_failure
-from stepwell._envs.instance import Builder, Copies
+from stepwell._envs.instance import Copies, Instance
 from stepwell._envs.remote import InstanceServer, RemoteInstance
 from stepwell._errors import log
 from stepwell._policies.shutdown import GRACE
@@ -18,7 +19,7 @@ from stepwell._protocol.status import Status
 
 
 def on_thread(
-    build: Builder,
+    build: Callable[[int, Payload, int, Outputs], Instance],
     close_timeout: float | None,
     env_id: int,
     factory: Payload,

@@ -157,7 +157,7 @@ def build_stepwell(workload: Workload, **options: Any) -> Stepper:
         "autoreset_mode": AutoresetMode.SAME_STEP,
         "vector_rewards": workload.vector_rewards,
     }
-    envs = adapter(workload.env_fns, **defaults | options)
+    envs = adapter([workload.make_env] * workload.num_envs, **defaults | options)
     try:
         envs.reset()
     except BaseException:

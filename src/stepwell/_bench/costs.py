@@ -18,6 +18,8 @@ from stepwell._policies.deadlines import Stage
 
 WAITING_CPU_SHARE = 0.7
 """Below this, processes beyond the cores may still help."""
+THREADS_ARE_ENOUGH = 0.8
+"""Threads that keep this much of the rate of processes are advised, for the memory they save."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from stepwell._backends.process.launch import Launcher
 from stepwell._backends.process.link import ServerEnd
 from stepwell._backends.process.serve import Handler
 from stepwell._backends.process.single_worker import SingleWorker
+from stepwell._bench.blocking import blocking
 from stepwell._bench.faults import Fault, FaultError, fault_of
 from stepwell._envs.exits import Interrupted
 from stepwell._policies.deadlines import Deadlines, Stage
@@ -40,7 +41,7 @@ def mark(stage: Stage) -> None:
 def watched(make_env: Callable[[], Any], calls: Iterable[Stage] = (Stage.STEP, Stage.RESET)) -> Any:
     """Build an environment that marks its construction, its `close` and these `calls`."""
     mark(Stage.CONSTRUCTION)
-    env = make_env()
+    env = blocking(make_env)
     with suppress(AttributeError):  # It is no environment, which its user will say.
         for stage in calls:
             setattr(env, str(stage), partial(_marked, stage, getattr(env, str(stage))))

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from stepwell._bench.contenders import MOST_PROCESSES, RESTARTING, build_stepwell, usable_cores
-from stepwell._bench.costs import WAITING_CPU_SHARE, Costs
+from stepwell._bench.costs import THREADS_ARE_ENOUGH, WAITING_CPU_SHARE, Costs
 from stepwell._bench.faults import fault_of
 from stepwell._bench.host import Host
 from stepwell._bench.paired import turn_order
@@ -33,11 +33,12 @@ _Run = Callable[[float, float], tuple[int, float]]
 
 
 class Layout(NamedTuple):
-    """One choice of the number of environments, of workers and of spares."""
+    """One choice of the number of environments, of workers, of spares and of threads."""
 
     num_envs: int
     workers: int
     prefetch: int = 0
+    threads: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ def short_list(costs: Costs, sizes: Sequence[int]) -> list[Layout]:
     """Return the layouts worth trying, likeliest first, in case there is no time to build all."""
     cores, layouts = usable_cores(), []
     if costs.cpu_share < WAITING_CPU_SHARE:
+        layouts += [Layout(size, cores, threads=True) for size in sizes[::-1] if size > cores]
         layouts += [Layout(size, min(size, MOST_PROCESSES)) for size in sizes]
     layouts += [Layout(size, min(size, cores)) for size in sizes]
     if costs.reset_share > 0.15 and costs.reset > 0.001:
@@ -148,13 +150,19 @@ def race(
 
     trials = {layout: Trial(layout, _rate(own), len(own)) for layout, own in turns.items()}
     good = [it for it in running if trials[it].rate >= _NEAR_ENOUGH * trials[running[0]].rate]
-    choice = trials.pop(min(good, key=lambda layout: (layout.prefetch, layout.num_envs)))
+    best = min(good, key=lambda layout: (layout.prefetch, layout.num_envs))
+    lighter = best._replace(workers=usable_cores(), threads=True)
+    if best.workers > lighter.workers and lighter in trials:
+        is_enough = trials[lighter].rate >= THREADS_ARE_ENOUGH * trials[best].rate
+        best = lighter if is_enough else best
+    choice = trials.pop(best)
     return [choice, *sorted(trials.values(), key=lambda trial: -trial.rate)]
 
 
 def _build(subject: Subject, layout: Layout, built: ExitStack) -> _Run:
     workload, patience = subject.workload.resized(layout.num_envs), subject.patience
     options: dict[str, Any] = {"workers": layout.workers, "prefetch": layout.prefetch}
+    options["threads"] = layout.threads
     options |= patience.pool_options(layout.workers) | (RESTARTING if subject.flaky else {})
     if layout.workers and not subject.flaky:
         stepper = build_stepwell(workload, **options)

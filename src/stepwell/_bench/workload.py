@@ -3,12 +3,14 @@
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import gymnasium
 import numpy as np
 from gymnasium.vector.utils import batch_space, iterate
 
+from stepwell._bench.blocking import blocking
 from stepwell._envs.parallel_agents import ALL, find_agent_spaces, is_multi_agent, is_pettingzoo
 
 # Enough to look random, yet few enough that fetching an action does not miss the cache.
@@ -48,8 +50,8 @@ class Workload:
         env_kwargs: Mapping[str, Any] | None = None,
     ) -> Self:
         """Build and step one environment, to learn its spaces and the kind of its rewards."""
-        env = make_env()
-        if not hasattr(env, "unwrapped"):
+        env = blocking(make_env)
+        if not (hasattr(env, "step") and hasattr(env, "close")):
             kind = type(env).__name__
             raise UnsuitableError(f"the factory returned a {kind}, not a gymnasium.Env")
         with closing(env):
@@ -94,7 +96,8 @@ class Workload:
 
     @property
     def env_fns(self) -> list[Callable[[], gymnasium.Env[Any, Any]]]:
-        return [self.make_env] * self.num_envs
+        """Factories for those who can't step an async environment."""
+        return [partial(blocking, self.make_env)] * self.num_envs
 
     def action_lists(self, block: slice = slice(None)) -> list[list[Any]]:
         """Return the batches split as a vector env splits them, keeping NumPy scalars."""
@@ -103,7 +106,8 @@ class Workload:
 
     def make_plain(self) -> Any:
         """Build an environment for a bare loop, whose `step` returns flags for the whole of it."""
-        return AsOne(self.make_env()) if self.multi_agent else self.make_env()
+        env = blocking(self.make_env)
+        return AsOne(env) if self.multi_agent else env
 
 
 def _results(returned: Any, call: str, *names: str) -> Any:

@@ -210,7 +210,7 @@ def _split(values: list[Any], parts: list[Rows]) -> list[_PackedLeaf]:
     """Return a list of copies of the values for each part."""
     if not _PLAIN_TYPES.issuperset(map(type, values)):
         values = list(map(copy_value, values))
-    return [values[it] if type(it) is slice else [values[at] for at in it] for it in parts]  # type: ignore[union-attr]
+    return [values[it] if type(it) is slice else [values[at] for at in it] for it in parts]
 
 
 def _listed(label: str, actions: Any, count: int) -> list[Any]:

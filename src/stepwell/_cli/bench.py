@@ -24,7 +24,7 @@ from stepwell._bench.contenders import MOST_PROCESSES, RESTARTING
 from stepwell._bench.patience import RESET_TIMEOUT, STEP_TIMEOUT, Patience
 from stepwell._bench.subject import Subject
 from stepwell._bench.trace import guarded_trace
-from stepwell._cli.bench_output import BenchRun, print_table, to_json
+from stepwell._cli.bench_output import WITH_THREADS, BenchRun, print_table, to_json
 from stepwell._cli.environments import parse_env_kwargs
 from stepwell._cli.errors import FAILED, CommandError
 from stepwell._cli.first_look import first_look
@@ -115,6 +115,7 @@ def bench(
         costs, most = subject.costs, min(num_envs, MOST_PROCESSES)
         waits = costs.waits and most > usable_cores()
         if waits and count == "auto":
+            rows[WITH_THREADS] = {"workers": count, "threads": True}
             rows[f"Stepwell, workers={most}"] = {"workers": most}
         schedule = Schedule(
             rounds=rounds,

@@ -13,8 +13,11 @@ from rich.text import Text
 import stepwell
 from stepwell._backends.process.features import has_fast_link
 from stepwell._bench import Costs, Report, Result, usable_cores
+from stepwell._bench.costs import THREADS_ARE_ENOUGH
 from stepwell._bench.faults import FaultLog
 from stepwell._cli.terminal import plain_console
+
+WITH_THREADS = "Stepwell, threads=True"
 
 _WORTH_SAYING = 1.2
 
@@ -116,10 +119,11 @@ def _waiting(run: BenchRun) -> str:
         f"The environment waits for {1 - run.costs.cpu_share:.0%} of its time, so the limit has "
         f"{processes} processes, not one per core."
     )
-    own = report.results[0].rate
-    for result in report.results:
-        if own and result.rate and result.name == f"Stepwell, workers={processes}":
-            gain = result.rate.median / own.median
-            if gain > _WORTH_SAYING:
-                text += f" Pass workers={processes}: it gave {gain:.1f} times the default's rate."
+    rates = {it.name: it.rate.median for it in report.results if it.rate}
+    own, threads = rates.get(report.results[0].name), rates.get(WITH_THREADS, 0.0)
+    best, option = rates.get(f"Stepwell, workers={processes}", 0.0), f"workers={processes}"
+    if threads >= THREADS_ARE_ENOUGH * best:
+        best, option = threads, "threads=True, if its instances can share a process"
+    if own and best / own > _WORTH_SAYING:
+        text += f" Pass {option}: it gave {best / own:.1f} times the default's rate."
     return text

@@ -45,7 +45,7 @@ def tune(
     reset_timeout: ResetTimeout = RESET_TIMEOUT,
     as_json: AsJson = False,
 ) -> None:
-    """Try workers, batch sizes and prefetch, and print the line of Python to use."""
+    """Try workers, batch sizes, prefetch and threads, and print the line of Python to use."""
     start, kwargs = time.monotonic(), parse_env_kwargs(env_kwargs)
     with reserve_stdout() as stdout:
         patience = Patience(step_timeout, reset_timeout)
@@ -75,6 +75,7 @@ def _python(
     workload = subject.workload
     adapter = "MultiAgentVectorEnv" if workload.multi_agent else "AsyncVectorEnv"
     options = f"workers={layout.workers}" + f", prefetch={layout.prefetch}" * bool(layout.prefetch)
+    options += ", threads=True" * layout.threads
     options += ", vector_rewards=True" * workload.vector_rewards
     options += ', on_failure="restart"' * subject.flaky
     if any(fault.kind == "hung" for fault in subject.log.lost_episodes):
@@ -89,15 +90,23 @@ def _print(
     console = plain_console(file)
     console.print(str(costs))
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("Environments", "Workers", "Prefetch", "Steps/s", "Turns"):
+    for heading in ("Environments", "Workers", "Prefetch", "Threads", "Steps/s", "Turns"):
         table.add_column(heading, justify="right")
     for trial in trials:
-        cells = *map(str, trial.layout), f"{trial.rate:,.0f}", str(trial.turns)
+        *counts, threads = trial.layout
+        cells = (
+            *map(str, counts),
+            "yes" if threads else "no",
+            f"{trial.rate:,.0f}",
+            str(trial.turns),
+        )
         table.add_row(*cells, style="bold" if trial is trials[0] else "")
     console.print(table)
     if skipped and flaky:
         console.print(f"{skipped} more failed, lacked a worker or had no time; see --seconds.")
     elif skipped:
         console.print(f"There was no time to build {skipped} more; raise --seconds to try them.")
+    if trials[0].layout.threads:
+        console.print("With threads, instances must be able to run side by side in one process.")
     if trials[0].layout.prefetch:
         console.print("Spares share no state. `stepwell check` says whether that is safe.")

@@ -35,21 +35,26 @@ class AsyncBuilder(Builder):
     _plain = staticmethod(waiting)
 
     def _call(self, factory: Callable[[], Any]) -> Any:
-        env = factory()
-        if inspect.iscoroutine(env):
-            env = wait_for(env)
-        layers = list(layers_of(env))
-        depth = next((at for at, layer in enumerate(layers) if is_async(layer)), None)
-        if depth is None and hasattr(env, "step"):
-            waiting(getattr(env, "close", bool))()
-            raise TypeError(
-                f"the step and reset of {env} are plain functions, so it would block the event "
-                "loop that other environments or its own factory need; make it async, or give it "
-                "a plain factory and a pool of its own"
-            )
-        if depth and isinstance(layers[depth - 1], gymnasium.Wrapper):
-            layers[depth - 1].env = _Awaited(layers[depth])
-        return env
+        return build_async(factory)
+
+
+def build_async(factory: Callable[[], Any]) -> Any:
+    """Build an async environment, and make its plain wrappers wait for the layers beneath them."""
+    env = factory()
+    if inspect.iscoroutine(env):
+        env = wait_for(env)
+    layers = list(layers_of(env))
+    depth = next((at for at, layer in enumerate(layers) if is_async(layer)), None)
+    if depth is None and hasattr(env, "step"):
+        waiting(getattr(env, "close", bool))()
+        raise TypeError(
+            f"the step and reset of {env} are plain functions, so it would block the event "
+            "loop that other environments or its own factory need; make it async, or give it "
+            "a plain factory and a pool of its own"
+        )
+    if depth and isinstance(layers[depth - 1], gymnasium.Wrapper):
+        layers[depth - 1].env = _Awaited(layers[depth])
+    return env
 
 
 def close_unused(env: Any) -> None:

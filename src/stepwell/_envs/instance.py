@@ -46,6 +46,11 @@ def is_async(layer: Any) -> bool:
     return any(inspect.iscoroutinefunction(getattr(layer, it, None)) for it in ("step", "reset"))
 
 
+def lacks_event_loop(error: RuntimeError) -> bool:
+    """Return whether an error is asyncio's, as many clients' constructors raise it."""
+    return str(error) == "no running event loop"
+
+
 class Instance(Protocol):
     """Operates one environment object, which may be on another thread or in another process."""
 
@@ -156,7 +161,7 @@ class Builder:
         try:
             env = factory()
         except RuntimeError as error:
-            if str(error) == "no running event loop":  # As many clients' constructors raise.
+            if lacks_event_loop(error):
                 raise NeedsEventLoopError from error
             raise
         if inspect.iscoroutine(env):

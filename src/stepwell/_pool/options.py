@@ -249,11 +249,6 @@ def _check_together(options: dict[str, Any]) -> None:
             'prefetch needs seeding="episode": a spare can\'t continue the generator of an episode '
             "that is still running"
         )
-    if options["prefetch"] and options["threads"]:
-        raise ValueError(
-            "prefetch gives each instance a process, so it can't go with threads=True; with "
-            "threads, use send and recv to keep a slow reset from holding up the others"
-        )
     if options["failure_dir"] is not None and not options["journal"]:
         raise ValueError("failure_dir needs journal=True, which keeps the episodes to be written")
     if options["backend"] == "ray" and options["workers"] == 0:

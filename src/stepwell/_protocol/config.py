@@ -39,8 +39,8 @@ class WorkerConfig:
 
     def isolates(self, block: range) -> bool:
         """Return whether a worker gives each instance of this block a further process."""
-        recycles = self.recycle_after is not None and len(block) == 1 and not self.subworkers
-        return self.prefetch > 0 or recycles
+        recycles = self.recycle_after is not None and len(block) == 1
+        return not self.subworkers and (self.prefetch > 0 or recycles)
 
 
 @dataclass(frozen=True)

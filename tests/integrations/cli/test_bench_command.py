@@ -85,7 +85,7 @@ def test_an_environment_that_fails_in_the_workers_ends_the_run(tmp_path):
 
 
 @pytest.mark.needs_hardware
-def test_an_environment_that_waits_is_given_more_processes_than_cores():
+def test_an_environment_that_waits_is_given_threads_and_more_processes():
     count = usable_cores() + 1
     if count > MOST_PROCESSES:
         pytest.skip("no more processes are tried than this machine has cores")
@@ -96,6 +96,7 @@ def test_an_environment_that_waits_is_given_more_processes_than_cores():
     assert done.returncode == 0, done.stderr
     assert f"bare loops: {count}" in done.stdout
     assert f"Stepwell, workers={count}" in done.stdout
+    assert "Stepwell, threads=True" in done.stdout
     assert "The environment waits for" in done.stdout
 
 

@@ -56,7 +56,9 @@ class Driver:
         self._thread = threading.Thread(None, self._run, "stepwell-pool", (build,), daemon=True)
         self._thread.start()
 
-    def request(self, env_id: int, prepare: Callable[[OneByOnePool], Prepared]) -> Any:
+    def request(
+        self, env_id: int, prepare: Callable[[OneByOnePool], Prepared]
+    ) -> asyncio.Future[Any]:
         """Queue a request, and return the future of its result. Call it from an event loop."""
         loop = asyncio.get_running_loop()
         waiter = loop.create_future()

@@ -1,14 +1,16 @@
 """One task's use of one environment."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from stepwell._pool.one_by_one import EnvUse, OneByOnePool, Prepared
 
 if TYPE_CHECKING:
     from stepwell._adapters.aio.pool import Pool
+
+_Result = TypeVar("_Result")
 
 
 class Lease:
@@ -38,14 +40,11 @@ class Lease:
         self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
     ) -> tuple[Any, Any]:
         """Start an episode, and return its first observation and info."""
-        result: tuple[Any, Any] = await self._request(OneByOnePool.prepare_reset, seed, options)
-        return result
+        return await self._request(OneByOnePool.prepare_reset, seed, options)
 
     async def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
         """Take one step, and return the observation, reward, terminated, truncated and info."""
-        result: tuple[Any, Any, Any, Any, Any]
-        result = await self._request(OneByOnePool.prepare_step, action)
-        return result
+        return await self._request(OneByOnePool.prepare_step, action)
 
     async def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call any other method, async or not. An attribute that is no method is returned."""
@@ -77,7 +76,7 @@ class Lease:
         env_id, self._has_ended = self.env_id, True
         self._pool._open_driver().release(env_id)
 
-    def _request(self, prepare: Callable[..., Prepared], *arguments: Any) -> Any:
+    def _request(self, prepare: Callable[..., Prepared], *arguments: Any) -> Awaitable[_Result]:
         use = self._checked_use()
         driver = self._pool._open_driver()
         return driver.request(use.env_id, lambda pool: prepare(pool, use, *arguments))

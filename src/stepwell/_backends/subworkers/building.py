@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stepwell._backends import pickling
+from stepwell._backends.instance_threads import on_thread
 from stepwell._backends.subworkers.labels import labelled
 from stepwell._envs.carry.files import Outputs
 from stepwell._envs.instance import Builder, Instance, NeedsEventLoopError
@@ -29,6 +30,7 @@ class SubworkerBuilder:
     """
 
     def __init__(self, config: WorkerConfig, count: int, owns_process: bool) -> None:
+        self._config = config
         self._on_threads = config.subworkers == "threads"
         kind = Builder
         if not self._on_threads:
@@ -48,6 +50,13 @@ class SubworkerBuilder:
     ) -> Instance:
         if self._on_threads and self._first.setdefault("status", status) is not status:
             self._wait_for_first(status)
+        if self._config.prefetch:
+            close_timeout = self._config.deadlines.close_timeout
+            return on_thread(self._build, close_timeout, env_id, factory, copy, goes_on_with)
+        return self._build(env_id, factory, copy, goes_on_with)
+
+    def _build(self, env_id: int, factory: Payload, copy: int, goes_on_with: Outputs) -> Instance:
+        """Build an instance, on the thread or task that is to use it."""
         generators = OwnGenerators(self._shared) if self._shared else None
         builder = self._builder.with_generators(generators)
         try:

@@ -7,7 +7,7 @@ Many environments of a worker are in calls at once, so its status can't say whic
 import re
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from stepwell._policies.deadlines import Stage
@@ -23,6 +23,10 @@ def labelled(function: Callable[..., Any], env_id: int, stage: Stage) -> Callabl
     """Return `function`, with a frame around it that names the environment and the stage."""
     code = call.__code__.replace(co_filename=f"<{stage} of environment {env_id}>")
     return partial(FunctionType(code, {}), function)
+
+
+def is_label(code: CodeType) -> bool:
+    return find_label(f'File "{code.co_filename}"') is not None
 
 
 def find_label(dump: str) -> tuple[int, Stage] | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any, Protocol
 
+from stepwell._backends.subworkers.labels import is_label
 from stepwell._backends.subworkers.subworker import Subworker
 
 
@@ -57,6 +58,6 @@ def stack_of(frames: Iterable[FrameType]) -> str:
         code = frame.f_code
         if f"{os.sep}stepwell{os.sep}_" in code.co_filename:
             lines = lines or []
-        elif lines is not None:
+        elif lines is not None and not is_label(code):
             lines.append(f'  File "{code.co_filename}", line {frame.f_lineno} in {code.co_name}')
     return "\n".join(lines or [])
