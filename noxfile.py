@@ -139,7 +139,7 @@ def sanitizers(session: nox.Session) -> None:
 @nox.session(default=False, tags=["integration"])
 def integrations(session: nox.Session) -> None:
     """Test the command line and the manual, and with real environments, peers and trainers."""
-    optional = groups("test", "envs", "agents", "peers", "trainers", "process-wide")
+    optional = groups("test", "envs", "agents", "peers", "trainers", "process-wide", "text")
     install(session, "-e", ".[plot,sb3,video]", *optional, torch=True)
     install(session, "--no-deps", "rockrl")  # Only its example of an environment is used.
     pytest(session, *PARALLEL, *CORE, "-m", "needs")

@@ -10,6 +10,8 @@ from typing import Any
 
 log = logging.getLogger("stepwell")
 
+NO_MESSAGE = "<no message>"
+
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
@@ -124,6 +126,14 @@ def error_of(kinds: tuple[type[Exception], ...], message: str) -> Exception:
     """
     distinct: Any = tuple(dict.fromkeys(kinds))
     return _class_of(distinct)(message)
+
+
+def message_of(error: BaseException) -> str:
+    """Return an error's message, even if its `__str__` raises."""
+    try:
+        return str(error)
+    except Exception:
+        return NO_MESSAGE
 
 
 def basic_type(error: Exception) -> type[Exception]:

@@ -1,6 +1,8 @@
 """An environment's exception reaches the caller with its type, its index and its frames."""
 
+import threading
 import traceback
+from types import SimpleNamespace
 
 import pytest
 
@@ -51,3 +53,31 @@ def test_a_reset_makes_the_pool_usable_after_an_exception(quick_transport):
             pool.step(noop())
         assert pool.reset().obs.tolist() == [[index, 1, 0] for index in range(4)]
         assert pool.step(noop()).obs.tolist() == [[index, 1, 1] for index in range(4)]
+
+
+class HttpError(Exception):
+    """Words its message from an attribute that can't be pickled, as aiohttp's errors do."""
+
+    def __init__(self, url):
+        self.request = SimpleNamespace(url=url, lock=threading.Lock())
+
+    def __str__(self):
+        return f"500 from {self.request.url}"
+
+
+@pytest.mark.parametrize(("url", "cause"), [("/judge", "500 from /judge"), (None, "<no message>")])
+def test_an_error_whose_message_can_not_be_rebuilt_is_survived(quick_transport, url, cause):
+    def fail(env):
+        error = HttpError(url)
+        if url is None:
+            del error.request
+        raise error
+
+    env_fns = counters(1, on_step=fail)
+    with Pool(env_fns, on_failure="restart", max_restarts=1, **quick_transport) as pool:
+        pool.reset()
+        assert pool.step(noop(1)).info_list[0]["env_failure"] == f"HttpError: {cause}"
+        pool.reset()
+        with pytest.raises(HttpError) as caught:
+            pool.step(noop(1))
+    assert url is None or str(caught.value) == cause

@@ -1,5 +1,6 @@
 """A pool's whole life with default options, as a user on any system gets it."""
 
+import asyncio
 import os
 import shutil
 import subprocess
@@ -17,6 +18,7 @@ from tests.support.envs import T, counters, log_to, noop, staggered, when
 from tests.support.faults import leave, once, pid, sleep_for_ever
 from tests.support.reference import assert_matches_sync, tour
 from tests.support.scripts import run_python
+from tests.support.talk import KINDS, alone, at, talks, until
 from tests.support.transports import PORTABLE
 
 
@@ -43,6 +45,21 @@ def test_a_crash_is_survived(prefetch, tmp_path):
     with stepwell.Pool(env_fns, workers=2, on_failure="replay", prefetch=prefetch) as pool:
         pool.reset(seed=0)
         assert [pool.step(noop(2)).obs[:, T].tolist() for _ in range(3)][-1] == [3, 3]
+        assert pool.statistics().worker_deaths == 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_leases_run_side_by_side_and_survive_a_crash(kind, tmp_path):
+    env_fns, options = talks(kind, 2, on_step=at(until(tmp_path / "go"), index=0))
+    pool = stepwell.aio.Pool(env_fns, workers=1, on_failure="replay", **options)
+    async with pool, pool.lease() as slow, pool.lease() as quick:
+        await slow.reset(seed=0)
+        waiting = asyncio.create_task(slow.step("a"))
+        await quick.reset(seed=1)
+        await quick.call("hook", once(tmp_path / "done", leave))
+        assert await quick.step("b") == alone(1, 1, ["b"])[1]
+        (tmp_path / "go").touch()
+        assert await waiting == alone(0, 0, ["a"])[1]
         assert pool.statistics().worker_deaths == 1
 
 

@@ -11,6 +11,8 @@ from typing import Any
 
 import tblib
 
+from stepwell._errors import NO_MESSAGE, message_of
+
 _Dumps = Callable[[Any], bytes]
 
 _LONGEST_CHAIN = 8
@@ -23,16 +25,9 @@ def reduce_error(error: BaseException, dumps: _Dumps) -> tuple[Any, ...]:
     while link is not None and len(links) < _LONGEST_CHAIN:
         frames = link.__traceback__ and tblib.Traceback(link.__traceback__).as_dict()
         forms = _forms(link, dumps)
-        links.append((forms, type(link).__name__, _message(link), frames, bool(link.__cause__)))
+        links.append((forms, type(link).__name__, message_of(link), frames, bool(link.__cause__)))
         link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
     return _rebuild_chain, (links,)
-
-
-def _message(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:
-        return "<no message>"
 
 
 def _forms(error: BaseException, dumps: _Dumps) -> list[bytes]:
@@ -88,7 +83,11 @@ def _rebuild(forms: list[bytes], name: str, message: str) -> BaseException:
             build, arguments, attributes = pickle.loads(form)
             error: BaseException = build(*arguments)
             error.__setstate__(attributes or {})
-            if _message(error) == message:
+            if message_of(error) == message:
+                return error
+            if message_of(error) == NO_MESSAGE:  # Its `__str__` needs what could not be sent.
+                members = {"__str__": lambda self: message, "__module__": type(error).__module__}
+                error.__class__ = type(name, (type(error),), members)
                 return error
             inexact = error
     if inexact is None:

@@ -51,15 +51,14 @@ class LocalCopy:
             destination[:] = memory[source]
 
     def write_rows(self, env_ids: list[int], tables: list[bytes]) -> None:
-        """Store the tables of blocks that each have one environment."""
+        """Store the tables of different blocks that each have one environment."""
         nbytes, places = self._layout(1)
         if len(env_ids) < _FEWEST_IN_BULK or nbytes > _MOST_BYTES_IN_BULK:
             for env_id, table in zip(env_ids, tables, strict=True):
                 self.write(range(env_id, env_id + 1), None, table)
             return
-        latest = dict(zip(env_ids, tables, strict=True))
-        where = np.array(list(latest))
-        rows = np.frombuffer(b"".join(latest.values()), np.uint8).reshape(len(latest), nbytes)
+        where = np.array(env_ids)
+        rows = np.frombuffer(b"".join(tables), np.uint8).reshape(len(tables), nbytes)
         for column, place in zip(self._byte_columns, places, strict=True):
             column[where] = rows[:, place]
 

@@ -189,6 +189,8 @@ class WorkerGroup:
             for handle in self._answered(self.subworkers) if self.subworkers else self.handles:
                 if handle.unanswered and not handle.ended and handle.collect():
                     progressed = True
+            if self.subworkers:
+                self.subworkers.flush()  # A reply lets the next command go.
             now = monotonic()
             if now >= self._supervisor.next_inspection or (slept and not progressed):
                 self._supervisor.inspect(now)

@@ -13,6 +13,7 @@ from stepwell._buffers.agent_spaces import AgentSpaces
 from stepwell._buffers.finals import Finals
 from stepwell._buffers.info_records import Fields
 from stepwell._buffers.packed_infos import PackedInfos
+from stepwell._errors import message_of
 from stepwell._policies.deadlines import Stage
 from stepwell._policies.failures import FailureAction
 from stepwell._protocol.carried import Carried
@@ -95,7 +96,7 @@ class Failure:
 
 def cause_of(error: BaseException) -> str:
     """Return an error's type and the first line of its message."""
-    summary = str(error).partition("\n")[0]
+    summary = message_of(error).partition("\n")[0]
     return f"{type(error).__name__}: {summary}"
 
 

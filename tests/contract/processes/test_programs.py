@@ -5,7 +5,7 @@ import json
 import loky
 import pytest
 
-from tests.support.scripts import run_python
+from tests.support.scripts import ROOT, run_python
 from tests.support.skipping import needing
 
 UNGUARDED = """
@@ -30,22 +30,6 @@ with stepwell.AsyncVectorEnv([Echo, lambda: Echo()]) as envs:
     print(obs.tolist(), infos["env"][0] is Echo)
 """
 
-NOTEBOOK_RUNNER = """
-import sys
-from jupyter_client import KernelManager
-
-kernel = KernelManager(transport="ipc")
-kernel.start_kernel()
-client = kernel.client()
-try:
-    client.start_channels()
-    client.wait_for_ready(timeout=25)
-    reply = client.execute_interactive(sys.argv[1], timeout=25)
-finally:
-    client.stop_channels()
-    kernel.shutdown_kernel(now=True)
-sys.exit(reply["content"]["status"] != "ok")
-"""
 
 REGISTERS_IN_MAIN = """
 import sys
@@ -90,7 +74,7 @@ def test_unguarded_code_works_and_runs_once(launch, tmp_path):
         "script": ["train.py"],
         "module": ["-m", "train"],
         "command": ["-c", UNGUARDED],
-        "notebook": ["-c", NOTEBOOK_RUNNER, UNGUARDED],
+        "notebook": [ROOT / "tests/support/run_cell.py", UNGUARDED],
     }[launch]
     assert run_python(*arguments, cwd=tmp_path) == ["[4, 5] True"]
     assert (tmp_path / "top-level-runs").read_text() == "ran\n"

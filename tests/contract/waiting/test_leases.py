@@ -161,6 +161,19 @@ def test_options_that_would_change_a_leases_episode_are_refused(options, message
         aio.Pool(counters(1), **options)
 
 
+@pytest.mark.needs(package="mpe2")
+async def test_a_multi_agent_lease_gives_pettingzoos_dicts():
+    from mpe2 import simple_spread_v4
+
+    plain, actions = simple_spread_v4.parallel_env(), {f"agent_{i}": i for i in range(3)}
+    pool = aio.Pool([simple_spread_v4.parallel_env] * 2, threads=True, **TWO)
+    async with pool, pool.lease() as env:
+        assert_identical(await env.reset(seed=1), plain.reset(seed=1))
+        (obs, *rest), (expected_obs, *expected) = await env.step(actions), plain.step(actions)
+    assert_identical(obs, expected_obs)
+    assert rest == expected
+
+
 async def test_a_broadcast_reaches_leased_and_free_environments(kind):
     env_fns, options = talks(kind, 2)
     async with aio.Pool(env_fns, **options, **TWO) as pool, pool.lease() as env:
@@ -239,6 +252,7 @@ def test_a_pool_outlives_an_event_loop_and_closes_when_it_is_dropped(kind):
     assert closed.result(30) is None
 
 
+@pytest.mark.fast_link
 async def test_an_idle_pool_never_wakes(kind):
     def switches():
         """Counts them for every thread but this one. Linux counts each thread apart."""

@@ -1,5 +1,6 @@
 """An environment for each fault that `stepwell check` looks for."""
 
+import asyncio
 import ctypes
 import os
 import subprocess
@@ -91,6 +92,12 @@ class Waits(Sound):
     def draw(self):
         time.sleep(0.005)
         return 0
+
+
+class Awaits(Sound):
+    async def step(self, action):
+        await asyncio.sleep(0.005)
+        return super().step(action)
 
 
 class Flaky(Sound):

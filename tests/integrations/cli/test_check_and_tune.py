@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import stepwell
 from stepwell._bench import Costs, tuning
+from stepwell._bench.tuning import Layout
 from stepwell._cli import app
 from tests.support.scripts import environment
 
@@ -22,6 +23,7 @@ def run(*arguments):
 
 FAULTS = {
     "Sound": {},
+    "Awaits": {},
     "OutOfBounds": {"spaces": "failed: after 4 calls, obs[1] is 4.0, outside [0.0, 3.0]"},
     "ReusesBuffer": {"buffers": "note: obs[0] changed"},
     "IgnoresSeed": {
@@ -105,13 +107,21 @@ def test_tune_keeps_a_batch_size_that_is_given():
     assert "[tests.integrations.cli.faulty_envs.Waits] * 3" in result["python"]
 
 
+@pytest.mark.parametrize("name", ["Waits", "Awaits"])
+def test_tune_advises_threads_where_there_is_no_time_for_a_process_each(name):
+    size = 30 * tuning.usable_cores()
+    named = f"tests.integrations.cli.faulty_envs:{name}"
+    done = run("tune", named, "--seconds=3", f"--num-envs={size}")
+    assert done.stdout.endswith(", threads=True)\n"), done.stderr
+
+
 def test_the_short_list_follows_the_costs(monkeypatch):
     def layouts(step=1e-3, reset=1e-3, reset_share=0.01, cpu_share=1):
         return tuning.short_list(Costs(step, reset, 100, reset_share, cpu_share, 0), [16])
 
     monkeypatch.setattr(tuning, "usable_cores", lambda: 4)
-    assert layouts() == [(16, 4, 0)]
-    assert layouts(step=1e-6) == [(16, 4, 0), (16, 0, 0)]
-    assert layouts(cpu_share=0.1)[0] == (16, 16, 0)
-    assert (16, 4, 1) in layouts(reset=0.02, reset_share=0.9)
+    assert layouts() == [Layout(16, 4)]
+    assert layouts(step=1e-6) == [Layout(16, 4), Layout(16, 0)]
+    assert layouts(cpu_share=0.1)[:2] == [Layout(16, 4, threads=True), Layout(16, 16)]
+    assert Layout(16, 4, 1) in layouts(reset=0.02, reset_share=0.9)
     assert tuning.ladder(100) == [4, 16, 64, 100]

@@ -9,7 +9,7 @@ import pytest
 from tests.support.scripts import environment, run_python
 
 MODULE = """
-import ctypes, os, sys
+import asyncio, ctypes, os, sys
 import gymnasium as gym
 
 class Maze(gym.Env):
@@ -44,6 +44,19 @@ class Scaled(gym.RewardWrapper):
     def reward(self, reward):
         return self.by * reward
 
+class Talker:
+    async def reset(self, seed=None):
+        self.said = []
+        return "hello", {}
+
+    async def step(self, action):
+        await asyncio.sleep(0)
+        self.said.append(action)
+        return "go on", self.fail(), False, False, {}
+
+    def fail(self):
+        return {1: 1.0, 2: 2.0}[len(self.said)]
+
 def wrapped(by, fault=None):
     return Scaled(gym.make("Maze-v0", fault=fault), by)
 
@@ -61,7 +74,7 @@ import json
 from functools import partial
 import gymnasium as gym
 import stepwell
-from mazes.core import Maze, Scaled, wrapped
+from mazes.core import Maze, Scaled, Talker, wrapped
 
 class Local(Maze):
     pass
@@ -97,6 +110,7 @@ if __name__ == "__main__":
         "hang": lambda: pool(partial(Maze, "hang"), step_timeout=0.5, **apart),
         "exit": lambda: pool(partial(Maze, "exit"), **apart),
         "leave": lambda: pool(partial(Maze, "leave"), **apart),
+        "async": lambda: pool(Talker),
         "lambda": lambda: pool(lambda: Maze("raise")),
         "global of the run": lambda: pool(needs_the_run),
         "wrapping lambda": lambda: pool(lambda: Scaled(gym.make("Maze-v0", fault="raise"), 2)),
@@ -131,6 +145,7 @@ def shell(command):
         ("partial", "KeyError: 0"),
         ("function of the script", "KeyError: 0"),
         ("hang", "outlasted --step-timeout=0.5"),
+        ("async", "KeyError: 3"),
         ("exit", "SystemExit: 0"),
         ("leave", "exited with status 0"),
     ],

@@ -11,6 +11,7 @@ EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 NEEDS = {
     "two_halves": "numpy",
     "planner": "numpy",
+    "grpo_collect": "numpy",
     "sb3_ppo": "stable_baselines3",
     "sb3_resume": "stable_baselines3",
     "cleanrl_ppo": "torch",
@@ -19,6 +20,7 @@ NEEDS = {
     "torchrl_collect": "torchrl",
 }
 STEPS = {"collect_ppo": 8192, "planner": 200, "sb3_ppo": 4096, "sb3_resume": 8192}
+SIZES = {"grpo_collect": "--groups=40"}
 
 
 @pytest.mark.parametrize(
@@ -26,5 +28,6 @@ STEPS = {"collect_ppo": 8192, "planner": 200, "sb3_ppo": 4096, "sb3_resume": 819
 )
 def test_an_example_runs(path, tmp_path):
     offline = {"WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
-    lines = run_python(path, "--steps", STEPS.get(path.stem, 2048), cwd=tmp_path, variables=offline)
+    size = SIZES.get(path.stem, f"--steps={STEPS.get(path.stem, 2048)}")
+    lines = run_python(path, size, cwd=tmp_path, variables=offline)
     assert re.search(r"\b[1-9]\d* episodes", lines[-1])

@@ -17,7 +17,6 @@ from stepwell._protocol.status import Activity, Status
 if TYPE_CHECKING:
     from stepwell._backends.subworkers.backend import SubworkerBackend
 
-_WINDOW = 16
 _NO_SLOW_CALL = SlowCall()
 
 
@@ -118,7 +117,9 @@ class RemoteDispatcher:
 class RemoteSubworker:
     """A subworker as a `RunningWorker`."""
 
-    window = _WINDOW
+    window = 1
+    """A crash loses the replies that wait in the worker. With more, it would be unknown which
+    command had caused it."""
 
     def __init__(self, dispatcher: RemoteDispatcher, key: int, block: range) -> None:
         self.block, self.env_id = block, block.start
@@ -126,7 +127,7 @@ class RemoteSubworker:
         self.status.clear()
         self._dispatcher, self._backend, self._key = dispatcher, dispatcher.backend, key
         self._posted = self._received = 0
-        self._replies: list[Any] = []
+        self._reply: Any = None
         self._partial: dict[int, list[Any]] = {}
         self._call = _NO_SLOW_CALL
         dispatcher.subworkers[key] = self
@@ -151,17 +152,15 @@ class RemoteSubworker:
     def take_reply(self, message: Any) -> None:
         if self._call is not _NO_SLOW_CALL:
             self._show(_NO_SLOW_CALL)
-        self._replies.append(message)
+        self._reply = message
         self._received += 1
         self._dispatcher.owed -= 1
         self._backend.answered.add(self.env_id)
 
     def reply(self, number: int, spin: bool) -> Any:
-        if not self._replies:
-            return None
-        if len(self._replies) == 1:
-            self._backend.answered.discard(self.env_id)
-        return self._replies.pop(0)
+        message, self._reply = self._reply, None
+        self._backend.answered.discard(self.env_id)
+        return message
 
     def partial_replies(self, number: int) -> Sequence[Any]:
         return self._partial.pop(number, ())
