@@ -1,9 +1,23 @@
 """Multi-agent stepping, beside SuperSuit."""
 
+from dataclasses import replace
+from functools import partial
+
 import claims
+import numpy as np
 from bare_lock_step import BARE_LOCK_STEP
 
-from stepwell._bench import Schedule, measure, paired_ratio, peers, stepwell_contender
+import stepwell
+from stepwell._bench import (
+    Contender,
+    Schedule,
+    Stepper,
+    measure,
+    paired_ratio,
+    peers,
+    stepwell_contender,
+    usable_cores,
+)
 from stepwell._cli.environments import resolve
 
 
@@ -22,5 +36,63 @@ def spread(args):
     )
 
 
+def connect_four(args):
+    """Every contender takes the legal move that has the highest of some random numbers."""
+    from pettingzoo.classic import connect_four_v3
+
+    count, cores = 64, usable_cores()
+    workload = replace(resolve("CartPole-v1").workload(count), make_env=connect_four_v3.env)
+    loops = [partial(games_in_a_loop, count=count // cores)] * cores
+    contenders = [
+        Contender("Stepwell", [games_in_a_pool]),
+        Contender("one loop", [partial(games_in_a_loop, count=count)]),
+    ]
+    bare, *others = measure(
+        workload, [Contender("Limit", loops), *contenders], Schedule(args.rounds)
+    ).results
+    shares = [f"{it.name} {paired_ratio(it.rates, bare.rates):.2f}" for it in others]
+    return (
+        f"Shares of the limit of {bare.rate.median:,.0f} moves/s on 64 games: {'; '.join(shares)}"
+    )
+
+
+def preferences(count):
+    return list(np.random.default_rng(0).uniform(1, 2, (97, count, 7)))
+
+
+def games_in_a_loop(workload, count):
+    """PettingZoo's own loop, taking one move in each game in turn."""
+
+    def moves(env):
+        while True:
+            env.reset()
+            for _ in env.agent_iter():
+                obs, _, terminated, truncated, _ = env.last()
+                env.step(
+                    None if terminated or truncated else (obs["action_mask"] * (yield)).argmax()
+                )
+
+    def step(numbers):
+        for game, own in zip(games, numbers, strict=True):
+            game.send(own)
+
+    games = [moves(workload.make_env()) for _ in range(count)]
+    for game in games:
+        next(game)
+    return Stepper(step, games.clear, preferences(count), count)
+
+
+def games_in_a_pool(workload):
+    def step(numbers):
+        nonlocal obs
+        moves = {player: (own["action_mask"] * numbers).argmax(1) for player, own in obs.items()}
+        obs, *_ = envs.step(moves)
+
+    env_fns = [workload.make_env] * workload.num_envs
+    envs = stepwell.MultiAgentVectorEnv(env_fns, autoreset_mode="SameStep")
+    obs, _ = envs.reset()
+    return Stepper(step, envs.close, preferences(envs.num_envs), envs.num_envs)
+
+
 if __name__ == "__main__":
-    claims.run(__doc__, spread, rounds=81)
+    claims.run(__doc__, spread, connect_four, rounds=81)

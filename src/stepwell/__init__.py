@@ -2,7 +2,8 @@
 
 from stepwell._adapters.agent_rows import AgentRows
 from stepwell._adapters.cached import CachedEnvWrapper
-from stepwell._adapters.evaluation import Evaluation, evaluate
+from stepwell._adapters.evaluation.episodes import Episode, Evaluation
+from stepwell._adapters.evaluation.evaluate import evaluate
 from stepwell._adapters.gymnasium import AsyncVectorEnv, MOAsyncVectorEnv
 from stepwell._adapters.make_vec import make_vec
 from stepwell._adapters.multi_agent import MultiAgentVectorEnv
@@ -40,6 +41,7 @@ __all__ = [
     "EnvExitError",
     "EnvResult",
     "EnvTimeoutError",
+    "Episode",
     "Evaluation",
     "MOAsyncVectorEnv",
     "MultiAgentBatch",

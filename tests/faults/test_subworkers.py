@@ -1,11 +1,13 @@
 """Failures of environments that run on threads or as tasks, in a pool and under leases."""
 
 import asyncio
+import gc
 import os
 import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -13,6 +15,7 @@ from gymnasium.error import ResetNeeded
 
 from stepwell import EnvExitError, EnvTimeoutError, Pool, WorkerDiedError, aio
 from stepwell._policies import deadlines
+from tests.support import talk
 from tests.support.envs import SimulatorError, break_down, log_to
 from tests.support.faults import FAULTS, hold_the_gil, kill, leave, pid, segfault
 from tests.support.scripts import environment
@@ -259,3 +262,40 @@ async def test_the_loop_runs_during_a_restart(kind, tmp_path):
             await asyncio.sleep(0.002)
         (tmp_path / "go").touch()
         assert await step == alone(0, 0, ["a"])[1]
+
+
+@pytest.mark.parametrize("on_failure", ["raise", "restart", "replay"])
+@pytest.mark.parametrize("is_reset", [False, True])
+async def test_a_lease_is_told_when_the_effect_of_its_call_is_lost(kind, on_failure, is_reset):
+    pool = build(kind, aio.Pool, 2, workers=1, on_failure=on_failure)
+    async with pool, pool.lease() as env, pool.lease() as other:
+        if is_reset:
+            await env.reset(seed=0)
+        await env.call("set_level", 3)
+        os.kill(await env.call("hook", pid), signal.SIGKILL)
+        with suppress(WorkerDiedError):
+            await other.reset()
+        with pytest.raises(aio.EpisodeLostError, match="SIGKILL"):
+            await (env.step("a") if is_reset else env.reset(seed=0))
+        with pytest.raises((aio.EpisodeLostError, ResetNeeded)):
+            await env.step("a")
+        await env.reset(seed=0)
+        await env.call("set_level", 3)
+        assert (await env.step("a"))[4]["level"] == 3
+
+
+def test_an_abandoned_instance_is_freed_without_the_garbage_collector(kind, tmp_path):
+    def on_init(env):
+        gc.disable()
+        talk.ALIVE.add(env)
+
+    on_step = at(until(tmp_path / "go"), action="slow")
+    limits = {"step_timeout": 0.1, "on_failure": "restart", "max_restarts": None}
+    with build(kind, count=1, on_init=on_init, on_step=on_step, **limits) as pool:
+        for _ in range(3):
+            pool.reset()
+            assert pool.step(["slow"]).truncated.all()
+        pool.reset()
+        (tmp_path / "go").touch()
+        while pool.map(lambda env: len(talk.ALIVE)) != (1,):
+            time.sleep(0.01)  # The test's time limit ends this if they stay.

@@ -4,11 +4,14 @@ import asyncio
 import inspect
 import random
 import threading
+import weakref
 from functools import partial
 
 import numpy as np
 
 KINDS = "threads", "tasks"
+ALIVE = weakref.WeakSet()
+"""For a test to note instances in, in whichever process."""
 
 
 class Talk:

@@ -7,13 +7,16 @@ arranging that overwrites the class's methods. So it comes back as its `id` in t
 
 import io
 import pickle
+import random
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from types import BuiltinMethodType, MethodType
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from stepwell._backends.error_pickling import reduce_error
 
@@ -97,6 +100,12 @@ class _Outbound(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if self._visit:
             self._visit(value)
+        if isinstance(value, MethodType | BuiltinMethodType):
+            # By value, `from random import randint` would draw from a copy that nothing seeds.
+            name = value.__name__
+            for module in (random, np.random):
+                if vars(module).get(name) is value:
+                    return getattr, (module, name)
         reduced = super().reducer_override(value)
         if isinstance(value, type) and _is_by_value(value, reduced):
             self.by_value.append(value)

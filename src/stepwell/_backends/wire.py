@@ -11,7 +11,7 @@ from typing import Any
 from stepwell._backends import pickling
 from stepwell._buffers.actions import is_raw
 from stepwell._buffers.freezing import raw_form, thaw
-from stepwell._protocol.commands import Attach, Collect, InstanceCall, Restore, Step
+from stepwell._protocol.commands import Attach, Collect, InstanceCall, Play, Restore, Step
 from stepwell._protocol.replies import CarriedState, Failure, Overflow, Reply
 
 _STEP, _INSTANCE_CALL, _OVERFLOW, _RESULT = b"\1", b"\2", b"\3", b"\4"
@@ -38,7 +38,8 @@ def encode_command(command: Any) -> bytes:
             return _INSTANCE_CALL + pickle.dumps(call, _PROTOCOL)
         except Exception:
             return _INSTANCE_CALL + pickling.for_worker(call)  # Its class can't be imported.
-    if isinstance(command, Attach | Restore | Collect):  # These hold the user's values.
+    holds_users_values = isinstance(command, Attach | Restore | Collect)
+    if holds_users_values or (type(command) is Play and command.source):
         return pickling.for_worker(command)
     return pickle.dumps(command, _PROTOCOL)
 

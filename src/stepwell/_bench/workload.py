@@ -11,7 +11,8 @@ import numpy as np
 from gymnasium.vector.utils import batch_space, iterate
 
 from stepwell._bench.blocking import blocking
-from stepwell._envs.parallel_agents import ALL, find_agent_spaces, is_multi_agent, is_pettingzoo
+from stepwell._envs.agents import find_agent_spaces, is_multi_agent, is_pettingzoo, is_turn_based
+from stepwell._envs.parallel_agents import ALL
 
 # Enough to look random, yet few enough that fetching an action does not miss the cache.
 SAMPLED_ACTIONS = 8192
@@ -57,10 +58,9 @@ class Workload:
         with closing(env):
             if isinstance(env, gymnasium.vector.VectorEnv):
                 raise UnsuitableError("the factory returned a vector env; name a single one")
-            try:
-                multi_agent = is_multi_agent(env)
-            except TypeError as error:
-                raise UnsuitableError(str(error)) from None
+            if is_turn_based(env):
+                raise UnsuitableError("it is turn-based, and random actions are no legal moves")
+            multi_agent = is_multi_agent(env)
             owner: Any = find_agent_spaces(env, vector_rewards=False) if multi_agent else env
             if owner is None:
                 raise UnsuitableError("random actions can't be drawn without possible_agents")

@@ -111,6 +111,10 @@ class SerialBlock:
         else:
             self._steps[row] = partial(self._cut_short if lost else self._step_on, row)
 
+    def release(self) -> None:
+        """Let go of the instances, so that they need not wait for the garbage collector."""
+        self._steps[:] = [self._refuse] * len(self._steps)
+
     def survives(self, row: int, out: BufferWriter, error: Exception) -> bool:
         """Handle the loss of an instance's own process between steps. Return whether it goes on."""
         action = self._handle_failure(row, error, FailedCall([], None))

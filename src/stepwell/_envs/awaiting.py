@@ -71,6 +71,8 @@ def wait_for(awaitable: Awaitable[Any]) -> Any:
             raise
         task.uncancel()
         raise Interrupted from None
+    finally:
+        error = None  # Its traceback has this frame, and the cycle would keep the environment.
 
 
 def waiting(function: Callable[..., Any]) -> Callable[..., Any]:

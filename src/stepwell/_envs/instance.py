@@ -14,6 +14,7 @@ from numpy.random import BitGenerator, Generator
 
 from stepwell._buffers.agent_spaces import AnyValue
 from stepwell._envs import mujoco_rendering
+from stepwell._envs.agents import AgentsAdapter, is_multi_agent, is_turn_based
 from stepwell._envs.attributes import (
     call_attribute,
     core_of,
@@ -24,7 +25,8 @@ from stepwell._envs.attributes import (
 from stepwell._envs.carry.files import Outputs, going_on_with
 from stepwell._envs.carry.originals import Originals
 from stepwell._envs.global_generators import Generators
-from stepwell._envs.parallel_agents import ParallelEnvAdapter, is_multi_agent
+from stepwell._envs.parallel_agents import ParallelEnvAdapter
+from stepwell._envs.turn_based import TurnBasedAdapter
 from stepwell._protocol.payloads import ByReference, Payload
 from stepwell._protocol.replies import Description
 from stepwell._protocol.settings import Setting
@@ -213,7 +215,10 @@ class LocalInstance:
         plain: Callable[[Callable[..., Any]], Callable[..., Any]],
     ) -> None:
         """`plain` is applied to every function that may be one of the environment's own."""
-        agents = ParallelEnvAdapter(env, vector_rewards, plain) if is_multi_agent(env) else None
+        agents: AgentsAdapter | None = None
+        if is_multi_agent(env):
+            adapter = TurnBasedAdapter if is_turn_based(env) else ParallelEnvAdapter
+            agents = adapter(env, vector_rewards, plain)
         self.place = place
         self.step: Callable[[Any], Any] = agents.step if agents else plain(env.step)
         self._reset: Callable[..., Any] = agents.reset if agents else plain(env.reset)
@@ -289,7 +294,10 @@ class LocalInstance:
         self._originals.release()
         if hasattr(self._env, "close"):
             with mujoco_rendering.closing(self._core):
-                self._plain(self._env.close)()
+                if inspect.iscoroutine(closing := self._plain(self._env.close)()):
+                    import asyncio  # Only `close` is async, so there is no loop.
+
+                    asyncio.run(closing)
 
 
 def _space(env: Any, name: str) -> Any:

@@ -6,6 +6,7 @@ are replaced by ones that use the generator of the environment that calls them.
 """
 
 import random
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -77,6 +78,25 @@ class SharedGenerators:
             if global_states()[index] != state:
                 return str(_MODULES[index].__name__)
         return None
+
+
+class TorchWatch:
+    """Notices the use of torch's global generator, which can't be given to each environment."""
+
+    def __init__(self) -> None:
+        self._first_seed: int | None = None
+
+    def is_seeded_and_drawn_from(self) -> bool:
+        """Return whether it has been seeded since the first look, and has moved on from there."""
+        torch = sys.modules.get("torch")
+        if torch is None or getattr(torch.__spec__, "_initializing", False):
+            return False
+        seed, state = torch.initial_seed(), torch.get_rng_state()
+        if self._first_seed is None:
+            self._first_seed = seed
+        if seed == self._first_seed or seed != torch.initial_seed():
+            return False
+        return not state.equal(torch.Generator().manual_seed(seed).get_state())
 
 
 def _redirected(index: int, name: str, original: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from stepwell._backends.handle import Future
 from stepwell._errors import log, name_environments
 from stepwell._policies.deadlines import Stage, Stopwatch
 from stepwell._policies.shutdown import CLOSING_STAGES, GRACE, ShutdownAction, ShutdownPolicy
-from stepwell._protocol.commands import Close, Collect
+from stepwell._protocol.commands import Close, Collect, Play
 
 if TYPE_CHECKING:
     from stepwell._pool.worker_group import WorkerGroup
@@ -51,7 +51,9 @@ def _end_handles(group: "WorkerGroup", patience: float | None) -> list[BaseExcep
     try:
         for index, handle in enumerate(group.handles):
             if not handle.ended and not handle.worker.death():
-                if any([type(future.command) is Collect for future in handle.unanswered]):
+                if any(
+                    [isinstance(future.command, Collect | Play) for future in handle.unanswered]
+                ):
                     handle.worker.stop_rollouts()
                 futures[index] = group.future(index, Close())
                 handle.submit(futures[index])

@@ -11,7 +11,7 @@ from stepwell._errors import log, name_environments
 from stepwell._policies.failures import FailureAction
 from stepwell._pool.journals import Journals
 from stepwell._pool.partition import Partition
-from stepwell._protocol.commands import Apply, Collect, Reset, Restore, Step
+from stepwell._protocol.commands import Apply, Collect, Play, Reset, Restore, Step
 from stepwell._protocol.replies import Event, Failure, Overflow, cause_of
 from stepwell._protocol.settings import MAX_CALLS_PER_NAME
 from stepwell._protocol.state import EnvState, Episode, History
@@ -109,7 +109,7 @@ class EnvStates:
                     self.need_reset.pop(env_id, None)
             elif result and kind is Restore and command.is_saved:
                 self._note_restored(env_ids, command.states)
-        elif isinstance(command, Collect) and future.error:
+        elif isinstance(command, Collect | Play) and future.error:
             self.require_reset(env_ids, future.error)
         elif isinstance(command, Apply):
             self._note_settings(env_ids, command, events)

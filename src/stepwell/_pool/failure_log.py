@@ -2,7 +2,7 @@
 
 import traceback
 from bisect import bisect
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -25,6 +25,10 @@ class FailureLog:
         diverged: The environments whose last replay after a failure gave other results.
         restarts: For each environment, how often it was restarted after a failure.
         causes: For each environment, the last failure that interrupted it.
+        last_errors: By environment, the error of that failure.
+        interruptions: By environment, how many failures have interrupted it.
+        caused: By environment, how many failures were put down to it.
+        unexplained: By environment, how many it has had that were put down to none.
         write_failure: Writes a failure file, and returns the command that runs it.
     """
 
@@ -39,6 +43,11 @@ class FailureLog:
         self._counts: Counter[type] = Counter()
         self.restarts = [0] * num_envs
         self.causes = [""] * num_envs
+        self.last_errors: dict[int, BaseException] = {}
+        self.caused: Counter[int | None] = Counter()
+        self.interruptions: Counter[int] = Counter()
+        self.unexplained: Counter[int] = Counter()
+        self._given_up: deque[BaseException] = deque(maxlen=num_envs)
         self._replays = [0] * num_envs
 
     def counts(self) -> dict[str, Any]:
@@ -64,8 +73,11 @@ class FailureLog:
         if not failure.streak:
             return error
         self._counts[type(error)] += 1
+        self.caused[env_id] += 1
         for each in lost:
-            self.causes[each] = failure.cause
+            self.causes[each], self.last_errors[each] = failure.cause, error
+            self.interruptions[each] += 1
+            self.unexplained[each] += env_id is None
         if failure.streak == 1 or env_id not in self._first_errors:
             self._first_errors[env_id] = error
         remark = " ".join(filter(None, [hint, self._write_file(failure)]))
@@ -83,6 +95,7 @@ class FailureLog:
                 self.restarts[each] += 1
             return None
         original = self._first_errors.pop(env_id)
+        self._given_up.append(original)
         if failure.streak > 1:
             _add_note(
                 original,
@@ -90,6 +103,10 @@ class FailureLog:
                 f"(max_restarts={max_restarts}). The last was {failure.cause}",
             )
         return original
+
+    def has_given_up_on(self, error: BaseException) -> bool:
+        """Return whether an error was lately raised because too many failures came in a row."""
+        return any(each is error for each in self._given_up)
 
     def record_replay(self, replay: Replayed) -> None:
         """Count a replay after a failure, which is a restart if it met an obstacle."""

@@ -1,5 +1,6 @@
 """Serves each environment of a pool to a user of its own, who takes one episode at a time."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,11 +12,15 @@ from gymnasium.error import ResetNeeded
 from stepwell._backends.handle import Future
 from stepwell._backends.wakeup import Wakeup
 from stepwell._buffers.actions import OnePerEnv
+from stepwell._buffers.copying import copy_value
 from stepwell._errors import EpisodeLostError
 from stepwell._pool.batch import overflows_of
+from stepwell._pool.closing import log_all
 from stepwell._pool.multi_agent_batch import MultiAgentBatch
 from stepwell._pool.options import PoolOptions
 from stepwell._pool.pool import EnvFactory, Pool
+
+_GONE = -1
 
 
 @dataclass(slots=True)
@@ -25,6 +30,8 @@ class EnvUse:
     env_id: int
     restarts: int | None = None
     """How often the environment had been restarted at this user's last reset, if there was one."""
+    interruptions: int | None = None
+    """How many failures it had had at this user's last `call`, which no replay would repeat."""
 
 
 class Prepared(NamedTuple):
@@ -42,7 +49,12 @@ class OneByOnePool(Pool):
     """
 
     def __init__(self, env_fns: Iterable[EnvFactory], **options: Unpack[PoolOptions]) -> None:
+        # A reset must not replace the instance that its user has just called.
+        self._recycle_after = options.get("recycle_after")
+        if self._recycle_after:
+            options["recycle_after"] = sys.maxsize
         super().__init__(env_fns, **options)
+        self._resets = [0] * self.num_envs
         self._subsets = [self._partition.select([env_id]) for env_id in range(self.num_envs)]
 
     def prepare_reset(self, use: EnvUse, seed: int | None, options: Any) -> Prepared:
@@ -66,6 +78,14 @@ class OneByOnePool(Pool):
         (future,) = build(self._subsets[use.env_id], name, args, kwargs)
         return Prepared(future, partial(self._call_result, use, future))
 
+    def prepare_recycling(self, env_id: int) -> Prepared | None:
+        """Prepare to close an instance that has had `recycle_after` episodes, between two users."""
+        if not self._recycle_after or self._resets[env_id] < self._recycle_after:
+            return None
+        self._resets[env_id] = 0
+        (future,) = self._commands.rebuild(self._subsets[env_id])
+        return Prepared(future, lambda: log_all([future.error] if future.error else []))
+
     def start(self, futures: list[Future]) -> None:
         with self._guard:
             self._group.submit(futures)
@@ -81,29 +101,38 @@ class OneByOnePool(Pool):
             self._waited += perf_counter() - start
 
     def _reset_result(self, use: EnvUse, future: Future, seed: int | None) -> tuple[Any, Any]:
-        failures = self._group.failures
         use.restarts = None
-        if future.error:
-            raise future.error
+        self._resets[use.env_id] += 1
+        self._check_outcome(use, future)
         if seed is not None and self._states.table.episodes[use.env_id]:
             # The failure policy has gone on with another seed, which would be another task.
             raise self._lost(use, f"its reset with seed {seed} keeps failing")
-        use.restarts = failures.restarts[use.env_id]
+        use.restarts = self._group.failures.restarts[use.env_id]
         observation, *_, info = self._transition(use, future)
         info.pop("env_failure", None)  # It is about an episode that its user has been told of.
         return observation, info
 
     def _step_result(self, use: EnvUse, future: Future) -> tuple[Any, ...]:
-        if future.error:
-            raise future.error
-        self._check_episode(use)
+        self._check_outcome(use, future)
         return self._transition(use, future)
 
     def _call_result(self, use: EnvUse, future: Future) -> Any:
+        self._check_outcome(use, future)
+        use.interruptions = self._group.failures.interruptions[use.env_id]
+        return copy_value(future.result[0]) if self.options["workers"] == 0 else future.result[0]
+
+    def _check_outcome(self, use: EnvUse, future: Future) -> None:
+        """Raise a command's error, or that the episode or the effect of a call is gone."""
+        count = self._group.failures.interruptions[use.env_id]
+        lacks_calls = use.interruptions not in (None, count)
+        if lacks_calls:
+            use.interruptions = None
+            use.restarts = use.restarts if use.restarts is None else _GONE
         if future.error:
             raise future.error
+        if lacks_calls:
+            raise self._lost(use, "it was rebuilt without what this lease's calls had done")
         self._check_episode(use)
-        return future.result[0]
 
     def _transition(self, use: EnvUse, future: Future) -> tuple[Any, ...]:
         batch = self._batch(self._subsets[use.env_id], overflows_of([future]))
@@ -125,5 +154,5 @@ class OneByOnePool(Pool):
     def _lost(self, use: EnvUse, what: str) -> EpisodeLostError:
         cause = self._states.need_reset.get(use.env_id) or self._group.failures.causes[use.env_id]
         error = EpisodeLostError(f"environment {use.env_id} must be reset, since {what} ({cause})")
-        error.env_id = use.env_id
+        error.env_id, use.interruptions = use.env_id, None  # Its user starts again.
         return error

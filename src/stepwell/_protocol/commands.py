@@ -77,6 +77,21 @@ class Collect:
 
 
 @dataclass(slots=True)
+class Play:
+    """Step these rows many times, but none past the end of its episode. The result is a `Played`.
+
+    Without `chunks`, the worker follows its policy until an episode ends. One that has no policy
+    yet, and is given no `source`, takes no step.
+    """
+
+    rows: BlockRows
+    chunks: Payload | None
+    source: PolicySource | None = None
+    is_chunked: bool = False
+    """Whether the policy returns chunks."""
+
+
+@dataclass(slots=True)
 class Restore:
     """Bring these rows to given states. The result is an `Overflow`."""
 
@@ -129,12 +144,10 @@ class Close:
     """Close every environment. This is a worker's last command."""
 
 
-Command: TypeAlias = (
-    Build | Attach | Step | Reset | Collect | Restore | Call | Apply | Rebuild | Wait | Close
-)
-
-WritesRows: TypeAlias = Step | Reset | Collect | Restore
+WritesRows: TypeAlias = Step | Reset | Collect | Play | Restore
 """The commands that write their rows of the table."""
+
+Command: TypeAlias = WritesRows | Build | Attach | Call | Apply | Rebuild | Wait | Close
 
 InstanceMethod: TypeAlias = Literal[
     "describe",

@@ -76,6 +76,17 @@ class Segment:
     """The policy's state after the last step."""
 
 
+@dataclass(slots=True)
+class Played:
+    """The result of a `Play`. Its lists have an entry for each position in the command."""
+
+    successes: list[bool | None]
+    last_infos: list[Any]
+    """`None` where the episode goes on."""
+    variable_observations: list[list[Any]]
+    has_policy: bool
+
+
 @dataclass(frozen=True)
 class Failure:
     """Something went wrong while a command ran."""

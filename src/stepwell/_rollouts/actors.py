@@ -59,6 +59,20 @@ def actor_for(command: Collect, schema: Schema, buffers: Buffers, where: Rows) -
     return _GivenActions(command.source)
 
 
+def open_policy(source: PolicySource, first_step: int) -> Callable[..., Any]:
+    """Return a source's policy, with the random generators within it seeded anew."""
+    opened: tuple[Callable[..., Any], list[Any]] = source.policy.open()
+    policy, within = opened
+    for generator, seed in zip(within, source.seeds, strict=True):
+        generators.reseed(generator, seed, source.env_ids[0], first_step)
+    return policy
+
+
+def actions_of(output: Any) -> Any:
+    """Return just the actions in what a policy has returned, with arrays for tensors."""
+    return _without_tensors(output.actions if type(output) is PolicyOutput else output)
+
+
 class _GivenActions:
     record: dict[str, NDArray[Any]] | None = None
     state = None
@@ -118,13 +132,8 @@ class _PolicyActor:
 
     def _open(self) -> Callable[..., Any]:
         """Load the policy. Only now, so that an error in doing so counts as the policy's."""
-        source = self._source
-        opened: tuple[Callable[..., Any], list[Any]] = source.policy.open()
-        policy, within = opened
-        for generator, seed in zip(within, source.seeds, strict=True):
-            generators.reseed(generator, seed, source.env_ids[0], self._first_step)
-        self._policy = policy
-        return policy
+        self._policy = open_policy(self._source, self._first_step)
+        return self._policy
 
     def _checked_record(self, record: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         """Return a copy, since the policy may fill the same arrays again."""

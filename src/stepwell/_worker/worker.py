@@ -3,9 +3,10 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, assert_never
 
+from stepwell._blocks.base import Probe
 from stepwell._buffers.copying import copy_arrays
 from stepwell._envs.carry.carrier import Carrier
 from stepwell._envs.carry.files import Outputs
@@ -25,6 +26,7 @@ from stepwell._protocol.commands import (
     Close,
     Collect,
     Command,
+    Play,
     Rebuild,
     Reset,
     Restore,
@@ -37,6 +39,7 @@ from stepwell._protocol.replies import Description, Event, Failure, NeedsEventLo
 from stepwell._protocol.settings import Setting
 from stepwell._protocol.status import Status
 from stepwell._worker.attachment import Attachment
+from stepwell._worker.play import Player
 from stepwell._worker.rollout import run_rollout
 
 
@@ -82,7 +85,7 @@ class Worker:
         if type(command) is Step:
             result: Any = self._step(command)
         else:
-            result = self._run(command)  # type: ignore[arg-type]
+            result = self._run(command)
             self._top_up_spares()
             if isinstance(command, Build | Reset | Restore | Rebuild):
                 self._pass_on_news(getattr(command, "rows", None))
@@ -92,9 +95,9 @@ class Worker:
             return Reply(result, events)
         return None if result is None else Reply(result)
 
-    def _step(self, command: Step) -> Overflow | None:
+    def _step(self, command: Step, probe: Probe | None = None) -> Overflow | None:
         out = self.attachment.out
-        self.attachment.block.step(command, out, None)
+        self.attachment.block.step(command, out, probe)
         overflow = out.overflow(command.rows)
         if self._behind:
             self._top_up_spares()
@@ -116,11 +119,18 @@ class Worker:
         for env in list(self._behind):
             env.top_up()
 
-    def _run(
-        self,
-        command: Build | Attach | Reset | Collect | Restore | Call | Apply | Rebuild | Wait | Close,
-    ) -> Any:
+    @cached_property
+    def _player(self) -> Player:
+        host, first = self._host, self._spec.block.start
+        before_policy = host.sharing_check.note_policy if host.sharing_check else lambda: None
+        return Player(self.attachment, first, self._step, host.status, self._events, before_policy)
+
+    def _run(self, command: Command) -> Any:
         match command:
+            case Step():
+                return self._step(command)
+            case Play():
+                return self._player.play(command)
             case Build():
                 return self._build()
             case Attach(schema, handle):
@@ -209,6 +219,8 @@ class Worker:
                 self._guarded(row, lambda row: self.envs[row].close())
             except Interrupted:
                 continue  # The others must be closed all the same.
+        if hasattr(self, "attachment"):
+            self.attachment.serial.release()
 
     def _rows(self, rows: BlockRows) -> Sequence[int]:
         return rows or range(len(self.envs))

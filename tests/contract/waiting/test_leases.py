@@ -174,6 +174,18 @@ async def test_a_multi_agent_lease_gives_pettingzoos_dicts():
     assert rest == expected
 
 
+async def test_instances_are_recycled_between_leases_only(kind):
+    env_fns, options = talks(kind, 1)
+    async with aio.Pool(env_fns, recycle_after=2, **options, **TWO) as pool:
+        for level in (1, 2):
+            async with pool.lease() as env:
+                assert await env.call("level") == 0
+                await env.call("set_level", level)
+                for seed in range(3):
+                    await env.reset(seed=seed)
+                    assert (await env.step("a"))[4]["level"] == level
+
+
 async def test_a_broadcast_reaches_leased_and_free_environments(kind):
     env_fns, options = talks(kind, 2)
     async with aio.Pool(env_fns, **options, **TWO) as pool, pool.lease() as env:

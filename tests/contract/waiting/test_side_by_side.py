@@ -3,7 +3,9 @@
 import asyncio
 import os
 import random
+import sys
 import threading
+from contextlib import nullcontext
 from functools import partial
 from random import random as imported_early
 
@@ -18,6 +20,7 @@ from stepwell import PackingWarning, Pool
 from tests.support.compare import assert_identical
 from tests.support.envs import Counter, counters, log_to, noop, sample_observation, staggered
 from tests.support.reference import assert_matches_sync, assert_same_run, tour
+from tests.support.scripts import run_python
 from tests.support.talk import AsyncTalk, Talk, alone, at, pause, row_of, talks, until
 from tests.support.transports import QUICK_CONTEXT
 
@@ -204,6 +207,56 @@ def test_an_async_environment_keeps_its_task_and_its_own_timeouts():
         pool.reset()
         assert pool.step(["a"] * 4).valid.all()
         assert [len(tasks) for tasks in pool.get_attr("tasks")] == [1] * 4
+
+
+def test_calls_in_to_thread_do_not_wait_for_each_other():
+    barrier = threading.Barrier(40)
+    env_fns, _ = talks("tasks", 40, on_reset=lambda env: asyncio.to_thread(barrier.wait, 20))
+    with Pool(env_fns, workers=0) as pool:
+        assert len(pool.reset()) == 40
+
+
+def test_an_async_close_of_a_plain_environment_is_run(tmp_path):
+    class Plain(Talk):
+        async def close(self):
+            await asyncio.to_thread((tmp_path / "closed").touch)
+
+    Pool([Plain], threads=True, **TWO).close()
+    assert (tmp_path / "closed").exists()
+
+
+def test_a_function_of_random_that_a_script_imports_follows_the_seed(tmp_path):
+    program = """
+import random, numpy, stepwell
+from random import randint, random as uniform
+from numpy.random import rand
+
+class Dice:
+    def reset(self, seed):
+        random.seed(seed), numpy.random.seed(seed)
+        return (randint(0, 999), uniform(), rand()), {}
+
+    step = None
+
+for options in {"threads": True, "workers": 1}, {"workers": 3}:
+    with stepwell.Pool([Dice] * 3, **options) as pool:
+        print(pool.reset(seed=0).obs == tuple(Dice().reset(seed)[0] for seed in range(3)))
+"""
+    assert run_python("-c", program, cwd=tmp_path) == ["True", "True"]
+
+
+@pytest.mark.needs(package="torch")
+@pytest.mark.parametrize("draws", [False, True])
+def test_sharing_torchs_seeded_generator_is_warned_of(draws):
+    def on_reset(env):
+        sys.modules["torch"].manual_seed(env.seed)
+        if draws:
+            sys.modules["torch"].rand(1)
+
+    env_fns, _ = talks("threads", 2, on_init=lambda env: __import__("torch"), on_reset=on_reset)
+    warning = pytest.warns(PackingWarning, match="torch.Generator") if draws else nullcontext()
+    with Pool(env_fns, threads=True, workers=1) as pool, warning:
+        assert len(pool.reset(seed=5)) == 2
 
 
 def test_every_instance_is_closed_even_one_that_only_showed_it_is_async(tmp_path):

@@ -12,6 +12,7 @@ NEEDS = {
     "two_halves": "numpy",
     "planner": "numpy",
     "grpo_collect": "numpy",
+    "self_play": "pettingzoo",
     "sb3_ppo": "stable_baselines3",
     "sb3_resume": "stable_baselines3",
     "cleanrl_ppo": "torch",
@@ -19,7 +20,13 @@ NEEDS = {
     "morl_baselines_ppo": "morl_baselines",
     "torchrl_collect": "torchrl",
 }
-STEPS = {"collect_ppo": 8192, "planner": 200, "sb3_ppo": 4096, "sb3_resume": 8192}
+STEPS = {
+    "self_play": 60_000,
+    "collect_ppo": 8192,
+    "planner": 200,
+    "sb3_ppo": 4096,
+    "sb3_resume": 8192,
+}
 SIZES = {"grpo_collect": "--groups=40"}
 
 
@@ -31,3 +38,6 @@ def test_an_example_runs(path, tmp_path):
     size = SIZES.get(path.stem, f"--steps={STEPS.get(path.stem, 2048)}")
     lines = run_python(path, size, cwd=tmp_path, variables=offline)
     assert re.search(r"\b[1-9]\d* episodes", lines[-1])
+    if path.stem == "self_play":
+        won, lost = map(int, re.findall(r"(\d+)%", lines[-1]))
+        assert won > 3 * lost  # A random player would win as often as it loses.

@@ -196,8 +196,6 @@ def test_evaluate_gives_returns_by_agent():
 
 
 def test_the_wrong_kind_of_environment_is_refused(quick_transport):
-    with pytest.raises(TypeError, match="turn_based_aec_to_parallel"):
-        MultiAgentVectorEnv([simple_spread_v4.env], **quick_transport)
     with pytest.raises(TypeError, match=r"use stepwell\.MultiAgentVectorEnv"):
         AsyncVectorEnv(relays(), **quick_transport)
     with pytest.raises(TypeError, match=r"use stepwell\.AsyncVectorEnv"):

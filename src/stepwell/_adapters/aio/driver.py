@@ -22,8 +22,8 @@ _Outcome = tuple[asyncio.Future[Any], Any, BaseException | None]
 
 class _Request(NamedTuple):
     env_id: int
-    prepare: Callable[[OneByOnePool], Prepared] | None
-    """`None` frees the environment."""
+    prepare: Callable[[OneByOnePool], Prepared | None]
+    """Returns `None` if there is no command to run."""
     waiter: asyncio.Future[Any] | None
 
 
@@ -74,7 +74,8 @@ class Driver:
 
     def release(self, env_id: int) -> None:
         """Free an environment once its earlier requests are done."""
-        self._inbox.append(_Request(env_id, None, None))
+        self._inbox.append(_Request(env_id, lambda pool: pool.prepare_recycling(env_id), None))
+        self._inbox.append(_Request(env_id, lambda pool: self.free.give(env_id), None))
         self._wakeup.set()
 
     def stop(self, patience: float | None = None) -> None:
@@ -146,26 +147,29 @@ class Driver:
         for env_id in env_ids:
             queue = self._queued[env_id]
             while queue and env_id not in self._running:
-                if queue[0].prepare is None:
-                    queue.popleft()
-                    self.free.give(env_id)
-                    continue
                 try:
-                    self._running[env_id] = prepared = queue[0].prepare(pool)
-                    futures.append(prepared.future)
+                    prepared = queue[0].prepare(pool)
                 except Exception as error:
                     self._refuse(queue.popleft(), error)
+                    continue
+                if prepared:
+                    self._running[env_id] = prepared
+                    futures.append(prepared.future)
+                else:
+                    queue.popleft()
             if not queue:
                 del self._queued[env_id]
         if futures:
             pool.start(futures)
 
     def _settle(self, request: _Request, result: Callable[[], Any]) -> None:
-        assert request.waiter is not None
         try:
-            self._outcomes.append((request.waiter, result(), None))
+            value = result()
         except Exception as error:
             self._refuse(request, error)
+        else:
+            if request.waiter is not None:
+                self._outcomes.append((request.waiter, value, None))
 
     def _refuse(self, request: _Request, error: BaseException) -> None:
         if isinstance(error, StopIteration):  # A future refuses it, as a coroutine does.

@@ -6,10 +6,10 @@ from typing import Any
 
 from stepwell._backends import pickling
 from stepwell._backends.instance_threads import on_thread
-from stepwell._backends.subworkers.labels import labelled
+from stepwell._backends.subworkers.labels import LabelledInstance, labelled
 from stepwell._envs.carry.files import Outputs
 from stepwell._envs.instance import Builder, Instance, NeedsEventLoopError
-from stepwell._envs.own_generators import OwnGenerators, SharedGenerators
+from stepwell._envs.own_generators import OwnGenerators, SharedGenerators, TorchWatch
 from stepwell._envs.sharing.process_wide import ProcessWideCheck
 from stepwell._policies.deadlines import Stage
 from stepwell._protocol.config import WorkerConfig
@@ -17,7 +17,6 @@ from stepwell._protocol.payloads import Payload
 from stepwell._protocol.replies import SharingProblem
 from stepwell._protocol.status import Status
 
-_STAGES = {"step": Stage.STEP, "reset": Stage.RESET, "run": Stage.CALL, "close": Stage.CLOSE}
 _INSPECTED_BUILDS = 8
 _LOOK_SECONDS = 0.1
 
@@ -37,6 +36,7 @@ class SubworkerBuilder:
             from stepwell._envs.async_envs import AsyncBuilder as kind
         self._shared = SharedGenerators() if owns_process else None
         self._simulators = ProcessWideCheck() if count > 1 else None
+        self._torch = TorchWatch() if owns_process and count > 1 else None
         clone = pickling.clone if owns_process else None
         self._builder = kind(config.vector_rewards, None, clone, self._inspect)
         self._first: dict[str, Any] = {}
@@ -67,9 +67,7 @@ class SubworkerBuilder:
             raise
         finally:
             self._first_is_over.set()
-        for name, stage in _STAGES.items():
-            setattr(instance, name, labelled(getattr(instance, name), env_id, stage))
-        return instance
+        return LabelledInstance(instance, env_id)
 
     def new_problem(self) -> SharingProblem | None:
         """Return the first problem that has shown, once."""
@@ -80,6 +78,11 @@ class SubworkerBuilder:
                 f"seed `{name}`, which gives each its own generator on a thread or task, but "
                 "something draws from the one that they share, so a seeded run may not repeat; "
                 "draw from `self.np_random` instead"
+            )
+        if not self._reason and self._torch and self._torch.is_seeded_and_drawn_from():
+            self._reason = (
+                "seed and draw from torch's global generator, which they share, so a seeded run "
+                "may not repeat; give each a `torch.Generator` instead"
             )
         self._has_reported = self._reason is not None
         return SharingProblem(self._reason) if self._reason else None

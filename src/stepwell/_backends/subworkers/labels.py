@@ -10,6 +10,7 @@ from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
+from stepwell._envs.instance import Instance
 from stepwell._policies.deadlines import Stage
 
 _LABEL = re.compile(r'File "<(\w+) of environment (\d+)>"')
@@ -23,6 +24,20 @@ def labelled(function: Callable[..., Any], env_id: int, stage: Stage) -> Callabl
     """Return `function`, with a frame around it that names the environment and the stage."""
     code = call.__code__.replace(co_filename=f"<{stage} of environment {env_id}>")
     return partial(FunctionType(code, {}), function)
+
+
+class LabelledInstance:
+    """An `Instance` whose calls of its environment are labelled."""
+
+    def __init__(self, instance: Instance, env_id: int) -> None:
+        self._instance = instance
+        self.step = labelled(instance.step, env_id, Stage.STEP)
+        self.reset = labelled(instance.reset, env_id, Stage.RESET)
+        self.run = labelled(instance.run, env_id, Stage.CALL)
+        self.close = labelled(instance.close, env_id, Stage.CLOSE)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._instance, name)
 
 
 def is_label(code: CodeType) -> bool:

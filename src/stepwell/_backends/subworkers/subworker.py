@@ -89,8 +89,9 @@ class Subworker:
                 if type(command) is Attach:
                     self._table = command.handle
                 reply = self._worker.handle(command)
-            except Interrupted:
-                reply = None
+            except Interrupted as interruption:
+                # Its frames refer to it and to the environment, which the cycle would keep.
+                reply = interruption.__traceback__ = interruption.__context__ = None
             except BaseException as raised:
                 reply = Reply(None, [Failure(None, None, _as_error(raised))])
             words[ACTIVITY] = IDLE

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from types import FrameType
@@ -62,6 +63,23 @@ class _TaskRunner:
         return self._messages.popleft()
 
 
+class _ThreadForEachCall(ThreadPoolExecutor):
+    """Serves `asyncio.to_thread`. The usual few threads would make environments wait in turn."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(*args, **kwargs))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        future: Future[Any] = Future()
+        # A daemon, so that a call that was abandoned can't hold up the exit.
+        threading.Thread(target=run, name="stepwell-to-thread", daemon=True).start()
+        return future
+
+
 class Tasks:
     """The `Scheduler` of tasks. Its loop has a thread, so that a blocked loop can be noticed.
 
@@ -75,6 +93,7 @@ class Tasks:
         self._runners: dict[asyncio.Task[None], _TaskRunner] = {}
         self._awaits_tick = False
         self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(_ThreadForEachCall())
         self._stop = self._loop.create_future()
         self.thread = threading.Thread(target=self._run, name="stepwell-loop", daemon=True)
         self.thread.start()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stepwell._buffers.agent_spaces import ACTS
 from stepwell._buffers.agents import Agents, ByAgent, stack_present
 from stepwell._pool.batch import Batch
 from stepwell._pool.multi_agent_batch import MultiAgentBatch
@@ -92,6 +93,9 @@ class MultiAgentRollout(Rollout):
 
     `obs`, `last_obs`, `actions`, `rewards`, `terminated`, `truncated` and `valid` are dicts by
     agent, with zeros where an agent is absent. `episode_start` and `ended` are the environments'.
+
+    Attributes:
+        agent_mask: By agent, the steps that used its action. In a turn-based game, its turns.
     """
 
     __module__ = "stepwell"
@@ -117,7 +121,11 @@ class MultiAgentRollout(Rollout):
     def _divide_observations(self, frames: Any) -> None:
         shape = len(self) + 1, len(self.env_ids)
         rows = map_leaves(lambda leaf: leaf.reshape(shape[0] * shape[1], *leaf.shape[2:]), frames)
-        super()._divide_observations(_with_axes(self._agents.observations(rows)[0], shape))
+        obs, statuses = (_with_axes(it, shape) for it in self._agents.observations(rows))
+        super()._divide_observations(obs)
+        columns = self._steps.columns
+        going_on = ~(columns["terminated"] | columns["truncated"]) | self._same_step
+        self.agent_mask = {it: ((statuses[it] & ACTS > 0) & going_on)[:-1] for it in statuses}
 
 
 def _stack_by_agent(each: list[ByAgent]) -> ByAgent:

@@ -1,0 +1,1 @@
+"""Runs a policy for a fixed set of episodes."""

@@ -1,0 +1,130 @@
+"""Checks the arguments of an evaluation, and joins its parts."""
+
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from typing import Any, Unpack
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from stepwell._adapters.evaluation.episodes import Episode, Evaluation, Outcome, evaluation_of
+from stepwell._adapters.evaluation.progress import progress
+from stepwell._adapters.evaluation.results_file import ResultsFile
+from stepwell._adapters.evaluation.run import Method, Policy, Run
+from stepwell._adapters.evaluation.schedule import Schedule
+from stepwell._adapters.fixed_options import for_trainer
+from stepwell._errors import log
+from stepwell._pool.episode_pool import EpisodePool
+from stepwell._pool.options import PoolOptions, resolve
+from stepwell._pool.pool import EnvFactory
+from stepwell._pool.rollouts.collector import PolicyIn
+
+
+def evaluate(
+    policy: Policy,
+    env_fn: EnvFactory,
+    episodes: int | Iterable[Episode],
+    *,
+    num_envs: int = 8,
+    seed: int = 0,
+    chunked: bool = False,
+    policy_in: PolicyIn = "caller",
+    lock_step: bool | None = None,
+    results: str | os.PathLike[str] | None = None,
+    **options: Unpack[PoolOptions],
+) -> Evaluation:
+    """Run a policy for a fixed set of episodes, each once and to its end.
+
+        episodes = [stepwell.Episode(seed, {"task": task}) for task in tasks for seed in range(50)]
+        print(stepwell.evaluate(lambda obs, ids, starts: act(obs), make_env, episodes))
+
+    A deterministic policy gets the results of a plain loop, for any `num_envs`. An episode that a
+    survived failure cuts short is run again. With a list, `on_failure` is `"restart"` by default,
+    and an episode that fails more than `max_restarts` times is reported in `Evaluation.errors`.
+    With a number, its error is raised.
+
+    Args:
+        policy: Called as `policy(obs, env_ids, episode_start)`, with a row for each environment
+            that is ready, and returns their actions. A recurrent policy keeps its state by
+            `env_ids` and clears it where `episode_start` is true.
+        env_fn: Builds one environment.
+        episodes: The episodes, or how many to run. Number `k` is then seeded from `(seed, k)`.
+        num_envs: How many to run at once.
+        seed: The root of the episodes' seeds, if `episodes` is a number.
+        chunked: Whether the policy returns `[rows, steps, ...]`. Each environment then takes its
+            steps in one request, and stops at the end of its episode.
+        policy_in: `"workers"` gives each worker a copy of the policy for the whole evaluation.
+        lock_step: Whether every call of the policy has all running environments. The calls then
+            depend on no timing, so a policy with a seeded generator repeats. By default it is true
+            for a number of episodes with the policy in the caller.
+        results: A file to which each finished episode is appended, as a line of JSON. Those that
+            it has already are not run again.
+        **options: Those in `PoolOptions`, apart from `prefetch` and `seeding`.
+    """
+    is_list = isinstance(episodes, Iterable)
+    listed = _listed(episodes, _whole(seed, "seed", 0))
+    num_envs = _whole(num_envs, "num_envs", 1)
+    if policy_in not in ("workers", "caller"):
+        raise ValueError(f'policy_in must be "workers" or "caller", not {policy_in!r}')
+    in_workers = policy_in == "workers"
+    lock_step = not (is_list or in_workers) if lock_step is None else lock_step
+    fixed = _pool_options(options, is_list, chunked or in_workers)
+    method = Method(
+        policy, chunked, in_workers, lock_step, is_list and fixed["on_failure"] != "raise"
+    )
+
+    with ExitStack() as stack:
+        file, outcomes = None, {}
+        if results is not None:
+            file = stack.enter_context(closing(ResultsFile(results, listed, fixed["discount"])))
+            outcomes = file.outcomes
+        if unplayed := [index for index in range(len(listed)) if index not in outcomes]:
+            pool = stack.enter_context(
+                EpisodePool([env_fn] * min(num_envs, len(unplayed)), **fixed)
+            )
+            advance = stack.enter_context(progress(len(listed), outcomes))
+
+            def keep(index: int, outcome: Outcome) -> None:
+                outcomes[index] = file.append(index, outcome) if file else outcome
+                advance(outcome)
+
+            Run(pool, method, listed, Schedule(unplayed, fixed["max_restarts"]), keep).run()
+    evaluation = evaluation_of(listed, [outcomes[index] for index in range(len(listed))])
+    if failed := len(evaluation.errors):
+        message = "%d of %d episodes could not be finished, and count as no success; see `errors`."
+        log.warning(message, failed, len(listed))
+    return evaluation
+
+
+def _whole(value: Any, name: str, least: int) -> int:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}")
+    return int(value)
+
+
+def _listed(episodes: Any, root: int) -> list[Episode]:
+    if not isinstance(episodes, Iterable):
+        indices = range(_whole(episodes, "episodes", 1))
+        words = [np.random.SeedSequence(root, spawn_key=(it,)).generate_state(1) for it in indices]
+        return [Episode(int(word[0])) for word in words]
+    listed = list(episodes)
+    for index, episode in enumerate(listed):
+        if not isinstance(episode, Episode):
+            raise ValueError(f"episodes[{index}] must be a stepwell.Episode(seed), not {episode!r}")
+    if not listed:
+        raise ValueError("episodes is empty")
+    if root:
+        raise ValueError("seed is for a number of episodes; those in a list have their own")
+    return listed
+
+
+def _pool_options(given: PoolOptions, is_list: bool, plays_in_workers: bool) -> dict[str, Any]:
+    if given.get("prefetch") or given.get("seeding") == "episode":
+        raise ValueError("evaluate gives each episode its own seed, so it can't use prefetch")
+    fixed = {"on_failure": "restart" if is_list else "raise", **given, "record_episodes": True}
+    options: dict[str, Any] = {**resolve(for_trainer(fixed, "evaluate", AutoresetMode.DISABLED))}
+    if plays_in_workers and options["on_failure"] == "replay":
+        # The pool's journal lacks such steps. Running the episode again costs no more.
+        options["on_failure"] = "restart"
+    return options
