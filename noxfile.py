@@ -30,6 +30,7 @@ PLATFORM_TESTS = "tests/platforms"
 TRAINERS, ON_RAY = "tests/integrations/trainers", "tests/integrations/on_ray"
 RLLIB, MJLAB = f"{TRAINERS}/test_rllib.py", f"{TRAINERS}/test_mjlab.py"
 DOCS, MINIHACK = "tests/integrations/test_docs.py", "tests/integrations/test_minihack.py"
+METAWORLD = "tests/integrations/test_metaworld.py"
 ADAPTERS = "tests/contract/adapters"
 STEPPING = (
     *sorted(f"tests/contract/{path.name}" for path in ROOT.glob("tests/contract/test_*.py")),
@@ -143,7 +144,8 @@ def integrations(session: nox.Session) -> None:
     install(session, "-e", ".[plot,sb3,video]", *optional, torch=True)
     install(session, "--no-deps", "rockrl")  # Only its example of an environment is used.
     pytest(session, *PARALLEL, *CORE, "-m", "needs")
-    pytest(session, *PARALLEL, "tests/integrations", *ignoring(TRAINERS, ON_RAY, DOCS, MINIHACK))
+    apart = TRAINERS, ON_RAY, DOCS, MINIHACK, METAWORLD
+    pytest(session, *PARALLEL, "tests/integrations", *ignoring(*apart))
     # Apart, because a process that has imported torch is slow to fork.
     elsewhere = needing("ray", "morl_baselines", "gym")
     pytest(session, *PARALLEL, TRAINERS, DOCS, *ignoring(RLLIB, MJLAB), "-m", f"not {elsewhere}")
@@ -160,6 +162,13 @@ def minihack(session: nox.Session) -> None:
     install(session, "-e", ".", *pinned, "minihack", "minigrid", *groups("test"))
     chosen = "-m", f"not needs or {needing('minigrid')}"
     pytest(session, *PARALLEL, *STEPPING, ADAPTERS, MINIHACK, *chosen, **like("arm"))
+
+
+@nox.session(default=False, tags=["integration"])
+def metaworld(session: nox.Session) -> None:
+    """Evaluate on Meta-World, which holds MuJoCo back."""
+    install(session, "-e", ".", "metaworld>=3.1", *groups("test"))
+    pytest(session, METAWORLD)
 
 
 @nox.session(default=False, tags=["integration"])

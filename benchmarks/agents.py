@@ -11,13 +11,13 @@ import stepwell
 from stepwell._bench import (
     Contender,
     Schedule,
-    Stepper,
     measure,
     paired_ratio,
     peers,
     stepwell_contender,
     usable_cores,
 )
+from stepwell._bench.stepper import Stepper
 from stepwell._cli.environments import resolve
 
 
@@ -47,13 +47,10 @@ def connect_four(args):
         Contender("Stepwell", [games_in_a_pool]),
         Contender("one loop", [partial(games_in_a_loop, count=count)]),
     ]
-    bare, *others = measure(
-        workload, [Contender("Limit", loops), *contenders], Schedule(args.rounds)
-    ).results
-    shares = [f"{it.name} {paired_ratio(it.rates, bare.rates):.2f}" for it in others]
-    return (
-        f"Shares of the limit of {bare.rate.median:,.0f} moves/s on 64 games: {'; '.join(shares)}"
-    )
+    bare = Contender("Limit", loops, required=True)
+    report = measure(workload, contenders, Schedule(args.rounds), bare=bare)
+    shares = "; ".join(f"{it.name} {it.share:.2f}" for it in report.results)
+    return f"Shares of the limit of {report.limit.rate.median:,.0f} moves/s on 64 games: {shares}"
 
 
 def preferences(count):

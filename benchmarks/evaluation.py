@@ -115,4 +115,4 @@ def single_steps(args):
 
 
 if __name__ == "__main__":
-    claims.run(__doc__, chunks_of_8, single_steps, rounds=7, episodes=64)
+    claims.run(__doc__, chunks_of_8, single_steps, rounds=7, episodes=192)

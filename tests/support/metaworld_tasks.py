@@ -1,4 +1,4 @@
-"""Meta-World as it is evaluated: several tasks, an end at success, and its own scripted policies."""
+"""Meta-World as it is evaluated: several tasks, an end at success, and its scripted policies."""
 
 import warnings
 from functools import cache

@@ -55,7 +55,11 @@ def plain_loop(policy, make_env, episodes, succeeded=lambda info: info["task"]["
             (actions,) = policy(obs[None], np.array([0]), np.array([length == 0]))
             for action in np.atleast_2d(actions):
                 obs, reward, terminated, truncated, info = env.step(action)
-                total, length, success = total + reward, length + 1, success or succeeded(info)
+                total, length, success = (
+                    total + float(reward),
+                    length + 1,
+                    success or succeeded(info),
+                )
                 if ended := terminated or truncated:
                     break
         rows.append((total, length, bool(success), copy.deepcopy(info)))

@@ -137,14 +137,17 @@ def measure(
     contenders: Sequence[Contender],
     schedule: Schedule,
     progress: Callable[[str, float], None] = lambda activity, fraction: None,
+    bare: Contender | None = None,
 ) -> Report:
     """Time the contenders and the limit. `progress` is called only while nothing is being timed.
+
+    `bare` takes the place of the usual limit.
 
     Raises:
         ContenderError: The limit, or a contender marked as required, failed.
     """
     start = time.monotonic()
-    bare = limit_contender(workload.num_envs, waits=schedule.waits, flaky=schedule.flaky)
+    bare = bare or limit_contender(workload.num_envs, waits=schedule.waits, flaky=schedule.flaky)
     entrants = [_Entrant(contender, schedule) for contender in (bare, *contenders)]
     limit, building = entrants[0], math.inf
     if schedule.patience:

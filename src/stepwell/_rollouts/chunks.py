@@ -49,10 +49,9 @@ class Chunks:
         self, step: int, positions: Sequence[int], tree: Tree, codec: ActionCodec
     ) -> PackedActions:
         """Return one step's actions for the environments at these positions."""
+        where = slice(None) if len(positions) == len(self.leaves[0]) else positions
         columns = [
-            leaf[positions, step]
-            if type(leaf) is np.ndarray
-            else [leaf[it][step] for it in positions]
+            leaf[where, step] if type(leaf) is np.ndarray else [leaf[it][step] for it in positions]
             for leaf in self.leaves
         ]
         return codec.pack(tree.join(columns), len(positions), [slice(None)])[0]

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from stepwell._rollouts.nested import without_tensor
+
 _KEYS = "is_success", "success"
 
 
@@ -16,19 +18,21 @@ def success_in(info: Any) -> bool | None:
     """
     level = [info] if info else []
     while level:
-        values = [each[key] for each in level for key in _KEYS if key in each]
-        flags = [array for array in map(_as_numbers, values) if array is not None]
-        if flags:
-            return any(bool((array > 0).any()) for array in flags)
+        flags = [_as_flag(each[key]) for each in level for key in _KEYS if key in each]
+        if True in flags or False in flags:
+            return True in flags
         level = [it for each in level for it in each.values() if isinstance(it, Mapping)]
     return None
 
 
-def _as_numbers(value: Any) -> Any:
+def _as_flag(value: Any) -> bool | None:
+    """Return whether a number, or any in an array, is above zero. Other values say nothing."""
+    if isinstance(value, int | float | np.bool_):
+        return bool(value > 0)
     if value is None or isinstance(value, str | bytes | Mapping):
         return None
-    array = np.asarray(value)
-    return array if array.dtype.kind in "biuf" else None
+    array = np.asarray(without_tensor(value))
+    return bool((array > 0).any()) if array.dtype.kind in "biuf" else None
 
 
 def either(earlier: bool | None, later: bool | None) -> bool | None:

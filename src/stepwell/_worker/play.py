@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from stepwell._blocks.base import Probe
 from stepwell._buffers.actions import ActionCodec, PackedActions
 from stepwell._buffers.agents import Agents, acting_masks, fold_actions
 from stepwell._buffers.copying import copy_value
@@ -28,7 +27,6 @@ class Player:
         self,
         attachment: Attachment,
         first_env_id: int,
-        step: Callable[[Step, Probe], Any],
         status: Status,
         events: list[Event],
         before_policy: Callable[[], None],
@@ -36,7 +34,7 @@ class Player:
         self._out, self._first_env_id = attachment.out, first_env_id
         self._tree = Tree(attachment.schema.action_space)
         self._codec = ActionCodec(attachment.schema.action_space)
-        self._step, self._words, self._events = step, status.words, events
+        self._block, self._words, self._events = attachment.block, status.words, events
         self._before_policy = before_policy
         self._policy: Callable[..., Any] | None = None
         self._agents: Agents | None = None
@@ -107,7 +105,8 @@ class Player:
         out = self._out
         self._words[ROLLOUT_STEP] += 1  # So that each step has a deadline of its own.
         self._infos = {}
-        self._step(Step(None if len(rows) == len(out.all_rows) else rows, actions), self._watch)
+        is_whole = len(rows) == len(out.all_rows)
+        self._block.step(Step(None if is_whole else rows, actions), out, self._watch)
         for row in rows:
             if out.terminated[row] or out.truncated[row]:
                 # The block has added to the latter, which lacks what fitted the table.

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, assert_never
 
-from stepwell._blocks.base import Probe
 from stepwell._buffers.copying import copy_arrays
 from stepwell._envs.carry.carrier import Carrier
 from stepwell._envs.carry.files import Outputs
@@ -87,7 +86,7 @@ class Worker:
         else:
             result = self._run(command)
             self._top_up_spares()
-            if isinstance(command, Build | Reset | Restore | Rebuild):
+            if isinstance(command, Build | Reset | Play | Restore | Rebuild):
                 self._pass_on_news(getattr(command, "rows", None))
         if self._events:
             events = self._events.copy()
@@ -95,9 +94,9 @@ class Worker:
             return Reply(result, events)
         return None if result is None else Reply(result)
 
-    def _step(self, command: Step, probe: Probe | None = None) -> Overflow | None:
+    def _step(self, command: Step) -> Overflow | None:
         out = self.attachment.out
-        self.attachment.block.step(command, out, probe)
+        self.attachment.block.step(command, out, None)
         overflow = out.overflow(command.rows)
         if self._behind:
             self._top_up_spares()
@@ -123,7 +122,7 @@ class Worker:
     def _player(self) -> Player:
         host, first = self._host, self._spec.block.start
         before_policy = host.sharing_check.note_policy if host.sharing_check else lambda: None
-        return Player(self.attachment, first, self._step, host.status, self._events, before_policy)
+        return Player(self.attachment, first, host.status, self._events, before_policy)
 
     def _run(self, command: Command) -> Any:
         match command:
