@@ -94,6 +94,13 @@ def static(session: nox.Session) -> None:
 
 
 @nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into build/site, and allow no warning."""
+    install(session, *groups("docs"))
+    session.run("mkdocs", "build", "--strict")
+
+
+@nox.session
 def tests(session: nox.Session) -> None:
     """Test the engine and its adapters on the newest Gymnasium, with no optional package."""
     install(session, "-e", ".", *groups("test"))

@@ -13,7 +13,7 @@ from stepwell._buffers.columns import (
     SpaceMismatchError,
     copier,
 )
-from stepwell._buffers.row_writers import DictRowWriter, RowWriter
+from stepwell._buffers.row_writers import RowWriter, nested_writer
 from stepwell._buffers.tree import Tree
 from stepwell._errors import basic_type
 
@@ -46,11 +46,10 @@ class Observations:
         """Return a writer for each row, to be used as `ArrayColumn.row_writers` describes."""
         if isinstance(self._only_array, ArrayColumn):
             return self._only_array.row_writers()
-        if keys := self._tree.keys:
+        if self._columns and not self._tree.is_flat:
+            paths = [leaf.path for leaf in self._tree.leaves]
             by_row = zip(*[column.row_writers() for column in self._columns], strict=True)
-            return [
-                DictRowWriter(tuple(zip(keys, row_writers, strict=True))) for row_writers in by_row
-            ]
+            return [nested_writer(list(zip(paths, each, strict=True))) for each in by_row]
         return [RowWriter(None, self.write, row) for row in range(self._count)]
 
     def write(self, row: int, observation: Any) -> None:

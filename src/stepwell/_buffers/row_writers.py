@@ -23,10 +23,20 @@ class RowWriter(NamedTuple):
 
 
 class DictRowWriter(NamedTuple):
-    """Gives each value of a dict to the writer of its key."""
+    """Gives each value of a dict or tuple to the writer of its key."""
 
     writers: tuple[tuple[Any, Any], ...]
 
     def __setitem__(self, everything: slice, value: Any) -> None:
         for key, writer in self.writers:
             writer[everything] = value[key]
+
+
+def nested_writer(leaves: list[tuple[tuple[Any, ...], Any]]) -> Any:
+    """Return the writer of a nested value, from the path and the writer of each of its leaves."""
+    if not leaves[0][0]:
+        return leaves[0][1]
+    by_key: dict[Any, list[Any]] = {}
+    for path, writer in leaves:
+        by_key.setdefault(path[0], []).append((path[1:], writer))
+    return DictRowWriter(tuple([(key, nested_writer(own)) for key, own in by_key.items()]))

@@ -1,10 +1,26 @@
 """Makes one of PettingZoo's turn-based (AEC) games step like a single-agent environment."""
 
+from collections.abc import Callable
 from typing import Any
 
-from stepwell._buffers.agent_spaces import TERMINATED, TOOK_PART, TRUNCATED, Agent, AgentStep
+import numpy as np
+
+from stepwell._buffers.agent_spaces import (
+    ACTS,
+    ALIVE,
+    OBSERVED,
+    STATUS,
+    TERMINATED,
+    TOOK_PART,
+    TRUNCATED,
+    Agent,
+    AgentStep,
+)
 from stepwell._buffers.copying import copy_value
-from stepwell._envs.agents import AgentsAdapter, nonempty
+from stepwell._envs.agents import NUMBERS, AgentsAdapter, nonempty
+
+_Turn = tuple[Agent, tuple[Any, ...]] | None
+"""The selected player, and what `last` gives it. `None` once the game is over."""
 
 
 class TurnBasedAdapter(AgentsAdapter):
@@ -14,25 +30,42 @@ class TurnBasedAdapter(AgentsAdapter):
     closing `step(None)` is made here, and for the player whose turn is next.
     """
 
-    _owed: AgentStep | None = None
-    """The rewards and endings that `last` gave at the reset, which has no place for them."""
+    def __init__(self, env: Any, vector_rewards: bool, plain: Callable[[Any], Any]) -> None:
+        super().__init__(env, vector_rewards, plain)
+        self._owed: AgentStep | None = None
+        """The rewards and endings that `last` gave at the reset, which has no place for them."""
+        # Most turns find every player still in the game, and differ only in whose turn is next.
+        self._everyone = list(self._blanks) if self._agent_spaces and not vector_rewards else None
+        count = len(self._blanks)
+        statuses = ALIVE | np.eye(count, dtype=np.uint8) * np.uint8(ACTS | OBSERVED)
+        self._turns = {agent: (at, statuses[at]) for at, agent in enumerate(self._blanks)}
+        self._no_rewards = np.repeat([0.0, TOOK_PART], count)
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         self._reset(seed=seed, options=options)
         first = AgentStep({}, {}, {}, {})
-        infos = self._advance(first)
+        infos = self._advance(first, self._next_turn())
         leaving = {agent: first.obs.pop(agent) for agent in first.outcomes if agent in first.obs}
         self._owed = AgentStep(leaving, {}, first.rewards, first.outcomes)
         shown = AgentStep(first.obs, self._statuses(first.obs), {}, {})
         return self._fold_observation(shown), nonempty(infos)
 
     def step(self, actions: Any) -> tuple[Any, Any, bool, bool, Any]:
-        result, self._owed = self._owed or AgentStep({}, {}, {}, {}), None
-        for agent in self._alive:
-            result.outcomes[agent] = TOOK_PART
         for agent in self._acting:
             self._step(actions[agent])
-        infos = self._advance(result)
+        before, turn = self._alive, self._next_turn()
+        if turn and before == self._alive == self._everyone and not self._owed:
+            agent, (observation, reward, terminated, truncated, info) = turn
+            if not (terminated or truncated or observation is None) and type(reward) in NUMBERS:
+                (at, statuses), rewards = self._turns[agent], self._no_rewards.copy()
+                self._acting, rewards[at] = [agent], reward
+                row = {**self._blanks, agent: observation, STATUS: statuses}
+                return row, rewards, False, False, {agent: info} if info else {}
+
+        result, self._owed = self._owed or AgentStep({}, {}, {}, {}), None
+        for agent in before:
+            result.outcomes[agent] = TOOK_PART
+        infos = self._advance(result, turn)
         result.statuses.update(self._statuses(result.obs))
         is_over = not self._acting
         # An illegal move sets both flags, and is a real end.
@@ -40,13 +73,16 @@ class TurnBasedAdapter(AgentsAdapter):
         observation, reward = self._fold_observation(result), self._fold_rewards(result)
         return observation, reward, is_over and not cut_short, cut_short, nonempty(infos)
 
-    def _advance(self, result: AgentStep) -> dict[Agent, Any]:
+    def _next_turn(self) -> _Turn:
+        self._alive = list(self._env.agents)
+        return (self._env.agent_selection, self._env.last()) if self._alive else None
+
+    def _advance(self, result: AgentStep, turn: _Turn) -> dict[Agent, Any]:
         """Go on to the next living player's turn. Add what `last` gives, and return the infos."""
-        env, infos = self._env, {}
+        infos: dict[Agent, Any] = {}
         self._acting = []
-        while (alive := env.agents) and not self._acting:
-            agent = env.agent_selection
-            observation, reward, terminated, truncated, info = env.last()
+        while turn:
+            agent, (observation, reward, terminated, truncated, info) = turn
             if agent in result.rewards:
                 reward = reward + result.rewards[agent]
             if terminated or truncated:
@@ -57,10 +93,10 @@ class TurnBasedAdapter(AgentsAdapter):
                 # The game may fill the same arrays for the next player.
                 observation, reward, info = copy_value((observation, reward, info))
                 self._step(None)
+                turn = self._next_turn()
             else:
-                self._acting = [agent]
+                self._acting, turn = [agent], None
             result.rewards[agent], infos[agent] = reward, info
             if observation is not None:
                 result.obs[agent] = observation
-        self._alive = list(alive)
         return infos
