@@ -22,7 +22,7 @@ def run(description, *claims, rounds=11, **defaults):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--claims", nargs="+", choices=by_name, default=list(by_name))
     for name, value in {"rounds": rounds, **defaults}.items():
-        parser.add_argument(f"--{name}", type=int, default=value)
+        parser.add_argument(f"--{name}", type=type(value), default=value)
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")

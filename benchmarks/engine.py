@@ -128,7 +128,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=81)
     parser.add_argument("--turn-seconds", type=float, default=0.1)
-    parser.add_argument("--plot", metavar="OUT.png", help="draw the README's chart")
+    parser.add_argument("--plot", metavar="OUT.png", help="draw the manual's chart")
     parser.add_argument("--no-peers", action="store_true", help="only Stepwell and the limit")
     args = parser.parse_args()
     if args.rounds < 1:

@@ -25,7 +25,7 @@ from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.env_util import make_vec_env
 
 import stepwell.sb3
-from stepwell._bench import paired_ratio
+from stepwell._bench import paired_ratio, usable_cores
 from stepwell._bench.paired import turn_order
 
 THREADS = torch.get_num_threads()
@@ -60,7 +60,7 @@ def timed_iteration(model, threads):
 
 
 def against_the_best(make_envs, make_model, rounds):
-    """Returns our speed over the best stock set-up's, for rollouts and for `learn`, as text."""
+    """Returns our speed over the best stock set-up's, as text and as a ratio for each stage."""
     torch.set_num_threads(1)  # Or the forks below would inherit OpenMP's state.
     models = {name: make_model(sb3.PPO, make_envs(kind)) for name, kind in STOCK.items()}
     models["ours"] = make_model(stepwell.sb3.PPO, make_envs(stepwell.sb3.SubprocVecEnv))
@@ -72,20 +72,21 @@ def against_the_best(make_envs, make_model, rounds):
     route = models["ours"].rollout_route
     for model in models.values():
         model.env.close()
-    ours, parts = np.array(times.pop(set_ups[0])), []
+    ours, parts, ratios = np.array(times.pop(set_ups[0])), [], []
     for column, label in enumerate(["rollouts", "learn"]):
         best = min(times, key=lambda it: statistics.median(np.array(times[it])[:, column]))
         ratio = paired_ratio(np.array(times[best])[:, column], ours[:, column])
+        ratios.append(ratio)
         parts.append(f"{label} {ratio:.2f} times {best[0]} with {best[1]} thread(s)")
-    return f"{', '.join(parts)}; by the route {route!r}"
+    return f"{', '.join(parts)}; by the route {route!r}", ratios
 
 
 def mlp(args):
-    lines = []
+    lines, ratios = [], {}
     for name, (count, width, steps, batch, floor, goal) in CASES.items():
         settings = {"n_steps": steps, "batch_size": batch, "seed": 0, "device": "cpu"}
         settings["policy_kwargs"] = {"net_arch": [width, width]}
-        result = against_the_best(
+        result, ratios[name] = against_the_best(
             lambda kind, name=name, count=count: make_vec_env(
                 name.split()[0], count, vec_env_cls=kind
             ),
@@ -93,7 +94,30 @@ def mlp(args):
             args.rounds,
         )
         lines.append(f"{name}: {result}. Floor {floor}, goal {goal}; for learn 1.3 and 1.6.")
+    if args.plot:
+        plot(ratios, args.plot)
     return "\n  " + "\n  ".join(lines)
+
+
+def plot(ratios, path):
+    """Draws the README's chart."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 3), layout="constrained")
+    axes = figure.subplots()
+    for stage, (label, colour) in enumerate(
+        [("Collecting", "#8fc3d1"), ("All of training", "#0b6e8a")]
+    ):
+        places = np.arange(len(ratios)) + 0.38 * (stage - 0.5)
+        heights = [each[stage].median for each in ratios.values()]
+        bars = axes.bar(places, heights, 0.36, label=label, color=colour)
+        axes.bar_label(bars, fmt="%.1f\N{MULTIPLICATION SIGN}")
+    axes.axhline(1, color="#444", linestyle="--", linewidth=1, label="Stock PPO at its best")
+    axes.set_xticks(range(len(ratios)), list(ratios))
+    axes.set_ylabel(f"Speed with Stepwell, on {usable_cores()} cores")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(ncols=3, loc="outside upper center", frameon=False)
+    figure.savefig(path, dpi=110)
 
 
 def atari():
@@ -108,7 +132,7 @@ def cnn(args):
     def make_model(algorithm, envs):
         return algorithm("CnnPolicy", envs, n_steps=64, batch_size=256, n_epochs=1, device="cpu")
 
-    return f"Pong x8: {against_the_best(make_envs, make_model, args.rounds)}. Target: 1."
+    return f"Pong x8: {against_the_best(make_envs, make_model, args.rounds)[0]}. Target: 1."
 
 
 def example(args):
@@ -177,4 +201,4 @@ def learning(args):
 
 
 if __name__ == "__main__":
-    claims.run(__doc__, mlp, cnn, example, learning, rounds=11, runs=3)
+    claims.run(__doc__, mlp, cnn, example, learning, rounds=11, runs=3, plot="")

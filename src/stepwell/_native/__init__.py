@@ -21,8 +21,10 @@ if os.environ.get("STEPWELL_PURE_PYTHON", "0") in ("", "0"):
         extension = import_module("stepwell._native._extension")
 
 accelerated: bool = extension is not None
-"""Whether the stepping loop runs in C. It is false where Stepwell was installed without a compiler,
-or with `STEPWELL_PURE_PYTHON=1` set. The results are the same either way."""
+"""Whether the stepping loop runs in C. The results are the same either way.
+
+It is false where Stepwell was installed without a compiler, or with `STEPWELL_PURE_PYTHON=1` set.
+"""
 
 
 def fastest(twin: _Twin) -> _Twin:

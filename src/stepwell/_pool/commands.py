@@ -21,6 +21,7 @@ from stepwell._protocol.settings import Setting, call_arguments, call_setting, r
 from stepwell._protocol.state import EnvState, History
 
 Seed: TypeAlias = int | Sequence[int | None] | None
+"""What `reset` takes as `seed`: one number, or one for each environment."""
 
 
 class CommandBuilder:

@@ -25,6 +25,7 @@ from gymnasium.vector import AutoresetMode
 from stepwell._policies.failures import OnFailure
 
 ResetOptions: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
+"""What `reset` takes as `options`: one dict, or one for each environment."""
 
 _Parser = Callable[[Any], Any]
 """Returns the value in its usual form, or raises `ValueError` with what it must be."""

@@ -37,6 +37,7 @@ from stepwell._pool.storage.archive import File, name_of
 from stepwell._protocol.state import EnvState
 
 EnvFactory = Callable[[], Any]
+"""A function that builds one environment."""
 _Result = TypeVar("_Result")
 
 

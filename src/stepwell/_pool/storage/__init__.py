@@ -1,1 +1,1 @@
-"""Writes and reads checkpoints, and files that reproduce a failure. See docs/replay.md."""
+"""Writes and reads checkpoints and failure files. See docs/reference/formats.md."""
