@@ -11,7 +11,7 @@ import numpy as np
 
 from stepwell._adapters.fixed_options import require_kind
 from stepwell._buffers.tree import Tree
-from stepwell._envs.instance import Copies
+from stepwell._envs.builder import Copies
 from stepwell._pool.batch import Batch
 from stepwell._pool.options import PoolOptions
 from stepwell._pool.pool import Pool

@@ -1,4 +1,4 @@
-"""A vector environment for PettingZoo's parallel environments and RLlib's multi-agent ones."""
+"""A vector environment for PettingZoo's environments and RLlib's multi-agent ones."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack

@@ -7,9 +7,10 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from stepwell._envs.builder import Copies
 from stepwell._envs.carry.files import Outputs
 from stepwell._envs.exits import Interrupted, as_failure
-from stepwell._envs.instance import Copies, Instance
+from stepwell._envs.instance import Instance
 from stepwell._envs.remote import InstanceServer, RemoteInstance
 from stepwell._errors import log
 from stepwell._policies.shutdown import GRACE

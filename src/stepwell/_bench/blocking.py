@@ -10,7 +10,7 @@ from typing import Any
 from stepwell._envs.async_envs import build_async
 from stepwell._envs.attributes import layers_of
 from stepwell._envs.awaiting import PlainCall, waiting
-from stepwell._envs.instance import is_async, lacks_event_loop
+from stepwell._envs.builder import is_async, lacks_event_loop
 
 _MARK = "_has_own_event_loop"
 

@@ -18,9 +18,10 @@ from stepwell._cli.environments import mistake
 from stepwell._cli.errors import FAILED, CommandError
 from stepwell._cli.replay_env import Naming, build
 from stepwell._cli.replay_film import Film
+from stepwell._envs.builder import Builder
 from stepwell._envs.carry import layers
 from stepwell._envs.global_generators import GlobalGenerators
-from stepwell._envs.instance import Builder, LocalInstance
+from stepwell._envs.instance import LocalInstance
 from stepwell._policies.deadlines import Deadlines, Stage
 from stepwell._pool.storage.failure_file import FailureFile
 from stepwell._protocol.carried import Carried

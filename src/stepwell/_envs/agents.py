@@ -88,6 +88,8 @@ class AgentsAdapter(ABC):
         self._blanks = (
             {a: blank(s) for a, s in agent_spaces.observation_space.items()} if agent_spaces else {}
         )
+        self._everyone = list(self._blanks) if agent_spaces and not vector_rewards else None
+        """The agents, if a step in which none comes or goes can take a shorter way."""
         self._acting: list[Agent] = []
         self._alive: Iterable[Agent] = ()
 

@@ -10,7 +10,7 @@ import gymnasium
 
 from stepwell._envs.attributes import layers_of
 from stepwell._envs.awaiting import wait_for, waiting
-from stepwell._envs.instance import Builder, is_async
+from stepwell._envs.builder import Builder, is_async
 
 
 class _Awaited(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -17,6 +17,11 @@ def as_failure(raised: BaseException) -> Exception:
         return raised
     if isinstance(raised, KeyboardInterrupt | Interrupted) or _from_handler(raised.__traceback__):
         raise raised
+    return as_exit_error(raised)
+
+
+def as_exit_error(raised: BaseException) -> EnvExitError:
+    """Return the error that stands for something raised that is no `Exception`."""
     if isinstance(raised, SystemExit):
         error = EnvExitError(f"an environment called sys.exit({raised.code!r})")
         error.exitcode = raised.code if isinstance(raised.code, int) else int(bool(raised.code))

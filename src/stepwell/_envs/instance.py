@@ -1,12 +1,9 @@
-"""Builds environment objects, and defines the interface to one, wherever it lives."""
+"""Defines the interface to an environment object, wherever it lives, and operates a local one."""
 
 import inspect
-import weakref
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext, suppress
-from copy import copy as shallow_copy
-from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, Protocol
 
 from gymnasium import Env, Wrapper
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
@@ -19,38 +16,19 @@ from stepwell._envs.attributes import (
     call_attribute,
     core_of,
     get_attribute,
-    layers_of,
     set_attribute,
 )
-from stepwell._envs.carry.files import Outputs, going_on_with
 from stepwell._envs.carry.originals import Originals
 from stepwell._envs.global_generators import Generators
 from stepwell._envs.parallel_agents import ParallelEnvAdapter
 from stepwell._envs.turn_based import TurnBasedAdapter
-from stepwell._protocol.payloads import ByReference, Payload
+from stepwell._protocol.payloads import Payload
 from stepwell._protocol.replies import Description
 from stepwell._protocol.settings import Setting
 from stepwell._protocol.state import GeneratorState
 
 _ADDED_BY_MAKE = TimeLimit, OrderEnforcing, PassiveEnvChecker
 _BIT_GENERATORS = {kind.__name__: kind for kind in BitGenerator.__subclasses__()}
-
-
-class NeedsEventLoopError(Exception):
-    """Says that an environment is async, where it was built without an event loop."""
-
-    def __str__(self) -> str:
-        return "the environment is async, and needs an event loop"
-
-
-def is_async(layer: Any) -> bool:
-    """Return whether one layer's `step` or `reset` is an `async def`."""
-    return any(inspect.iscoroutinefunction(getattr(layer, it, None)) for it in ("step", "reset"))
-
-
-def lacks_event_loop(error: RuntimeError) -> bool:
-    """Return whether an error is asyncio's, as many clients' constructors raise it."""
-    return str(error) == "no running event loop"
 
 
 class Instance(Protocol):
@@ -78,125 +56,6 @@ class Instance(Protocol):
     def set_generator_state(self, state: GeneratorState) -> None: ...
 
     def close(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class Copies:
-    """Takes a factory's place, to give each of an environment's `prefetch + 1` instances its own.
-
-    Attributes:
-        any_thread: Whether, without workers, steps may run on another thread than resets.
-    """
-
-    factories: Sequence[Callable[[], Any]]
-    any_thread: bool = False
-
-    def __call__(self) -> Any:
-        return self.factories[0]()
-
-
-class Builder:
-    """Runs factories in this process, and refuses to let two instances share an environment object.
-
-    `generators`, `clone` and `on_built` are `None` in the caller's process, whose state Stepwell
-    must not change. `clone` copies a factory, and `on_built` is given each new environment's
-    layers.
-    """
-
-    def __init__(
-        self,
-        vector_rewards: bool,
-        generators: Generators | None = None,
-        clone: Callable[[Any], Any] | None = None,
-        on_built: Callable[[Sequence[Any]], None] | None = None,
-    ) -> None:
-        self._vector_rewards = vector_rewards
-        self._generators = generators
-        self._clone = clone
-        self._on_built = on_built
-        self._owners: weakref.WeakValueDictionary[int, LocalInstance] = (
-            weakref.WeakValueDictionary()
-        )
-
-    def with_generators(self, generators: Generators | None) -> Self:
-        """Return a builder with other generators, that knows of the same environment objects."""
-        other = shallow_copy(self)
-        other._generators = generators
-        return other
-
-    def __call__(
-        self, env_id: int, factory: Payload, copy: int, goes_on_with: Outputs = Outputs.NONE
-    ) -> "LocalInstance":
-        """Build an instance. `copy` says which of the environment's `prefetch + 1` it is.
-
-        `goes_on_with` says which files an earlier instance has written.
-        """
-        place = env_id, copy
-        env = self._run(_opened(factory), copy, goes_on_with)
-        if self._other_owner(env, place) and self._clone and isinstance(factory, ByReference):
-            # A fork's factories were never pickled, so `[lambda: env] * n` still holds one `env`.
-            with suppress(Exception):
-                env = self._run(self._clone(factory.open()), copy, goes_on_with)
-        if other := self._other_owner(env, place):
-            pair = f"environments {other[0]} and {env_id}"
-            if other[0] == env_id:
-                pair = f"environment {env_id} and its spare"
-            raise ValueError(f"{pair} are the same instance; each factory must build a new one")
-        instance = LocalInstance(env, place, self._vector_rewards, self._generators, self._plain)
-        self._owners[id(core_of(env))] = instance
-        if self._on_built:
-            self._on_built(list(layers_of(env)))
-        return instance
-
-    def _run(self, factory: Callable[[], Any], copy: int, goes_on_with: Outputs) -> Any:
-        with (
-            going_on_with(goes_on_with),
-            self._generators.constructing() if self._generators else nullcontext(),
-        ):
-            env = self._call(factory.factories[copy] if isinstance(factory, Copies) else factory)
-        if isinstance(env, type) or not (hasattr(env, "step") and hasattr(env, "reset")):
-            raise TypeError(f"the factory returned {env!r}, which is no environment")
-        return env
-
-    def _call(self, factory: Callable[[], Any]) -> Any:
-        """Return what a factory builds, or raise `NeedsEventLoopError` if either is async."""
-        try:
-            env = factory()
-        except RuntimeError as error:
-            if lacks_event_loop(error):
-                raise NeedsEventLoopError from error
-            raise
-        if inspect.iscoroutine(env):
-            env.close()
-            raise NeedsEventLoopError
-        if any(map(is_async, layers_of(env))):
-            from stepwell._envs.async_envs import close_unused
-
-            close_unused(env)
-            raise NeedsEventLoopError
-        return env
-
-    @staticmethod
-    def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
-        """Return a function that gives the result of `function`, even if that is async."""
-        return function
-
-    def _other_owner(self, env: Any, place: tuple[int, int]) -> tuple[int, int] | None:
-        """Return the place of another instance that already holds `env`, if there is one."""
-        owner = self._owners.get(id(core_of(env)))
-        return owner.place if owner is not None and owner.place != place else None
-
-
-def _opened(factory: Payload) -> Any:
-    """Unpack a factory, and add advice to the error if this process can't import it."""
-    try:
-        return factory.open()
-    except (ImportError, AttributeError) as error:
-        error.add_note(
-            "A worker is a fresh interpreter, and imports what the factory refers to by its name. "
-            'Put that in a module on sys.path, or pass context="fork" for workers to inherit it.'
-        )
-        raise
 
 
 class LocalInstance:

@@ -31,7 +31,6 @@ class ParallelEnvAdapter(AgentsAdapter):
         super().__init__(env, vector_rewards, plain)
         self._pettingzoo = is_pettingzoo(env)
         # What `_is_uneventful` steps have in common.
-        self._everyone = list(self._blanks) if self._agent_spaces and not vector_rewards else None
         self._all_act = np.full(len(self._blanks), ALIVE | ACTS | OBSERVED, np.uint8)
         self._all_took_part = [TOOK_PART] * len(self._blanks)
 

@@ -35,7 +35,6 @@ class TurnBasedAdapter(AgentsAdapter):
         self._owed: AgentStep | None = None
         """The rewards and endings that `last` gave at the reset, which has no place for them."""
         # Most turns find every player still in the game, and differ only in whose turn is next.
-        self._everyone = list(self._blanks) if self._agent_spaces and not vector_rewards else None
         count = len(self._blanks)
         statuses = ALIVE | np.eye(count, dtype=np.uint8) * np.uint8(ACTS | OBSERVED)
         self._turns = {agent: (at, statuses[at]) for at, agent in enumerate(self._blanks)}

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 from stepwell._backends.inline import InlineBackend
 from stepwell._backends.process.backend import ProcessBackend
 from stepwell._buffers.table import Schema
-from stepwell._envs.instance import Copies, is_async
+from stepwell._envs.builder import Copies, is_async
 from stepwell._policies.deadlines import Deadlines
 from stepwell._policies.failures import FailurePolicy
 from stepwell._pool.options import PoolOptions

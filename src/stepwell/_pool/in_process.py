@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from numpy.typing import NDArray
 
 from stepwell._backends.inline import InlineWorker
-from stepwell._envs.instance import Builder
+from stepwell._envs.builder import Builder
 from stepwell._pool.options import PoolOptions
 from stepwell._pool.pool import EnvFactory, Pool
 from stepwell._protocol.payloads import ByReference

@@ -127,8 +127,8 @@ class PoolOptions(TypedDict, total=False):
 
     Placement:
         workers: How many processes step the environments. `"auto"` is one for each usable core,
-            or for each environment if its simulator needs that. `0` is the calling process, where
-            a debugger works. [`"auto"`]
+            or for each environment if its simulator needs that. `len(env_fns)` is a process each.
+            `0` is the calling process, where a debugger works. [`"auto"`]
         context: A start method of `multiprocessing`. `"fork"` lets workers inherit monkeypatches
             and locks, and is unsafe after CUDA has started. [`None`: fresh interpreters]
         pin_workers: With a worker for every core, `"auto"` has each wait on a core of its own.
@@ -155,7 +155,7 @@ class PoolOptions(TypedDict, total=False):
         journal: Whether to keep each running episode's seed and actions, which `save` needs.
             `on_failure="replay"` implies it. [`False`]
         failure_dir: A folder in which to write each failing episode, for `stepwell replay`. It
-            needs the journal. [`None`]
+            needs the journal, which `on_failure="replay"` keeps. [`None`]
 
     Episodes:
         autoreset_mode: When a finished environment is reset: `"NextStep"`, `"SameStep"` or
@@ -180,9 +180,9 @@ class PoolOptions(TypedDict, total=False):
         observation_mode: `"different"` allows observation spaces whose bounds differ. A pair gives
             the batched space and the single one. [`"same"`]
         vector_rewards: Whether rewards have a column for each objective of the environment's
-            `reward_space`. [`False`]
+            `reward_space`, in its dtype. Otherwise they are float64. It is never guessed. [`False`]
         copy: If false, observations are views, which are valid until those environments are next
-            sent work. [`True`]
+            sent work, and readable after `close`. [`True`]
     """
 
     workers: Annotated[int | Literal["auto"], _Option("auto", _whole(0, "auto"))]

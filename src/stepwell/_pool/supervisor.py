@@ -120,7 +120,7 @@ class Supervisor:
         set_up_commands = self._set_up_commands.get(index, 2)
         had_worked = bool(group.attachment) and handle.answered > set_up_commands
         if unanswered and type(rollout := unanswered[0]) is RolloutFuture:
-            group.read_partial_replies(rollout, handle.answered)
+            group.replies.read_partial_replies(rollout, handle.answered)
             if group.config.keeps_state:
                 had_worked |= rollout.resume(group.states, group.backend.encode)
         handle.worker.terminate(0)

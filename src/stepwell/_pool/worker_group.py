@@ -10,37 +10,24 @@ from typing import TYPE_CHECKING, Any
 
 from gymnasium.error import ClosedEnvironmentError
 
-from stepwell._backends.base import CUT_SHORT, Backend
+from stepwell._backends.base import Backend
 from stepwell._backends.handle import Future, WorkerHandle
 from stepwell._backends.wakeup import Wakeup
 from stepwell._buffers.table import Schema
-from stepwell._errors import PackingWarning, log, warn_user
-from stepwell._policies.failures import FailureAction
+from stepwell._errors import log
 from stepwell._pool.carry_log import CarryLog
 from stepwell._pool.closing import end_workers, log_all
 from stepwell._pool.env_states import EnvStates
 from stepwell._pool.failure_log import FailureLog
 from stepwell._pool.guard import CallGuard
 from stepwell._pool.partition import EnvSubset, Partition
-from stepwell._pool.rollouts.future import RolloutFuture
+from stepwell._pool.reply_reader import ReplyReader
 from stepwell._pool.supervisor import Supervisor
-from stepwell._protocol.commands import Attach, Build, Command, Reset, Restore
+from stepwell._protocol.commands import Attach, Build, Command, Reset
 from stepwell._protocol.config import WorkerConfig, WorkerSpec
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.replies import (
-    CarriedState,
     Description,
-    Event,
-    Failure,
-    InfoLayout,
-    NeedsEventLoop,
-    NextActions,
-    NotCarried,
-    Notices,
-    Replayed,
-    Reply,
-    RolloutStopped,
-    SharingProblem,
 )
 
 if TYPE_CHECKING:
@@ -61,7 +48,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class WorkerGroup:
-    """Holds a `WorkerHandle` for each worker, and passes what they answer to those it concerns.
+    """Holds a `WorkerHandle` for each worker, and the parts that act on what they do.
 
     Attributes:
         owner: The id of the process that built the pool.
@@ -96,10 +83,9 @@ class WorkerGroup:
         self.states = EnvStates(len(partition.worker_of))
         self.failures = FailureLog(partition.blocks, config)
         self.carry_log = CarryLog(len(partition.worker_of))
+        self.replies = ReplyReader(weakref.proxy(self))
         self._supervisor = Supervisor(weakref.proxy(self))
         self._specs: list[WorkerSpec] = []
-        self._process_wide: str | None = None
-        self._needs_loop = self._has_warned_of_sharing = False
 
     def build(self, factories: Sequence[Callable[[], Any]]) -> list[Description]:
         """Start the workers, and have them build the environments."""
@@ -107,13 +93,13 @@ class WorkerGroup:
         payloads = {key: self.backend.wrap_factory(each) for key, each in distinct.items()}
         each = [payloads[id(factory)] for factory in factories]
         descriptions = self._start_and_build(each)
-        if self._needs_loop:
+        if self.replies.needs_loop:
             if self.config.prefetch:
                 raise ValueError("prefetch can't be used with async environments")
             log_all(end_workers(self, None))
             self.config = replace(self.config, subworkers="tasks")
             descriptions = self._start_and_build(each)
-        elif reason := self._process_wide:
+        elif reason := self.replies.process_wide:
             log.warning("Each environment gets a process of its own, since they %s.", reason)
             log_all(end_workers(self, None))
             self.backend.split_workers(self.partition.worker_of)
@@ -140,7 +126,7 @@ class WorkerGroup:
         self.partition, self.subworkers = self.real_partition, None
 
     def start_worker(self, index: int) -> WorkerHandle:
-        handle = WorkerHandle(self.backend.start(index, self._specs[index]), self._on_reply)
+        handle = WorkerHandle(self.backend.start(index, self._specs[index]), self.replies.read)
         handle.reports_empty_replies = self.config.journal
         return handle
 
@@ -205,11 +191,6 @@ class WorkerGroup:
                 self.sleep(min(self._supervisor.next_inspection, deadline) - now)
             slept = True
 
-    def read_partial_replies(self, future: RolloutFuture, number: int) -> None:
-        """Read the segments that a worker has left for its command `number`."""
-        for message in self.handles[future.part.worker].worker.partial_replies(number):
-            self._read(future, message)
-
     def wait_for_writes(self, subset: EnvSubset) -> None:
         """Wait out any abandoned commands that could still write these environments' rows."""
         wanted = set(subset.env_ids)
@@ -237,7 +218,7 @@ class WorkerGroup:
     def _answered(self, subworkers: "SubworkerBackend") -> list[WorkerHandle]:
         """Return the handles that have replies, so that a wait need not ask thousands."""
         while subworkers.problems:
-            self._on_sharing_problem(subworkers.problems.pop())
+            self.replies.note_sharing_problem(subworkers.problems.pop())
         return [self.handles[index] for index in subworkers.with_replies()]
 
     def _start_and_build(self, factories: list[Payload]) -> list[Description]:
@@ -268,78 +249,3 @@ class WorkerGroup:
                 f"this pool belongs to process {self.owner}, and can't be used in a fork of it; "
                 "build a pool in the process that steps it"
             )
-
-    def _on_reply(self, future: Future, message: Any) -> None:
-        if message is CUT_SHORT:
-            return
-        if self.states.journals:
-            self.states.journals.note(future)
-        if type(future) is RolloutFuture:
-            self.read_partial_replies(future, self.handles[future.part.worker].answered - 1)
-        if not message:
-            return
-        self.states.update(future, self._read(future, message))
-        if type(future) is RolloutFuture:
-            future.update(self.states)
-        elif type(future.command) is Reset and not future.error:
-            self.failures.never_reset.difference_update(future.part.env_ids)
-
-    def _read(self, future: Future, message: Any) -> Sequence[Event]:
-        """Give a future the result in a message, and act on the events, which are returned."""
-        try:
-            reply = self.backend.decode(message)
-        except Exception as error:
-            error.add_note("The caller could not unpickle a worker's result.")
-            reply = Reply(None, [Failure(None, None, error)])
-        future.take(reply.result)
-        for event in reply.events:
-            try:
-                self._on_event(future, event)
-            except Warning as warning:  # The user's filter has made it an error.
-                future.error = future.error or warning
-        return reply.events
-
-    def _on_event(self, future: Future, event: Event) -> None:
-        match event:
-            case InfoLayout(fields):
-                self.states.records.learn(fields)
-            case CarriedState(env_id, update, None):
-                assert update is not None
-                self.states.histories[env_id].update_carried(update)
-            case CarriedState(env_id, initial, dict(missing)):
-                self.states.histories[env_id].carried = initial
-                self.carry_log.note_built(env_id, initial, missing)
-            case NotCarried(env_id, label, reason):
-                self.carry_log.warn_once(
-                    label, f"In environment {env_id}, {label} is not carried: it {reason}."
-                )
-            case Failure():
-                lost = future.part.env_ids if event.env_id is None else [event.env_id]
-                restarted = lost if event.action is FailureAction.RESTART else []
-                error = self.failures.record(event, lost, restarted)
-                future.error = future.error or error
-                if error and event.streak:
-                    self.states.require_reset(lost, error)
-            case Replayed(env_id, obstacle):
-                if isinstance(future.command, Restore) and future.command.is_saved and obstacle:
-                    self.states.unrestored[env_id] = obstacle
-                else:
-                    self.failures.record_replay(event)
-            case RolloutStopped() | NextActions():
-                assert type(future) is RolloutFuture
-                future.note(event)
-            case Notices(overflow):
-                self.handles[future.part.worker].worker.pass_notices(self.backend.listener)
-                for notice in overflow:
-                    self.backend.listener(notice)
-            case NeedsEventLoop():
-                self._needs_loop = True
-            case SharingProblem():
-                self._on_sharing_problem(event)
-
-    def _on_sharing_problem(self, problem: SharingProblem) -> None:
-        if problem.is_certain and self.config.may_split_workers:
-            self._process_wide = problem.reason
-        elif not self._has_warned_of_sharing:
-            self._has_warned_of_sharing = True
-            warn_user(PackingWarning(f"Environments {problem.reason}. {problem.remedy}"))

@@ -143,12 +143,20 @@ class Replayed:
 
 @dataclass(frozen=True)
 class CarriedState:
-    """An environment has been built, or has begun an episode, with this carried state."""
+    """An environment has begun an episode with this carried state."""
 
     env_id: int
-    update: Carried | None
-    missing: dict[str, list[str]] | None = None
-    """Only once it is built: the names in `carry` that it lacks, each with any that is close."""
+    update: Carried
+
+
+@dataclass(frozen=True)
+class InitialState:
+    """An environment has been built for the first time, with this state to carry."""
+
+    env_id: int
+    carried: Carried | None
+    missing: dict[str, list[str]]
+    """The names in `carry` that it lacks, each with any that is close."""
 
 
 @dataclass(frozen=True)
@@ -183,7 +191,7 @@ class NextActions:
 
 
 RolloutEvent: TypeAlias = RolloutStopped | NextActions
-CarryEvent: TypeAlias = CarriedState | NotCarried
+CarryEvent: TypeAlias = InitialState | CarriedState | NotCarried
 BuildEvent: TypeAlias = SharingProblem | NeedsEventLoop
 Event: TypeAlias = (
     Failure | BuildEvent | Notices | Replayed | InfoLayout | RolloutEvent | CarryEvent

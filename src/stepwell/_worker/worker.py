@@ -7,10 +7,11 @@ from functools import cached_property, partial
 from typing import Any, assert_never
 
 from stepwell._buffers.copying import copy_arrays
+from stepwell._envs.builder import NeedsEventLoopError
 from stepwell._envs.carry.carrier import Carrier
 from stepwell._envs.carry.files import Outputs
 from stepwell._envs.exits import Interrupted, as_failure, ended_its_process
-from stepwell._envs.instance import Instance, NeedsEventLoopError
+from stepwell._envs.instance import Instance
 from stepwell._envs.managed import ManagedEnv
 from stepwell._envs.prefetch import PrefetchingEnv
 from stepwell._envs.sharing.check import SharingCheck

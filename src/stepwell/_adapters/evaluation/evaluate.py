@@ -18,7 +18,7 @@ from stepwell._errors import log
 from stepwell._pool.episode_pool import EpisodePool
 from stepwell._pool.options import PoolOptions, resolve
 from stepwell._pool.pool import EnvFactory
-from stepwell._pool.rollouts.collector import PolicyIn
+from stepwell._pool.rollouts.collector import PolicyIn, check_policy_in, whole_number
 
 
 def evaluate(
@@ -63,10 +63,9 @@ def evaluate(
         **options: Those in `PoolOptions`, apart from `prefetch` and `seeding`.
     """
     is_list = isinstance(episodes, Iterable)
-    listed = _listed(episodes, _whole(seed, "seed", 0))
-    num_envs = _whole(num_envs, "num_envs", 1)
-    if policy_in not in ("workers", "caller"):
-        raise ValueError(f'policy_in must be "workers" or "caller", not {policy_in!r}')
+    listed = _listed(episodes, whole_number(seed, "seed", 0))
+    num_envs = whole_number(num_envs, "num_envs")
+    check_policy_in(policy_in)
     in_workers = policy_in == "workers"
     lock_step = not (is_list or in_workers) if lock_step is None else lock_step
     fixed = _pool_options(options, is_list, chunked or in_workers)
@@ -97,15 +96,9 @@ def evaluate(
     return evaluation
 
 
-def _whole(value: Any, name: str, least: int) -> int:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}")
-    return int(value)
-
-
 def _listed(episodes: Any, root: int) -> list[Episode]:
     if not isinstance(episodes, Iterable):
-        indices = range(_whole(episodes, "episodes", 1))
+        indices = range(whole_number(episodes, "episodes"))
         words = [np.random.SeedSequence(root, spawn_key=(it,)).generate_state(1) for it in indices]
         return [Episode(int(word[0])) for word in words]
     listed = list(episodes)

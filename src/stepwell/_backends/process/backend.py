@@ -19,8 +19,8 @@ from stepwell._backends.process.serve import Handler
 from stepwell._backends.process.worker_process import WorkerProcess
 from stepwell._backends.wakeup import Wakeup
 from stepwell._buffers.table import Schema
+from stepwell._envs.builder import Builder
 from stepwell._envs.global_generators import GlobalGenerators
-from stepwell._envs.instance import Builder
 from stepwell._envs.sharing.check import SharingCheck
 from stepwell._protocol.config import WorkerSpec
 from stepwell._protocol.payloads import ByReference, Payload

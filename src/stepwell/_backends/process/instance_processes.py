@@ -20,9 +20,9 @@ from stepwell._backends.process.launch import Launcher
 from stepwell._backends.process.link import ServerEnd
 from stepwell._backends.process.serve import Handler
 from stepwell._backends.process.single_worker import SingleWorker
+from stepwell._envs.builder import Builder
 from stepwell._envs.carry.files import Outputs
 from stepwell._envs.global_generators import GlobalGenerators
-from stepwell._envs.instance import Builder
 from stepwell._envs.remote import InstanceServer, RemoteInstance
 from stepwell._errors import EnvTimeoutError, log
 from stepwell._policies.shutdown import GRACE, SHORT_GRACE

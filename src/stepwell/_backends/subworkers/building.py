@@ -7,8 +7,9 @@ from typing import Any
 from stepwell._backends import pickling
 from stepwell._backends.instance_threads import on_thread
 from stepwell._backends.subworkers.labels import LabelledInstance, labelled
+from stepwell._envs.builder import Builder, NeedsEventLoopError
 from stepwell._envs.carry.files import Outputs
-from stepwell._envs.instance import Builder, Instance, NeedsEventLoopError
+from stepwell._envs.instance import Instance
 from stepwell._envs.own_generators import OwnGenerators, SharedGenerators, TorchWatch
 from stepwell._envs.sharing.process_wide import ProcessWideCheck
 from stepwell._policies.deadlines import Stage

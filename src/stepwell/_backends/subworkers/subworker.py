@@ -6,9 +6,8 @@ from typing import Any, NamedTuple, get_args
 
 from stepwell._backends import wire
 from stepwell._envs.carry.files import Outputs
-from stepwell._envs.exits import Interrupted
+from stepwell._envs.exits import Interrupted, as_exit_error
 from stepwell._envs.instance import Instance
-from stepwell._errors import EnvExitError
 from stepwell._policies.deadlines import Stage
 from stepwell._protocol.commands import Attach, Close, WritesRows
 from stepwell._protocol.config import WorkerSpec
@@ -93,7 +92,9 @@ class Subworker:
                 # Its frames refer to it and to the environment, which the cycle would keep.
                 reply = interruption.__traceback__ = interruption.__context__ = None
             except BaseException as raised:
-                reply = Reply(None, [Failure(None, None, _as_error(raised))])
+                # Nothing above a subworker could catch even a KeyboardInterrupt.
+                error = raised if isinstance(raised, Exception) else as_exit_error(raised)
+                reply = Reply(None, [Failure(None, None, error)])
             words[ACTIVITY] = IDLE
             table = bytes(self._table) if type(command) in _WRITES_ROWS else None
             self._send((REPLY, self.key, (codec.encode_reply(reply) if reply else b"", table)))
@@ -110,12 +111,3 @@ class Subworker:
 
     def _answer_partly(self, reply: Reply) -> None:
         self._send((PARTIAL_REPLY, self.key, self._codec.encode_reply(reply)))
-
-
-def _as_error(raised: BaseException) -> Exception:
-    """Return any exception as an `Exception`, since nothing above a subworker could catch it."""
-    if isinstance(raised, Exception):
-        return raised
-    error = EnvExitError(f"an environment raised {raised!r}")
-    error.__cause__ = raised
-    return error

@@ -12,7 +12,7 @@ from stepwell._envs.instance import Instance
 from stepwell._protocol.carried import Carried, attribute_of, carry_remedy
 from stepwell._protocol.config import WorkerConfig
 from stepwell._protocol.payloads import ByReference
-from stepwell._protocol.replies import CarriedState, NotCarried
+from stepwell._protocol.replies import CarriedState, CarryEvent, InitialState, NotCarried
 from stepwell._protocol.settings import Setting
 from stepwell._protocol.state import History
 
@@ -30,7 +30,7 @@ class Carrier:
 
     def __init__(self, env_id: int, config: WorkerConfig, on_news: Callable[[], None]) -> None:
         self.is_on = False
-        self.unsent: list[CarriedState | NotCarried] = []
+        self.unsent: list[CarryEvent] = []
         self._env_id = env_id
         self._config = config
         self._on_news = on_news
@@ -86,7 +86,7 @@ class Carrier:
             missing = [name for name in names if name not in found]
             present = _run(instance, layers.all_names, None) if missing else []
             close = {name: difflib.get_close_matches(name, present, 1) for name in missing}
-            self._tell(CarriedState(self._env_id, history.carried, close))
+            self._tell(InitialState(self._env_id, history.carried, close))
 
     def before_reset(self, instance: Instance) -> None:
         if self._takes_each_episode:
@@ -165,7 +165,7 @@ class Carrier:
         self._history.update_carried(update)
         self._tell(CarriedState(self._env_id, update))
 
-    def _tell(self, event: CarriedState | NotCarried) -> None:
+    def _tell(self, event: CarryEvent) -> None:
         self.unsent.append(event)
         self._on_news()
 

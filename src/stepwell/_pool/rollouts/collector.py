@@ -46,13 +46,12 @@ class Collector:
         place: PolicyIn,
         groups: int | None,
     ) -> Finish:
-        if place not in ("workers", "caller"):
-            raise ValueError(f'policy_in must be "workers" or "caller", not {place!r}')
-        steps = _whole_number(steps, "steps")
+        check_policy_in(place)
+        steps = whole_number(steps, "steps")
         if groups is not None:
             if place != "caller":
                 raise ValueError('groups needs policy_in="caller"')
-            subset = subset.joined(_whole_number(groups, "groups"))
+            subset = subset.joined(whole_number(groups, "groups"))
         whole, travels = self._prepare(subset, steps), self._has_workers and place == "workers"
         each = sources.policy_sources(policy, steps, subset, inputs, state, self._agents, travels)
         return self._start(subset, whole, each, travels)
@@ -148,9 +147,14 @@ class Collector:
         return MultiAgentRollout(whole, self._agents, same_step)
 
 
-def _whole_number(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
-        raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}")
+def check_policy_in(place: str) -> None:
+    if place not in ("workers", "caller"):
+        raise ValueError(f'policy_in must be "workers" or "caller", not {place!r}')
+
+
+def whole_number(value: Any, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}")
     return int(value)
 
 

@@ -19,7 +19,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from stepwell._envs.instance import Copies
+from stepwell._envs.builder import Copies
 from stepwell._pool.storage.import_names import import_folders, import_name, script_name
 from stepwell._pool.storage.plain_data import Encoder, NotPlainError
 from stepwell._protocol.replies import Description

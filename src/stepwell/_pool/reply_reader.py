@@ -1,0 +1,127 @@
+"""Passes the results and events in workers' replies to the parts of a pool that they concern."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from stepwell._backends.base import CUT_SHORT
+from stepwell._backends.handle import Future
+from stepwell._errors import PackingWarning, warn_user
+from stepwell._policies.failures import FailureAction
+from stepwell._pool.rollouts.future import RolloutFuture
+from stepwell._protocol.commands import Reset, Restore
+from stepwell._protocol.replies import (
+    CarriedState,
+    Event,
+    Failure,
+    InfoLayout,
+    InitialState,
+    NeedsEventLoop,
+    NextActions,
+    NotCarried,
+    Notices,
+    Replayed,
+    Reply,
+    RolloutStopped,
+    SharingProblem,
+)
+
+if TYPE_CHECKING:
+    from stepwell._pool.worker_group import WorkerGroup
+
+
+class ReplyReader:
+    """Reads the replies of one group's workers.
+
+    Attributes:
+        needs_loop: Whether an environment has turned out to be async.
+        process_wide: Why each environment needs a process, if a worker has found that it does.
+    """
+
+    def __init__(self, group: "WorkerGroup") -> None:
+        self.needs_loop = False
+        self.process_wide: str | None = None
+        self._group = group
+        self._has_warned_of_sharing = False
+
+    def read(self, future: Future, message: Any) -> None:
+        """Take in the reply to a command."""
+        if message is CUT_SHORT:
+            return
+        if self._group.states.journals:
+            self._group.states.journals.note(future)
+        if type(future) is RolloutFuture:
+            self.read_partial_replies(future, self._group.handles[future.part.worker].answered - 1)
+        if not message:
+            return
+        self._group.states.update(future, self._decode(future, message))
+        if type(future) is RolloutFuture:
+            future.update(self._group.states)
+        elif type(future.command) is Reset and not future.error:
+            self._group.failures.never_reset.difference_update(future.part.env_ids)
+
+    def _decode(self, future: Future, message: Any) -> Sequence[Event]:
+        """Give a future the result in a message, and act on the events, which are returned."""
+        try:
+            reply = self._group.backend.decode(message)
+        except Exception as error:
+            error.add_note("The caller could not unpickle a worker's result.")
+            reply = Reply(None, [Failure(None, None, error)])
+        future.take(reply.result)
+        for event in reply.events:
+            try:
+                self._on_event(future, event)
+            except Warning as warning:  # The user's filter has made it an error.
+                future.error = future.error or warning
+        return reply.events
+
+    def read_partial_replies(self, future: RolloutFuture, number: int) -> None:
+        """Read the segments that a worker has left for its command `number`."""
+        for message in self._group.handles[future.part.worker].worker.partial_replies(number):
+            self._decode(future, message)
+
+    def _on_event(self, future: Future, event: Event) -> None:
+        match event:
+            case InfoLayout(fields):
+                self._group.states.records.learn(fields)
+            case CarriedState(env_id, update):
+                self._group.states.histories[env_id].update_carried(update)
+            case InitialState(env_id, initial, missing):
+                self._group.states.histories[env_id].carried = initial
+                self._group.carry_log.note_built(env_id, initial, missing)
+            case NotCarried(env_id, label, reason):
+                self._group.carry_log.warn_once(
+                    label, f"In environment {env_id}, {label} is not carried: it {reason}."
+                )
+            case Failure():
+                lost = future.part.env_ids if event.env_id is None else [event.env_id]
+                restarted = lost if event.action is FailureAction.RESTART else []
+                error = self._group.failures.record(event, lost, restarted)
+                future.error = future.error or error
+                if error and event.streak:
+                    self._group.states.require_reset(lost, error)
+            case Replayed(env_id, obstacle):
+                if isinstance(future.command, Restore) and future.command.is_saved and obstacle:
+                    self._group.states.unrestored[env_id] = obstacle
+                else:
+                    self._group.failures.record_replay(event)
+            case RolloutStopped() | NextActions():
+                assert type(future) is RolloutFuture
+                future.note(event)
+            case Notices(overflow):
+                self._group.handles[future.part.worker].worker.pass_notices(
+                    self._group.backend.listener
+                )
+                for notice in overflow:
+                    self._group.backend.listener(notice)
+            case NeedsEventLoop():
+                self.needs_loop = True
+            case SharingProblem():
+                self.note_sharing_problem(event)
+
+    def note_sharing_problem(self, problem: SharingProblem) -> None:
+        """Ask for a process for each environment if that is allowed, or else warn once."""
+        if problem.is_certain and self._group.config.may_split_workers:
+            self.process_wide = problem.reason
+        elif not self._has_warned_of_sharing:
+            self._has_warned_of_sharing = True
+            warn_user(PackingWarning(f"Environments {problem.reason}. {problem.remedy}"))
