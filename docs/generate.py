@@ -49,29 +49,41 @@ def command(name):
     return table(("Argument", "Default", "Meaning"), *rows)
 
 
-def first_lines(path):
-    """Returns the first line of each docstring at the top of a file. It imports no trainer."""
-    lines, body = {}, ast.parse(path.read_text()).body
+def call_of(node):
+    """Returns a function's or constructor's parameters, without annotations, if it has its own."""
+    if isinstance(node, ast.ClassDef):
+        node = next((it for it in node.body if getattr(it, "name", "") == "__init__"), None)
+    if node is None:
+        return ""
+    for each in ast.walk(node.args):
+        if isinstance(each, ast.arg):
+            each.annotation = None
+    return f"({re.sub('^self(, )?', '', ast.unparse(node.args))})"
+
+
+def definitions(path):
+    """Returns the parameters and docstring of each name in a file, and imports no trainer."""
+    found, body = {}, ast.parse(path.read_text()).body
     for node, following in zip(body, [*body[1:], None], strict=True):
         if isinstance(node, ast.ClassDef | ast.FunctionDef):
-            lines[node.name] = ast.get_docstring(node)
+            found[node.name] = call_of(node), ast.get_docstring(node)
         elif isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(following, ast.Expr):
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            lines[target.id] = getattr(following.value, "value", None)
-    return {name: text.splitlines()[0] for name, text in lines.items() if isinstance(text, str)}
+            found[ast.unparse(target)] = "", getattr(following.value, "value", None)
+    return found
 
 
 def public_names(module):
-    """Returns each name in a public module's `__all__`, with the first line of its docstring."""
+    """Returns the definition of each name in a public module's `__all__`."""
     body = ast.parse((SOURCE / f"{module.partition('.')[2] or '__init__'}.py").read_text()).body
-    lines = {}
+    imported = {}
     for node in body:
         if isinstance(node, ast.ImportFrom):
             path = SOURCE.parent.joinpath(*node.module.split("."))
-            found = first_lines(path / "__init__.py" if path.is_dir() else path.with_suffix(".py"))
-            lines |= {alias.name: found.get(alias.name) for alias in node.names}
+            found = definitions(path / "__init__.py" if path.is_dir() else path.with_suffix(".py"))
+            imported |= {alias.name: found.get(alias.name, ("", None)) for alias in node.names}
         elif isinstance(node, ast.Assign) and node.targets[0].id == "__all__":
-            return {name: lines[name] for name in ast.literal_eval(node.value)}
+            return {name: imported[name] for name in ast.literal_eval(node.value)}
     raise ValueError(f"{module} has no __all__")
 
 
@@ -84,9 +96,9 @@ def api():
 
 def module_part(module):
     names = public_names(module)
-    if lacking := [name for name, line in names.items() if not line]:
+    if lacking := [name for name, (_, text) in names.items() if not text]:
         raise ValueError(f"{lacking} in {module} have no docstring")
-    rows = [(f"`{name}`", line) for name, line in names.items()]
+    rows = [(f"`{name}{call}`", text.splitlines()[0]) for name, (call, text) in names.items()]
     details = [f"::: {module}.{name}" for name in names if name != "PoolOptions"]
     return "\n\n".join([f"## {module}", table(("Name", "What it is"), *rows), *details])
 

@@ -1,6 +1,7 @@
 """Environments that wait, with real libraries: GEM's games, and clients of an HTTP service."""
 
 import asyncio
+import itertools
 import json
 import subprocess
 import sys
@@ -43,13 +44,18 @@ async def test_gems_games_give_a_plain_loops_results_through_a_crash(name, tmp_p
     async def play(seed):
         async with pool.lease() as env:
             results = [await env.reset(seed=seed)]
-            if seed == 5:
-                await env.call("crash")
             return results + [await env.step(action) for action in expected[seed][0]]
 
     def crashing_once():
         env = make_game(name)
-        env.crash = partial(once(tmp_path / "done", kill), env)
+        step, count = env.step, itertools.count(1)
+
+        def step_or_crash(text):
+            if next(count) == 2:
+                once(tmp_path / "done", kill)(env)
+            return step(text)
+
+        env.step = step_or_crash
         return env
 
     expected = [played_alone(name, seed) for seed in range(12)]

@@ -90,11 +90,17 @@ def _cells(result: Result, report: Report) -> tuple[str, ...]:
 def _footnotes(run: BenchRun) -> Iterator[str]:
     report = run.report
     own = report.results[0]
+    yield "Limit: bare loops that share the cores, with nothing to hand over or to wait for."
     if own.share is not None and report.rounds > 1:
         yield (
             f"Share: of the limit, the median of {report.rounds} interleaved rounds. "
             f"Spread: its {own.share.confidence:.0%} confidence interval."
         )
+    loop = next((it for it in report.results if it.name.endswith(" sync")), None)
+    if own.rate and loop and loop.rate:
+        gain = own.rate.median / loop.rate.median
+        advice = " Try more environments, rollouts or `stepwell tune`." * (gain < _WORTH_SAYING)
+        yield f"Stepwell steps {gain:.1f} times as fast as {loop.name}.{advice}"
     yield str(run.costs)
     if report.limit_processes > usable_cores():
         yield _waiting(run)

@@ -209,13 +209,12 @@ def _search_suites(name: str) -> tuple[str | None, str]:
     if likely and not installed:
         package = likely[0].distribution
         raise CommandError(f"{name} needs {package}. Install it with: pip install {package}")
-    advice = "If a module registers it, name that too, as in module:id."
+    advice = f"If a module of yours registers it, name that too, as in module:{name}."
+    if suggestion := _suggestion(name, gymnasium.registry):
+        raise CommandError(f"No environment is registered as {name!r}. {suggestion} {advice}")
     if missing := [suite.distribution for suite in _SUITES if not suite.installed]:
         advice += f" For the ids of {', '.join(missing)}, pip install that package."
-    raise CommandError(
-        f"No environment is registered as {name!r}. "
-        + (_suggestion(name, gymnasium.registry) or advice)
-    )
+    raise CommandError(f"No environment is registered as {name!r}. {advice}")
 
 
 def _registered(name: str) -> str | None:

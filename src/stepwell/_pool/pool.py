@@ -29,11 +29,13 @@ from stepwell._pool.pending import PendingSteps
 from stepwell._pool.pending_call import PendingCall, results_of
 from stepwell._pool.rollouts.collector import Collector, Finish, Policy, PolicyIn
 from stepwell._pool.rollouts.rollout import Rollout
+from stepwell._pool.setters import is_setter
 from stepwell._pool.spaces import agree_on_spaces
 from stepwell._pool.statistics import Statistics, times
 from stepwell._pool.storage import checkpoint, failure_file
 from stepwell._pool.storage import snapshot as snapshots
 from stepwell._pool.storage.archive import File, name_of
+from stepwell._protocol.settings import call_arguments
 from stepwell._protocol.state import EnvState
 
 EnvFactory = Callable[[], Any]
@@ -337,9 +339,10 @@ class Pool:
         """Call a method that asks something, on the live instances, and return each result.
 
         An attribute that is no method is returned as it is. For a method that changes a setting,
-        choose `broadcast`.
+        choose `broadcast`. With the journal on, one named like `set_level` is taken for such.
         """
-        return self._ask(env_ids, self._commands.call, name, args, kwargs)
+        with self._guard:
+            return self._start_call(env_ids, name, args, kwargs)(None)
 
     def send_call(
         self,
@@ -351,9 +354,7 @@ class Pool:
     ) -> PendingCall[tuple[Any, ...]]:
         """Start a `call` without waiting for it, when there is other work to do meanwhile."""
         with self._guard:
-            futures = self._commands.call(self._select_for_call(env_ids), name, args, kwargs)
-            self._group.submit(futures)
-            return self._pending_call(partial(self._results, futures))
+            return self._pending_call(self._start_call(env_ids, name, args, kwargs))
 
     def broadcast(
         self,
@@ -592,6 +593,24 @@ class Pool:
             futures = build(self._select_for_call(env_ids), *arguments)
             self._group.submit(futures)
             return self._results(futures)
+
+    def _start_call(
+        self, env_ids: EnvIds, name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None
+    ) -> Callable[[float | None], tuple[Any, ...]]:
+        """Submit a `call`, and return the function that waits for its results."""
+        subset, config = self._select_for_call(env_ids), self._group.config
+        args, kwargs = call_arguments(name, args, kwargs)
+        is_kept = config.journal and not config.prefetch and is_setter(name, args, kwargs)
+        build = self._commands.broadcast if is_kept else self._commands.call
+        self._group.submit(futures := build(subset, name, args, kwargs))
+
+        def finish(timeout: float | None) -> tuple[Any, ...]:
+            results = self._results(futures, timeout)
+            if (args or kwargs) and not is_kept and all(result is None for result in results):
+                self._group.failures.note_unrepeated_call(subset.env_ids, name)
+            return results
+
+        return finish
 
     def _wait(self, futures: list[Future], timeout: float | None = None) -> None:
         if error := self._group.wait(futures, timeout):

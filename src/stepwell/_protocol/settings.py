@@ -29,6 +29,8 @@ def call_arguments(name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | N
     """Return a method call's `(args, kwargs)`, and refuse the methods that the pool must run."""
     if name in ("step", "reset", "close"):
         raise ValueError(f"calling {name!r} by name would bypass the pool; use its {name}()")
+    if not isinstance(args, Iterable):
+        raise TypeError(f"args must be a tuple of the arguments of {name}, such as ({args!r},)")
     return tuple(args), dict(kwargs or {})
 
 

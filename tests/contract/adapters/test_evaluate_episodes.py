@@ -209,6 +209,9 @@ def test_errors_that_are_no_episodes_are_raised(way):
         (lambda: Episode(-1), "seed must be"),
         (lambda: Episode(0, "easy"), "options must be"),
         (lambda: evaluate(steer, Reach, [1, 2]), r"episodes\[0\] must be a stepwell.Episode"),
+        (lambda: evaluate(steer, "Reach-v0", EPISODES), r"gymnasium.make\('Reach-v0'\)"),
+        (lambda: evaluate(object(), Reach, EPISODES), "policy must be a function"),
+        (lambda: evaluate(lambda obs, *_: (obs, None), Reach, EPISODES, workers=0), "item 0"),
         (lambda: evaluate(steer, Reach, []), "episodes is empty"),
         (lambda: evaluate(steer, Reach, EPISODES, seed=3), "have their own"),
         (lambda: evaluate(steer, Reach, EPISODES, policy_in="gpu"), "policy_in must be"),
@@ -292,6 +295,7 @@ def test_a_file_that_an_editor_has_saved_still_resumes(tmp_path):
     path.write_bytes("\r\n\r\n".join(lines + lines[:1]).encode("utf-8-sig"))
     result, tasks = resumed(path)
     assert tasks == [4]
+    assert "(13 of them from an earlier run's file)" in str(result)
     assert_identical(fields(result), fields(whole))
     assert resumed(path)[1] == []
 

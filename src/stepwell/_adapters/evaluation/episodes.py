@@ -59,6 +59,7 @@ class Evaluation:
         success: Whether any step's info had a true `is_success` or `success`. It is `None` if no
             info of any episode had either key.
         errors: By its index, why each episode that kept failing could not be finished.
+        resumed: How many episodes were read from the file `results`, and not run.
     """
 
     __module__ = "stepwell"
@@ -70,6 +71,7 @@ class Evaluation:
     final_infos: list[dict[Any, Any]] = field(default_factory=list)
     success: NDArray[np.bool_] | None = None
     errors: dict[int, str] = field(default_factory=dict)
+    resumed: int = 0
 
     @property
     def success_rate(self) -> float | None:
@@ -99,7 +101,8 @@ class Evaluation:
             parts.append(f"mean length {_mean(self.lengths, finished)}")
         if self.errors:
             parts.append(f"{len(self.errors)} FAILED: no success, and left out of the means")
-        return f"{count} episode{'s' * (count != 1)}: {', '.join(parts)}"
+        earlier = f" ({self.resumed} of them from an earlier run's file)" * bool(self.resumed)
+        return f"{count} episode{'s' * (count != 1)}{earlier}: {', '.join(parts)}"
 
 
 def _mean(values: Any, where: NDArray[np.bool_]) -> str:
@@ -108,7 +111,7 @@ def _mean(values: Any, where: NDArray[np.bool_]) -> str:
     return np.array2string(values[where].mean(axis=0), formatter={"float": "{:.4g}".format})
 
 
-def evaluation_of(episodes: list[Episode], outcomes: list[Outcome]) -> Evaluation:
+def evaluation_of(episodes: list[Episode], outcomes: list[Outcome], resumed: int) -> Evaluation:
     successes = [each.success for each in outcomes]
     says = any(success is not None for success in successes)
     return Evaluation(
@@ -119,6 +122,7 @@ def evaluation_of(episodes: list[Episode], outcomes: list[Outcome]) -> Evaluatio
         [each.final_info or {} for each in outcomes],
         np.array(list(map(bool, successes))) if says else None,
         {index: each.error for index, each in enumerate(outcomes) if each.error is not None},
+        resumed,
     )
 
 

@@ -62,6 +62,11 @@ def evaluate(
             it has already are not run again.
         **options: Those in `PoolOptions`, apart from `prefetch` and `seeding`.
     """
+    if not callable(policy):
+        raise TypeError(f"policy must be a function of (obs, env_ids, episode_start): {policy!r}")
+    if not callable(env_fn):
+        advice = f", as lambda: gymnasium.make({env_fn!r}) does" * isinstance(env_fn, str)
+        raise TypeError(f"env_fn must build an environment{advice}, and not be {env_fn!r}")
     is_list = isinstance(episodes, Iterable)
     listed = _listed(episodes, whole_number(seed, "seed", 0))
     num_envs = whole_number(num_envs, "num_envs")
@@ -78,7 +83,8 @@ def evaluate(
         if results is not None:
             file = stack.enter_context(closing(ResultsFile(results, listed, fixed["discount"])))
             outcomes = file.outcomes
-        if unplayed := [index for index in range(len(listed)) if index not in outcomes]:
+        unplayed = [index for index in range(len(listed)) if index not in outcomes]
+        if unplayed:
             pool = stack.enter_context(
                 EpisodePool([env_fn] * min(num_envs, len(unplayed)), **fixed)
             )
@@ -89,7 +95,8 @@ def evaluate(
                 advance(outcome)
 
             Run(pool, method, listed, Schedule(unplayed, fixed["max_restarts"]), keep).run()
-    evaluation = evaluation_of(listed, [outcomes[index] for index in range(len(listed))])
+    in_order = [outcomes[index] for index in range(len(listed))]
+    evaluation = evaluation_of(listed, in_order, len(listed) - len(unplayed))
     if failed := len(evaluation.errors):
         message = "%d of %d episodes could not be finished, and count as no success; see `errors`."
         log.warning(message, failed, len(listed))

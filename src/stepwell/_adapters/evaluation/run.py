@@ -90,7 +90,13 @@ class Run:
         actions = actions_of(method.policy(obs, np.array(env_ids), self._starts[env_ids]))
         self._policy_seconds = perf_counter() - start
         self._starts[env_ids] = False
-        self._note((pool.start_chunks if method.is_chunked else pool.start_step)(env_ids, actions))
+        start_steps = pool.start_chunks if method.is_chunked else pool.start_step
+        try:
+            self._note(start_steps(env_ids, actions))
+        except ValueError as error:
+            if type(actions) is tuple:
+                error.add_note("The policy returned a tuple. Of SB3's predict, return item 0.")
+            raise
 
     def _note(self, futures: list[Future]) -> None:
         self._busy.update({future.part.worker: future for future in futures})

@@ -9,6 +9,8 @@ from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
+
 from stepwell._backends.subworkers.scheduler import frames_up_to
 from stepwell._backends.subworkers.subworker import Subworker
 
@@ -23,7 +25,7 @@ class _ThreadRunner:
         self._threads = threads
         self._messages: deque[Any] = deque()
         name = f"stepwell-environment-{subworker.env_id}"
-        self.thread = threading.Thread(None, self._serve, name, daemon=True)
+        self.thread = threading.Thread(None, self._serve, name, (np.geterr(),), daemon=True)
         self.thread.start()
 
     def put(self, message: Any) -> None:
@@ -36,7 +38,8 @@ class _ThreadRunner:
     def frames(self) -> list[FrameType]:
         return frames_up_to(sys._current_frames().get(self.thread.ident or 0))
 
-    def _serve(self) -> None:
+    def _serve(self, numpy_errors: dict[str, Any]) -> None:
+        np.seterr(**numpy_errors)  # The caller's setting, which a new thread does not inherit.
         self.subworker.serve(self._next_message)
 
     def _next_message(self) -> Any:
