@@ -20,9 +20,9 @@ from tests.support.compare import assert_identical
 from tests.support.envs import Counter, SimulatorError, break_down, counters, noop, when
 from tests.support.faults import FAULTS, deadlines_for, kill, once, pid
 from tests.support.runs import SENSITIVE, play, results
-from tests.support.transports import QUICK_CONTEXT
 from tests.support.skipping import needing
 from tests.support.stateful import Curriculum
+from tests.support.transports import QUICK_CONTEXT
 
 pytestmark = pytest.mark.timeout(60)
 

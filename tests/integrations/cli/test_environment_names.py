@@ -66,7 +66,7 @@ def test_a_missing_suite_is_named(monkeypatch):
     [
         ("cartpol-v1", "Did you mean CartPole-v1"),
         ("CartPole-v9", "Did you mean CartPole-v"),
-        ("[/nothing alike]", "as in module:id"),
+        ("[/nothing alike]", "as in module:[/nothing alike]"),
         ("cli_envs:make_coridor", "Did you mean make_corridor"),
         ("no_such_module:Env-v0", "No module named 'no_such_module'. Install it"),
         ("envs/maze.py:make", "write envs.maze:make"),
