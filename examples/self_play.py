@@ -73,7 +73,7 @@ def against_random(player, games=500):
 with stepwell.Pool([tictactoe_v3.env] * GAMES, autoreset_mode="SameStep") as pool:
     pool.reset(seed=0)
     for _ in range(args.steps // (GAMES * TURNS)):
-        learn(pool.collect(policy, TURNS, policy_in="caller", groups=2))
+        learn(pool.collect(policy, TURNS, policy_in="caller", groups=1))
 
 outcomes = np.concatenate([against_random(player) for player in PLAYERS])
 won, lost = np.mean(outcomes > 0), np.mean(outcomes < 0)

@@ -169,6 +169,6 @@ def test_a_wrong_shape_is_not_broadcast_even_if_every_environment_agrees(quick_t
     )
     with (
         Pool(env_fns, **quick_transport) as pool,
-        pytest.raises(ValueError, match=r"environment [02]"),
+        pytest.raises(ValueError, match=r"environment \d: its observation"),
     ):
         pool.reset()
