@@ -14,6 +14,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from stepwell._envs.sharing.digests import Digester
+
 Path: TypeAlias = tuple[str, ...]
 """The parts of an expression, such as `("cfg", ".PHYSICS", "['g']")`."""
 Values: TypeAlias = dict[Path, str]
@@ -51,6 +53,29 @@ def own_modules() -> list[ModuleType]:
 def namespace_of(module: ModuleType) -> dict[str, Any]:
     namespace: dict[str, Any] = object.__getattribute__(module, "__dict__")  # Loads no lazy module.
     return namespace
+
+
+def digests(module: ModuleType) -> dict[str, bytes]:
+    """Return a digest of each value of a module and of its classes, by names like `cfg.G`."""
+    digest = Digester()
+    return {name: digest(value) for name, value in values_of(namespace_of(module))}
+
+
+def values_of(namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the name and value of all in a module's namespace, and in the classes it defines."""
+    module = namespace.get("__name__")
+    for name, value in _named(str(module), namespace):
+        yield name, value
+        if issubclass(type(value), type) and vars(value).get("__module__") == module:
+            yield from _named(name, vars(value))
+
+
+def _named(owner: str, namespace: Mapping[Any, Any]) -> list[tuple[str, Any]]:
+    """Leave out Python's own entries, such as `__warningregistry__`, which change by themselves."""
+    items = list(namespace.items())
+    return [
+        (f"{owner}.{name}", it) for name, it in items if str(name)[:2] + str(name)[-2:] != "____"
+    ]
 
 
 def read(module: ModuleType) -> Values:

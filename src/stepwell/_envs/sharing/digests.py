@@ -1,0 +1,112 @@
+"""Computes digests of values that are equal wherever the values are, in any process."""
+
+import copyreg
+import hashlib
+import itertools
+import marshal
+import pickle
+import sys
+from collections.abc import Collection
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_BUFFERS = bytearray, pickle.PickleBuffer
+_NO_SHARING = 2  # The last version of `marshal` that ignores which objects are the same.
+_CHUNK = 1 << 16
+
+
+class Digester:
+    """Digests the parts that a pickle of a value would have, and copies no large array.
+
+    A pickle itself would differ with the order of a set, and with which objects are shared.
+    This goes by `type(value)` throughout, since `isinstance` can run a lazy object's code.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[bytes, Any]] = {}
+        """By id. The object is kept so that no other takes its id."""
+        self._open: set[int] = set()
+        """The ids of the objects that are being digested."""
+        self._in_cycles: dict[int, tuple[bytes, Any]] = {}
+        self._cycles = 0
+
+    def __call__(self, value: Any) -> bytes:
+        """Return the digest of a value, or of its type if it can't be pickled."""
+        kind, key = type(value), id(value)
+        if kind is FunctionType or issubclass(kind, type):
+            return _name(value)
+        if known := self._known.get(key):
+            return known[0]
+        if key in self._open or key in self._in_cycles:
+            self._cycles += 1
+            return self._in_cycles[key][0] if key in self._in_cycles else b"cycle"
+        self._open.add(key)
+        cycles = self._cycles
+        try:
+            digest = self._digest(kind, value)
+        except Exception:
+            digest = _name(kind)
+        self._open.remove(key)
+        # The digest of a part of a cycle depends on where the cycle was entered.
+        (self._known if cycles == self._cycles else self._in_cycles)[key] = digest, value
+        if not self._open:
+            self._in_cycles.clear()
+        return digest
+
+    def _digest(self, kind: type, value: Any) -> bytes:
+        if kind is bytes or kind in _BUFFERS:
+            return _hash(b"bytes", value)
+        if kind in _SCALARS:
+            return _hash(marshal.dumps(value, _NO_SHARING))
+        if kind is list or kind is tuple:
+            return _hash(_name(kind), self._in_order(value))
+        if kind is set or kind is frozenset:
+            return _hash(b"set", *sorted(map(self, list(value))))
+        if kind is dict:
+            return _hash(b"dict", *sorted([self._in_order(it) for it in value.copy().items()]))
+        if issubclass(kind, ModuleType):
+            return self(object.__getattribute__(value, "__dict__").get("__name__"))
+        if kind is np.ndarray or kind is np.memmap:
+            return self._array(value)
+        if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+            # Its pickle holds an address, and a copy of its data.
+            flat = value.detach().cpu().reshape(-1).view(sys.modules["torch"].uint8)
+            return self((str(value.dtype), tuple(value.shape), flat.numpy()))
+        if kind is itertools.count:
+            return self(repr(value))  # Python has stopped pickling these.
+        reduce: Any = copyreg.dispatch_table.get(kind)
+        parts = reduce(value) if reduce else kind.__reduce_ex__(value, 5)  # type: ignore[call-arg, arg-type]
+        if type(parts) is str:
+            return self(parts)
+        return self([*parts[:3], *[list(items or ()) for items in parts[3:5]]])
+
+    def _in_order(self, items: Collection[Any]) -> bytes:
+        if _SCALARS.issuperset(map(type, items)):
+            return _hash(marshal.dumps(items, _NO_SHARING))
+        return _hash(*map(self, list(items)))
+
+    def _array(self, array: Any) -> bytes:
+        digest = hashlib.sha1(f"{array.dtype}{array.shape}".encode(), usedforsecurity=False)
+        if type(array) is np.memmap and array.mode == "r":  # It may be larger than the memory.
+            digest.update(f"{array.filename}{array.offset}".encode())
+        elif array.dtype.hasobject:
+            digest.update(self(array.tolist()))
+        else:
+            flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+            for chunk in np.nditer(array, flags, order="C", buffersize=_CHUNK):
+                digest.update(np.ascontiguousarray(chunk).view(np.uint8).data)
+        return digest.digest()
+
+
+def _name(value: Any) -> bytes:
+    return f"{getattr(value, '__module__', '')}.{value.__qualname__};".encode(errors="replace")
+
+
+def _hash(*parts: Any) -> bytes:
+    digest = hashlib.sha1(usedforsecurity=False)
+    for part in parts:
+        digest.update(part)
+    return digest.digest()

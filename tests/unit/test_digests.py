@@ -1,0 +1,102 @@
+"""Digests of a module's values are equal where the values are, and only there."""
+
+import os
+import subprocess
+import sys
+import tracemalloc
+from types import ModuleType
+
+import numpy as np
+import pytest
+
+from stepwell._envs.sharing.module_values import digests
+
+SOURCE = """
+import collections, dataclasses, enum, itertools, logging, re, threading
+import numpy as np
+
+@dataclasses.dataclass
+class Config:
+    g: float = 9.8
+    lock: object = dataclasses.field(default_factory=threading.Lock)
+    made = 0
+
+class Colour(enum.Enum):
+    RED = 1
+
+_PARAMS = {name: len(name) for name in {"wind", "gravity", "mass", "drag"}}
+NAMES = {"a", "bb", "ccc", ("d", frozenset("efg"))}
+CONFIG = Config()
+BIG = np.arange(200_000.0).reshape(400, 500)
+OBJECTS = np.array([{"a": 1}, None])
+QUEUE = collections.deque([1, 2])
+COUNTS = collections.defaultdict(int)
+IDS = itertools.count()
+RNG = np.random.default_rng(0)
+LOG, PATTERN, COLOUR = logging.getLogger("x"), re.compile("a"), Colour.RED
+CYCLE = [1]
+CYCLE.append({"again": CYCLE})
+PAIR = [[1.5, "some text"]] * 2
+"""
+
+
+def _module(then: str = "") -> ModuleType:
+    module = ModuleType("cfg")
+    exec(SOURCE + then, vars(module))
+    return module
+
+
+def _changed(then: str) -> set[str]:
+    before, after = digests(_module()), digests(_module(then))
+    return {name for name in before | after if before.get(name) != after.get(name)}
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ("_PARAMS['wind'] = 2", "_PARAMS"),
+        ("NAMES.add('z')", "NAMES"),
+        ("CONFIG.g = 1.6", "CONFIG"),
+        ("Config.made += 1", "Config.made"),
+        ("BIG[399, 1] = 0", "BIG"),
+        ("OBJECTS[0]['a'] = 2", "OBJECTS"),
+        ("QUEUE.rotate()", "QUEUE"),
+        ("COUNTS['a'] += 1", "COUNTS"),
+        ("next(IDS)", "IDS"),
+        ("RNG.random()", "RNG"),
+        ("CYCLE[0] = 2", "CYCLE"),
+        ("NEW = None", "NEW"),
+    ],
+)
+def test_a_change_shows_in_that_value_alone(change, name):
+    assert _changed(change) == {f"cfg.{name}"}
+
+
+def test_sharing_and_layout_do_not_count():
+    then = "PAIR = [[1.5, ' '.join(['some', 'text'])] for _ in 'ab']; BIG = np.asfortranarray(BIG)"
+    assert _changed(then) == set()
+
+
+def test_other_hash_seeds_give_the_same_digests():
+    script = (
+        f"{SOURCE}\nimport sys\nfrom stepwell._envs.sharing.module_values import digests\n"
+        "print(digests(sys.modules[__name__]))"
+    )
+    one, other = (
+        subprocess.check_output(
+            [sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": seed}
+        )
+        for seed in "12"
+    )
+    assert one == other
+
+
+def test_a_large_array_is_not_copied():
+    module = ModuleType("data")
+    vars(module).update(whole=(whole := np.ones((2000, 1000))), part=whole.T[::2])
+    tracemalloc.start()
+    try:
+        digests(module)
+        assert tracemalloc.get_traced_memory()[1] < whole.nbytes / 8
+    finally:
+        tracemalloc.stop()
