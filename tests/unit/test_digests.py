@@ -34,27 +34,30 @@ COUNTS = collections.defaultdict(int)
 IDS = itertools.count()
 RNG = np.random.default_rng(0)
 LOG, PATTERN, COLOUR = logging.getLogger("x"), re.compile("a"), Colour.RED
+FILE = open(np.__file__, 'rb')
+from random import random
 CYCLE = [1]
 CYCLE.append({"again": CYCLE})
 PAIR = [[1.5, "some text"]] * 2
 """
 
 
-def _module(then: str = "") -> ModuleType:
+def _digests(then: str = "") -> dict[str, bytes]:
     module = ModuleType("cfg")
     exec(SOURCE + then, vars(module))
-    return module
+    with module.FILE:
+        return digests(module)
 
 
 def _changed(then: str) -> set[str]:
-    before, after = digests(_module()), digests(_module(then))
+    before, after = _digests(), _digests(then)
     return {name for name in before | after if before.get(name) != after.get(name)}
 
 
 @pytest.mark.parametrize(
     ("change", "name"),
     [
-        ("_PARAMS['wind'] = 2", "_PARAMS"),
+        ("_PARAMS['wind'] = 2", "_PARAMS['wind']"),
         ("NAMES.add('z')", "NAMES"),
         ("CONFIG.g = 1.6", "CONFIG"),
         ("Config.made += 1", "Config.made"),
@@ -66,6 +69,7 @@ def _changed(then: str) -> set[str]:
         ("RNG.random()", "RNG"),
         ("CYCLE[0] = 2", "CYCLE"),
         ("NEW = None", "NEW"),
+        ("FILE.read(1)", "FILE"),
     ],
 )
 def test_a_change_shows_in_that_value_alone(change, name):
@@ -75,6 +79,10 @@ def test_a_change_shows_in_that_value_alone(change, name):
 def test_sharing_and_layout_do_not_count():
     then = "PAIR = [[1.5, ' '.join(['some', 'text'])] for _ in 'ab']; BIG = np.asfortranarray(BIG)"
     assert _changed(then) == set()
+
+
+def test_the_global_generators_do_not_count():
+    assert _changed("random()") == set()
 
 
 def test_other_hash_seeds_give_the_same_digests():

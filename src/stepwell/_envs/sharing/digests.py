@@ -1,19 +1,25 @@
 """Computes digests of values that are equal wherever the values are, in any process."""
 
 import copyreg
+import functools
+import gc
 import hashlib
+import io
 import itertools
 import marshal
 import pickle
+import random
 import sys
 from collections.abc import Collection
-from types import FunctionType, ModuleType
+from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 import numpy as np
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _BUFFERS = bytearray, pickle.PickleBuffer
+_READERS = io.BufferedReader, io.FileIO, io.TextIOWrapper
+_CACHE = type(functools.cache(len))
 _NO_SHARING = 2  # The last version of `marshal` that ignores which objects are the same.
 _CHUNK = 1 << 16
 
@@ -23,10 +29,17 @@ class Digester:
 
     A pickle itself would differ with the order of a set, and with which objects are shared.
     This goes by `type(value)` throughout, since `isinstance` can run a lazy object's code.
+    The global generators count by their type, and a file that is being read by its offset.
+
+    With `hidden`, what a pickle leaves out counts too: a function's closure, defaults and cache,
+    and how far a generator has come.
     """
 
-    def __init__(self) -> None:
-        self._known: dict[int, tuple[bytes, Any]] = {}
+    def __init__(self, hidden: bool = False) -> None:
+        self._hidden = hidden
+        of_torch = getattr(sys.modules.get("torch"), "default_generator", None)
+        generators = random._inst, np.random.mtrand._rand, of_torch  # type: ignore[attr-defined]
+        self._known = {id(it): (_name(type(it)), it) for it in generators if it is not None}
         """By id. The object is kept so that no other takes its id."""
         self._open: set[int] = set()
         """The ids of the objects that are being digested."""
@@ -36,7 +49,7 @@ class Digester:
     def __call__(self, value: Any) -> bytes:
         """Return the digest of a value, or of its type if it can't be pickled."""
         kind, key = type(value), id(value)
-        if kind is FunctionType or issubclass(kind, type):
+        if issubclass(kind, type) or (kind is FunctionType and not self._hidden):
             return _name(value)
         if known := self._known.get(key):
             return known[0]
@@ -75,6 +88,14 @@ class Digester:
             # Its pickle holds an address, and a copy of its data.
             flat = value.detach().cpu().reshape(-1).view(sys.modules["torch"].uint8)
             return self((str(value.dtype), tuple(value.shape), flat.numpy()))
+        if kind is FunctionType:
+            cells = gc.get_referents(*value.__closure__ or ())
+            state = cells, value.__defaults__, value.__kwdefaults__, vars(value)
+            return _hash(_name(value), *[self(it) for it in state if it])
+        if self._hidden and (kind is _CACHE or kind is GeneratorType):
+            return self(gc.get_referents(value))
+        if kind in _READERS and not value.writable():
+            return self((value.name, value.tell()))
         if kind is itertools.count:
             return self(repr(value))  # Python has stopped pickling these.
         reduce: Any = copyreg.dispatch_table.get(kind)

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import enum
+import logging
 import os
 import pathlib
 import sys
@@ -26,6 +27,7 @@ ABSENT, OPAQUE, MAPPING, NAMESPACE = "absent", "an object", "a dict", "a namespa
 _REFERENCE = "<defined as "
 _MOST_ITEMS, _DEEPEST, _LONGEST_TEXT = 256, 6, 80
 _SCALARS = (type(None), int, float, complex, str, bytes, range, np.generic, pathlib.PurePath)
+_MOST_KEYS = 64
 _SCRIPTS = "__main__", "__mp_main__"
 _NOT_OWN = tuple(
     os.path.join(folder, "")
@@ -62,20 +64,31 @@ def digests(module: ModuleType) -> dict[str, bytes]:
 
 
 def values_of(namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Yield the name and value of all in a module's namespace, and in the classes it defines."""
+    """Yield the name and value of all in a module's namespace, and in the classes it defines.
+
+    A small dict counts as an empty one, and its items as values of their own.
+    """
     module = namespace.get("__name__")
-    for name, value in _named(str(module), namespace):
+    for name, value in attributes_of(str(module), namespace):
         yield name, value
         if issubclass(type(value), type) and vars(value).get("__module__") == module:
-            yield from _named(name, vars(value))
+            yield from attributes_of(name, vars(value))
 
 
-def _named(owner: str, namespace: Mapping[Any, Any]) -> list[tuple[str, Any]]:
-    """Leave out Python's own entries, such as `__warningregistry__`, which change by themselves."""
-    items = list(namespace.items())
-    return [
-        (f"{owner}.{name}", it) for name, it in items if str(name)[:2] + str(name)[-2:] != "____"
-    ]
+def attributes_of(owner: str, namespace: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the names and values in one namespace, but for loggers and Python's own entries."""
+    for name, value in list(namespace.items()):
+        kind = type(value)
+        if type(name) is not str or name[:2] == "__" == name[-2:] or kind is logging.Logger:
+            continue
+        if kind is dict and len(value) <= _MOST_KEYS and {str}.issuperset(map(type, value)):
+            yield f"{owner}.{name}", {}
+            for key, item in list(value.items()):
+                # Gymnasium's vector envs write this one into their first environment's class.
+                if (name, key) != ("metadata", "autoreset_mode"):
+                    yield f"{owner}.{name}[{key!r}]", item
+        else:
+            yield f"{owner}.{name}", value
 
 
 def read(module: ModuleType) -> Values:
