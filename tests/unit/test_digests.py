@@ -88,7 +88,7 @@ def test_the_global_generators_do_not_count():
 def test_other_hash_seeds_give_the_same_digests():
     script = (
         f"{SOURCE}\nimport sys\nfrom stepwell._envs.sharing.module_values import digests\n"
-        "print(digests(sys.modules[__name__]))"
+        "print(sorted(digests(sys.modules[__name__]).items()))"
     )
     one, other = (
         subprocess.check_output(
