@@ -14,11 +14,10 @@ from stepwell._protocol.commands import Attach, Reset, Restore, Wait
 from stepwell._protocol.replies import Failure
 from stepwell._protocol.status import BACKED_UP
 from stepwell._recovery.failure_states import FailureStates
+from stepwell._recovery.handler import was_killed
 
 if TYPE_CHECKING:
     from stepwell._pool.worker_group import WorkerGroup
-
-_KILLED = -9
 
 
 class _Ended(NamedTuple):
@@ -136,9 +135,8 @@ class Supervisor:
         if group.attachment and failure.env_id is not None:
             states = FailureStates(group.states.table)
             state = states[failure.env_id]
-            # A kill comes from outside, and a replay that it cuts short has not failed.
-            was_killed = is_replaying and getattr(failure.error, "exitcode", None) == _KILLED
-            if was_killed and state.streak < policy.replays_in_a_row:
+            is_cut_short = is_replaying and was_killed(failure.error)
+            if is_cut_short and state.streak < policy.replays_in_a_row:
                 state = policy.after_failed_replay(state)
             action, streak, states[failure.env_id] = policy.after_failure(state)
         else:

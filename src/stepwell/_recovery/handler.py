@@ -6,7 +6,7 @@ from stepwell._buffers.copying import copy_value
 from stepwell._buffers.table import Schema, Table
 from stepwell._envs.exits import as_failure
 from stepwell._envs.managed import ManagedEnv
-from stepwell._errors import log
+from stepwell._errors import WorkerDiedError, log
 from stepwell._policies.deadlines import Stage
 from stepwell._policies.failures import STEPS_THAT_END_A_STREAK, FailureAction
 from stepwell._protocol.config import WorkerConfig
@@ -16,6 +16,13 @@ from stepwell._protocol.status import Status
 from stepwell._recovery.failure_states import FailureStates
 from stepwell._recovery.journal import Journal
 from stepwell._recovery.replayer import Replayer, divergence
+
+_KILLED = -9
+
+
+def was_killed(error: BaseException) -> bool:
+    """Return whether a process got SIGKILL. That comes from outside, and is no replay's fault."""
+    return isinstance(error, WorkerDiedError) and error.exitcode == _KILLED
 
 
 class FailureHandler:
@@ -91,10 +98,13 @@ class FailureHandler:
             self.restart(row, f"{cause}; it could not be replayed, because {obstacle}")
         return not obstacle
 
-    def replay(self, row: int, episode: Episode | str, reuses: bool = False) -> str | None:
+    def replay(
+        self, row: int, episode: Episode | str, reuses: bool = False, kills: int = 0
+    ) -> str | None:
         """Bring an instance to where the episode is, or return why that can't be done.
 
-        The instance is a new one, unless the caller `reuses` the present one.
+        The instance is a new one, unless the caller `reuses` the present one. `kills` says how
+        often this replay has lost the instance's own process already.
         """
         if isinstance(episode, str):
             return episode
@@ -111,7 +121,12 @@ class FailureHandler:
             if same:
                 env.carrier.confirm_replay(instance)
         except BaseException as raised:
-            return f"running its episode again raised {cause_of(as_failure(raised))}"
+            error, policy = as_failure(raised), self._policy
+            if not (was_killed(error) and policy.restarts and kills < policy.replays_in_a_row):
+                return f"running its episode again raised {cause_of(error)}"
+            self._events.append(Failure(env.env_id, None, error, kills + 1, FailureAction.REPLAY))
+            env.drop_instance()
+            return self.replay(row, episode, kills=kills + 1)
         if not same:
             return divergence(len(episode.actions), lost)
         env.carrier.report_lost(lost)
