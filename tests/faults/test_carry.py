@@ -14,7 +14,15 @@ from stepwell import Pool
 from tests.support.compare import assert_identical
 from tests.support.envs import SimulatorError, break_down
 from tests.support.faults import kill
-from tests.support.stateful import normalised, pendulum, run, torques, with_curriculum
+from tests.support.stateful import (
+    normalised,
+    pendulum,
+    run,
+    saved,
+    started,
+    torques,
+    with_curriculum,
+)
 from tests.support.transports import QUICK_CONTEXT
 
 WORKERS = {"workers": 2, "context": QUICK_CONTEXT}
@@ -212,14 +220,15 @@ def test_a_value_that_is_not_plain_is_refused_at_once():
         Pool([partial(pendulum, None, break_down)], workers=0, carry="hook")
 
 
-def test_a_value_that_stops_being_plain_is_reported_and_the_run_goes_on(caplog):
-    with Pool([with_curriculum] * 2, workers=0, carry="raise_every") as pool:
+@pytest.mark.parametrize("on_failure", ["raise", "restart"])
+def test_a_value_that_stops_being_plain_is_an_error(on_failure, transport):
+    with Pool(
+        [with_curriculum] * 2, carry="raise_every", on_failure=on_failure, **transport
+    ) as pool:
         pool.reset(seed=0)
         pool.map(lambda env: setattr(env, "raise_every", SimulatorError()))
-        pool.reset()
-        pool.reset()
-    (line,) = caplog.messages
-    assert "Curriculum.raise_every is not carried: it holds a SimulatorError" in line
+        with pytest.raises(TypeError, match="raise_every can't be carried, as it holds a Simul"):
+            pool.reset()
 
 
 def test_spares_are_warned_of_once(quick_transport):
@@ -278,11 +287,19 @@ class Scheduled(gym.Wrapper):
         return result
 
 
-def test_a_restart_does_not_turn_back_what_environments_share(marker, caplog):
+def test_a_restart_does_not_turn_back_what_environments_share(marker):
     schedule = SimpleNamespace(steps=0)
     env_fns = failing_last(partial(Scheduled, schedule), marker, break_down)
     with Pool(env_fns, workers=0, on_failure="restart", carry="schedule") as pool:
         pool.reset(seed=0)
         run(pool, range(12), at_steps(marker, 9))
     assert schedule.steps == 4 * 12 - 2
-    assert "Scheduled.schedule is not carried: it is shared with another" in caplog.text
+
+
+def test_what_environments_share_and_change_is_not_restored_in_silence():
+    schedule = SimpleNamespace(steps=0)
+    with (
+        started(partial(Scheduled, schedule), 4, carry="schedule") as pool,
+        pytest.raises(stepwell.ReplayError, match="schedule can't be carried, as it is shared"),
+    ):
+        pool.restore(saved(pool))

@@ -1,7 +1,6 @@
 """A value is copied as plain data, survives a file, and is filled into another."""
 
 import copy
-import enum
 import random
 import threading
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
@@ -95,7 +94,7 @@ def test_a_copy_shares_nothing_with_either_value():
 
 @pytest.mark.parametrize(
     "value",
-    [threading.Lock(), len, int, enum.Enum("Mode", "A").A, np.array([None]), {Stage(0): 1}],
+    [threading.Lock(), len, int, np.array([None]), {Stage(0): 1}],
     ids=lambda value: type(value).__name__,
 )
 def test_what_would_lose_something_is_refused(value):

@@ -124,7 +124,10 @@ class ManagedEnv:
             self.drop_all_instances()
         self.adopt_history(history)
         if self._instance is not None and history.carried and history.root_seed is not None:
-            self.carrier.give(self._instance, Put(history.carried))
+            try:
+                self.carrier.give(self._instance, Put(history.carried))
+            except Exception:
+                self.drop_instance()  # Its process may be gone. Any other error comes again.
 
     def adopt_history(self, history: History) -> None:
         """Take on the history of the present instance."""
@@ -237,6 +240,7 @@ class ManagedEnv:
         self._instance = instance = self._build(self._copy)
         self._resets_of_instance, self._was_handed_over = 0, False
         try:
+            self.carrier.note_built(instance)
             bring_up_to_date(instance, settings)
         except (Exception, SystemExit):
             self.drop_instance()

@@ -112,10 +112,15 @@ class Late(gym.Wrapper):
         return super().step(action)
 
 
-def test_an_object_that_a_new_instance_lacks_is_named(caplog):
-    with started(lambda: Late(pendulum()), carry="statistics") as pool:
-        saved(pool)
-    assert "Late.statistics holds an object where a new instance has none" in caplog.text
+def test_an_object_that_a_new_instance_lacks_is_made():
+    def late():
+        return Late(pendulum())
+
+    with started(late, carry="statistics") as pool, started(late, 0, carry="statistics") as other:
+        pool.get_attr("statistics")[0].count = 7
+        pool.reset()
+        other.restore(saved(pool))
+        assert [it.count for it in other.get_attr("statistics")] == [7, 1e-4, 1e-4]
 
 
 def test_episodes_that_a_failure_has_ended_are_named(tmp_path, caplog):

@@ -12,7 +12,7 @@ from stepwell._envs.instance import Instance
 from stepwell._protocol.carried import Carried, attribute_of, carry_remedy
 from stepwell._protocol.config import WorkerConfig
 from stepwell._protocol.payloads import ByReference
-from stepwell._protocol.replies import CarriedState, CarryEvent, InitialState, NotCarried
+from stepwell._protocol.replies import CarriedState, CarryEvent, Failure, InitialState, NotCarried
 from stepwell._protocol.settings import Setting
 from stepwell._protocol.state import History
 
@@ -30,7 +30,7 @@ class Carrier:
 
     def __init__(self, env_id: int, config: WorkerConfig, on_news: Callable[[], None]) -> None:
         self.is_on = False
-        self.unsent: list[CarryEvent] = []
+        self.unsent: list[CarryEvent | Failure] = []
         self._env_id = env_id
         self._config = config
         self._on_news = on_news
@@ -77,7 +77,7 @@ class Carrier:
         carried, problems = instance.carry(layers.take, layers.Take(names, {}))
         for label, problem in problems.items():
             if attribute_of(label) in names:
-                raise TypeError(f"{label} can't be carried, as it {problem}")
+                raise layers.refusal(label, problem)
         watches = self._config.keeps_state and _run(instance, trends.has_foreign_layers, None)
         history.carried = carried if carried.values or carried.records or watches else None
         self.follow(history)
@@ -87,6 +87,10 @@ class Carrier:
             present = _run(instance, layers.all_names, None) if missing else []
             close = {name: difflib.get_close_matches(name, present, 1) for name in missing}
             self._tell(InitialState(self._env_id, history.carried, close))
+
+    def note_built(self, instance: Instance) -> None:
+        if self._config.carry:
+            instance.carry(layers.note_built, self._config.carry)
 
     def before_reset(self, instance: Instance) -> None:
         if self._takes_each_episode:
@@ -116,8 +120,12 @@ class Carrier:
         have = {label: log.stop for label, log in carried.logs.items()}
         request = layers.Take(self._config.carry, have if self._logs_are_in_step else {})
         taken, problems = instance.carry(layers.take, request)
-        if problems:
-            self._report(problems)
+        for label, problem in problems.items():
+            if attribute_of(label) in self._config.carry:
+                # A restart would not mend it, so the caller gets it under any failure policy.
+                self._tell(Failure(self._env_id, None, layers.refusal(label, problem)))
+            else:
+                self._report({label: problem})
         self._taken = replace(taken, values=None) if only_records else taken
 
     def keep(self) -> None:
@@ -135,7 +143,7 @@ class Carrier:
         if request.carried.logs:
             self._logs_are_in_step = False
         if self.has_state:
-            self._report(instance.carry(layers.put, request))
+            instance.carry(layers.put, request)
 
     def confirm_replay(self, instance: Instance) -> None:
         if self.has_state and Outputs.MONITOR in layers.outputs_of(self._history.carried):
@@ -165,7 +173,7 @@ class Carrier:
         self._history.update_carried(update)
         self._tell(CarriedState(self._env_id, update))
 
-    def _tell(self, event: CarryEvent) -> None:
+    def _tell(self, event: CarryEvent | Failure) -> None:
         self.unsent.append(event)
         self._on_news()
 

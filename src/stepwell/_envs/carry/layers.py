@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from stepwell._envs.carry import files
-from stepwell._envs.carry.known import MONITOR, VIDEO, Known, known_for, named_layers
+from stepwell._envs.carry.known import KNOWN_VALUES, MONITOR, VIDEO, Known, known_for, named_layers
 from stepwell._envs.carry.originals import Originals
 from stepwell._envs.carry.values import CannotCarryError, fill, flatten
 from stepwell._protocol.carried import Carried, Log, Values, attribute_of
@@ -44,6 +44,7 @@ def take(env: Any, request: Take, originals: Originals) -> tuple[Carried, dict[s
     records: Values = {}
     logs: dict[str, Log] = {}
     problems: dict[str, str] = {}
+    originals.begin(env, request.names)
     for title, layer in named_layers(env):
         known = known_for(layer)
         for name in request.names:
@@ -64,10 +65,17 @@ def take(env: Any, request: Take, originals: Originals) -> tuple[Carried, dict[s
     return Carried(values, records, logs), problems
 
 
-def put(env: Any, request: Put, originals: Originals) -> dict[str, str]:
-    """Fill in what the environment has layers for, and return by label why any did not fit."""
-    carried, problems = request.carried, {}
+def note_built(env: Any, names: tuple[str, ...], originals: Originals) -> None:
+    """Remember the parts of an environment that has had no setting and no reset."""
+    originals.begin(env, names)
+
+
+def put(env: Any, request: Put, originals: Originals) -> None:
+    """Fill in what the environment has layers for, or raise `TypeError` if that does not fit."""
+    carried = request.carried
     stored = {**(carried.values or {}), **(carried.records or {})}
+    originals.begin(env, tuple({*map(attribute_of, carried.values or ())} - KNOWN_VALUES))
+    originals.refuses_shared = request.replays
     for title, layer in named_layers(env):
         known, prefix = known_for(layer), f"{title}."
         own = {attribute_of(label): stored[label] for label in stored if label.startswith(prefix)}
@@ -77,9 +85,9 @@ def put(env: Any, request: Put, originals: Originals) -> dict[str, str]:
                 if name in known.values or name in known.records:
                     _set(layer, name, fill(current, own[name], in_place=False))
                 else:
-                    _set(layer, name, originals.fill(prefix + name, current, own[name]))
+                    _set(layer, name, originals.fill(current, own[name]))
             except CannotCarryError as problem:
-                problems[prefix + name] = str(problem)
+                raise refusal(prefix + name, str(problem)) from None
         for name in known.logs:
             if log := carried.logs.get(prefix + name):
                 entries = getattr(layer, name)
@@ -92,7 +100,10 @@ def put(env: Any, request: Put, originals: Originals) -> dict[str, str]:
                 files.hold_rows(layer)
         elif known is VIDEO and request.follows_a_loss:
             files.pass_written_videos(layer)
-    return problems
+
+
+def refusal(label: str, problem: str) -> TypeError:
+    return TypeError(f"{label} can't be carried, as it {problem}")
 
 
 def confirm_replay(env: Any, _: None) -> None:
@@ -162,7 +173,7 @@ def _copy(
     if (value := _own(layer, name)) is not _ABSENT:
         label = f"{title}.{name}"
         try:
-            into[label] = originals.flatten(label, value) if originals else flatten(value)
+            into[label] = originals.flatten(value) if originals else flatten(value)
         except CannotCarryError as problem:
             problems[label] = str(problem)
 

@@ -1,10 +1,12 @@
 """Copies an attribute's value as plain data, and fills such a copy into another instance's value.
 
 A copy holds scalars, arrays, lists and dicts as themselves. Anything else is a pair of a tag and
-its content. No class is named, so an object can only be filled into one that exists already.
+its content. The tag `part`, which `originals.py` explains, holds `[key, module, class, copy]`.
+Without it no class is named, so an object can only be filled into one that exists already.
 """
 
 import copy
+import enum
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
@@ -35,62 +37,95 @@ _DICTS |= {
     f"defaultdict({it.__name__})": partial(defaultdict, it) for it in (int, float, list, set, dict)
 }
 _CONTENTS: dict[str, Any] = dict.fromkeys(["object", "deque", "mapping", *_DICTS], dict)
-_CONTENTS |= dict.fromkeys(["new", "namedtuple", *_COLLECTIONS], list)
-_NEED_A_COUNTERPART = frozenset(["object", "mapping", "namedtuple", *_GENERATORS])
+_CONTENTS |= dict.fromkeys(["part", "new", "enum", "namedtuple", *_COLLECTIONS], list)
+_NEED_A_COUNTERPART = frozenset(["object", "mapping", "namedtuple", "enum", *_GENERATORS])
+_PARTS = np.ndarray, list, dict, set, deque, enum.Enum, *(it[0] for it in _GENERATORS.values())
 
 
 class CannotCarryError(TypeError):
     """Reports a value that can't be copied or filled in. The message follows the value's name."""
 
 
-def flatten(value: Any, is_original: Callable[[Any], bool] = lambda part: True) -> Any:
+def flatten(value: Any, tag: Callable[[Any, Any], Any] | None = None) -> Any:
     """Return a copy of a value as plain data and arrays.
 
-    `is_original` is asked of each part that can change. An array or collection that is not is
-    tagged as new, and is never filled in place.
+    What `tag(part, copy)` returns takes the place of each part's copy.
     """
+
+    def flat(it: Any) -> Any:
+        if type(it) in _SCALARS:
+            return it
+        return tag(it, _content(it, flat)) if tag and is_part(it) else _content(it, flat)
+
     try:
-        return _flatten(value, is_original)
+        return flat(value)
     except RecursionError:
         raise CannotCarryError("refers to itself") from None
 
 
-def fill(current: Any, flat: Any, in_place: bool, is_new: bool = False) -> Any:
+def fill(
+    current: Any, flat: Any, in_place: bool, fill_part: Callable[..., Any] | None = None
+) -> Any:
     """Return the value that `flat` is a copy of, made from `current` as far as possible.
 
     Objects are always filled in place. Arrays and collections are if `in_place`, which reaches
-    whatever else refers to them.
+    whatever else refers to them. `fill_part(current, *content)` makes what is tagged as a part.
     """
-    kind, reuses = type(flat), in_place and not is_new
-    if kind is np.ndarray:
-        alike = type(current) is kind and (current.shape, current.dtype) == (flat.shape, flat.dtype)
-        if not (reuses and alike and current.flags.writeable):
-            return flat.copy()
-        current[...] = flat
-        return current
+
+    def inner(own: Any, item: Any, reuses: bool = in_place) -> Any:
+        if type(item) is tuple and item[0] == "part" and fill_part:
+            return fill_part(own, *item[1])
+        if type(item) is tuple and item[0] == "new":  # Format 2 marks what had been replaced.
+            return inner(own, item[1][0], False)
+        return _fill(own, item, reuses, inner)
+
+    return inner(current, flat)
+
+
+def blank(flat: Any, current: Any, find_class: Callable[[], Any]) -> Any:
+    """Return a new value that `flat` can be filled into, or `None` if it needs none."""
+    tag, content = flat if type(flat) is tuple else (None, None)
+    if tag not in _NEED_A_COUNTERPART:
+        return None
+    if tag == "Generator":
+        kinds = {it.__name__: it for it in np.random.BitGenerator.__subclasses__()}
+        return np.random.Generator(kinds[content["bit_generator"]]())
+    if tag in _GENERATORS:
+        return _GENERATORS[tag][0]()
+    kind = find_class()
+    if tag == "mapping":
+        return copy.copy(current) if type(current) is kind else None
+    if tag == "enum":
+        return enum.EnumType.__call__(kind, fill(None, content[0], in_place=False))
+    return object.__new__(kind) if tag == "object" else tuple.__new__(kind, content)
+
+
+def same(one: Any, other: Any) -> bool:
+    """Return whether two copies are of equal values."""
+    kind = type(one)
+    if kind is not type(other):
+        return False
     if kind is dict:
-        return _fill_dict(current if isinstance(current, dict) else {}, flat, in_place, reuses)
-    if kind is list:
-        items = _fill_items(current, flat, in_place)
-        if not (reuses and type(current) is list):
-            return items
-        current[:] = items
-        return current
-    return _fill_tagged(current, flat[0], flat[1], in_place, reuses) if kind is tuple else flat
+        return list(one) == list(other) and same([*one.values()], [*other.values()])
+    if kind is tuple and one[:1] == other[:1] and one[:1] in [("set",), ("frozenset",)]:
+        return sorted(map(repr, one[1])) == sorted(map(repr, other[1]))
+    if kind in (list, tuple):
+        return len(one) == len(other) and all(map(same, one, other))
+    if kind is np.ndarray:
+        return bool((one.shape, one.tobytes()) == (other.shape, other.tobytes()))
+    return repr(one) == repr(other)
 
 
 def fits(flat: Any, template: Any) -> bool:
     """Return whether each object in one copy has a counterpart in the other."""
     if type(flat) is tuple:
         tag, content = flat
-        if tag == "new":
-            return fits(content[0], template)
-        if tag == "mapping" and type(template) is tuple and template[0] == tag:
-            return True  # It may make its own items.
-        same = type(template) is tuple and template[0] == tag
-        if tag in _GENERATORS or (tag in _NEED_A_COUNTERPART and not same):
-            return same
-        return fits(content, template[1] if same else None)
+        if tag == "part":
+            return True
+        is_alike = type(template) is tuple and template[0] == tag
+        if tag in _GENERATORS or (tag in _NEED_A_COUNTERPART and not is_alike):
+            return is_alike
+        return fits(content, template[1] if is_alike else None)
     if type(flat) is dict:
         known = template if type(template) is dict else {}
         return all(fits(item, known.get(key)) for key, item in flat.items())
@@ -109,10 +144,19 @@ def check(flat: Any) -> None:
             raise ValueError(f"no carried value is a {tag!r} of a {type(content).__name__}")
         if tag == "object" and any(name.startswith("__") for name in content):
             raise ValueError("no carried object has a special attribute")
+        if tag == "part" and [*map(type, content[:-1])] not in ([str] * 3, [int, str, str]):
+            raise ValueError("no carried part lacks its key or class")
         check(content)
     elif type(flat) in (dict, list):
         for item in flat.values() if type(flat) is dict else flat:
             check(item)
+
+
+def is_part(value: Any) -> bool:
+    """Return whether it matters which object a value is, or of which class."""
+    kind = type(value)
+    is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_make")
+    return is_named_tuple or issubclass(kind, _PARTS) or is_plain_object(value)
 
 
 def is_plain_object(value: Any) -> bool:
@@ -129,16 +173,6 @@ def attributes(value: Any) -> dict[str, Any]:
     return {**(own or {}), **slots} if slots else own or {}
 
 
-def _flatten(value: Any, is_original: Callable[[Any], bool]) -> Any:
-    kind = type(value)
-    if kind in _SCALARS:
-        return value
-    flat = _content(value, lambda part: _flatten(part, is_original))
-    if isinstance(value, tuple | frozenset | np.generic) or is_original(value):
-        return flat
-    return ("new", [flat]) if isinstance(value, np.ndarray | list | dict | set | deque) else flat
-
-
 def _content(value: Any, flat: Callable[[Any], Any]) -> Any:
     """Return the copy of a value that is no scalar of Python's. `flat` makes those of its parts."""
     kind = type(value)
@@ -146,6 +180,8 @@ def _content(value: Any, flat: Callable[[Any], Any]) -> Any:
         if value.dtype.kind not in "biufcSU":
             raise CannotCarryError(f"holds an array of the dtype {value.dtype}")
         return value.copy() if kind is np.ndarray else value
+    if isinstance(value, enum.Enum):
+        return "enum", [flatten(value.value)]
     if is_plain_object(value):
         named = attributes(value).items()
         return "object", {name: flat(it) for name, it in named if not name.startswith("__")}
@@ -190,48 +226,68 @@ def _item(sequence: Any, index: int) -> Any:
     return sequence[index] if has_it else None
 
 
-def _fill_items(current: Any, flat: list[Any], in_place: bool) -> list[Any]:
-    return [fill(_item(current, index), item, in_place) for index, item in enumerate(flat)]
+def _fill_items(current: Any, flat: list[Any], inner: Callable[..., Any]) -> list[Any]:
+    return [inner(_item(current, index), item) for index, item in enumerate(flat)]
 
 
-def _fill_dict(current: Any, flat: dict[Any, Any], in_place: bool, reuses: bool) -> Any:
+def _fill_dict(current: Any, flat: dict[Any, Any], reuses: bool, inner: Callable[..., Any]) -> Any:
     target = current if reuses else copy.copy(current)
     makes_items = isinstance(target, defaultdict) and target.default_factory
     look_up = target.__getitem__ if makes_items else target.get
-    items = {key: fill(look_up(key), item, in_place) for key, item in flat.items()}
+    items = {key: inner(look_up(key), item) for key, item in flat.items()}
     target.clear()
     target.update(items)
     return target
 
 
-def _fill_tagged(current: Any, tag: str, content: Any, in_place: bool, reuses: bool) -> Any:
-    if tag == "new":
-        return fill(current, content[0], in_place, is_new=True)
+def _fill(current: Any, flat: Any, reuses: bool, inner: Callable[..., Any]) -> Any:
+    """Fill one level of a value. `inner(current, flat)` fills each of its items."""
+    kind = type(flat)
+    if kind is np.ndarray:
+        alike = type(current) is kind and (current.shape, current.dtype) == (flat.shape, flat.dtype)
+        if not (reuses and alike and current.flags.writeable):
+            return flat.copy()
+        current[...] = flat
+        return current
+    if kind is dict:
+        return _fill_dict(current if isinstance(current, dict) else {}, flat, reuses, inner)
+    if kind is list:
+        items = _fill_items(current, flat, inner)
+        if not (reuses and type(current) is list):
+            return items
+        current[:] = items
+        return current
+    return _fill_tagged(current, flat[0], flat[1], reuses, inner) if kind is tuple else flat
+
+
+def _fill_tagged(
+    current: Any, tag: str, content: Any, reuses: bool, inner: Callable[..., Any]
+) -> Any:
     if tag in _DICTS or tag == "mapping":
         if isinstance(current, dict) and type(current) is not dict and _tag_of_dict(current) == tag:
-            return _fill_dict(current, content, in_place, reuses)
+            return _fill_dict(current, content, reuses, inner)
         if tag in _DICTS:
-            return _fill_dict(_DICTS[tag](), content, in_place, reuses)
+            return _fill_dict(_DICTS[tag](), content, reuses, inner)
     if tag == "object" and is_plain_object(current):
         own = attributes(current)
         for name, item in content.items():
-            object.__setattr__(current, name, fill(own.get(name), item, in_place))
+            object.__setattr__(current, name, inner(own.get(name), item))
         return current
     if tag == "namedtuple" and hasattr(current, "_make"):
-        return current._make(_fill_items(current, content, in_place))
+        return current._make(_fill_items(current, content, inner))
     if tag in _GENERATORS and type(current) is _GENERATORS[tag][0]:
         _GENERATORS[tag][2](current, content)
         return current
-    if tag in _NEED_A_COUNTERPART:
+    if tag in _NEED_A_COUNTERPART or tag == "part":
         raise CannotCarryError("holds an object where a new instance has none to fill")
     if tag == "deque":
-        new = deque(_fill_items(current, content["items"], in_place), content["maxlen"])
+        new = deque(_fill_items(current, content["items"], inner), content["maxlen"])
         if not (reuses and type(current) is deque and current.maxlen == new.maxlen):
             return new
         current.clear()
         current.extend(new)
         return current
-    items = _COLLECTIONS[tag](_fill_items(current, content, in_place))
+    items = _COLLECTIONS[tag](_fill_items(current, content, inner))
     if not (reuses and tag == "set" and type(current) is set):
         return items
     current.clear()
