@@ -28,7 +28,7 @@ class JournaledBlock:
             self._steps += self._ones
         else:
             self._steps[command.rows] += 1
-        self._update_digest(command.rows, out)
+        self._digest.update(command.rows, out.begun)
         for row in out.begun:
             self._journal.begin(row, *self._envs[row].start, False)
         self._journal.note_step(command.rows, command.actions)
@@ -36,12 +36,7 @@ class JournaledBlock:
     def reset(self, command: Reset, out: BufferWriter, probe: Probe | None) -> None:
         self._inner.reset(command, out, probe)
         given = dict(zip(command.rows or out.all_rows, command.options, strict=True))
-        self._update_digest(command.rows, out)
+        self._digest.update(command.rows, out.begun)
         for row in out.begun:
             self._journal.begin(row, *self._envs[row].start, given[row] is not None)
         self._journal.note_options(given, command.options)
-
-    def _update_digest(self, rows: list[int] | None, out: BufferWriter) -> None:
-        if self._digest.buffers is not out.buffers:
-            self._digest = Digest(self._digest.values, out.buffers)
-        self._digest.update(rows, out.begun)
