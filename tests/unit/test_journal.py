@@ -1,6 +1,7 @@
 """The record of running episodes, fed by hand."""
 
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -21,18 +22,19 @@ SPACE, ROWS, FIRST_ID = spaces.Discrete(10**6), 3, 10
 class Recording:
     """A journal, with the table that a block would write."""
 
-    def __init__(self):
-        schema = Schema(ROWS, SPACE, SPACE, None, with_backup=True, with_journal=True)
-        self.table, self.codec = Table.allocate(schema), ActionCodec(SPACE)
+    def __init__(self, space=SPACE):
+        schema = Schema(ROWS, SPACE, space, None, with_backup=True, with_journal=True)
+        self.table, self.codec = Table.allocate(schema), ActionCodec(space)
         self.journal = Journal(self.table, schema, FIRST_ID, warns=True)
 
     def begin(self, row, seed=0, generator=None, given=False):
         self.journal.begin(row, seed, generator, given)
 
     def step(self, actions, rows=None):
+        count = len(rows or range(ROWS))
         self.table.back_up(rows)
         self.table.columns["steps"][rows or slice(None)] += 1
-        self.journal.note_step(rows, *self.codec.pack(actions, len(actions), [slice(None)]))
+        self.journal.note_step(rows, *self.codec.pack(actions, count, [slice(None)]))
 
     def episode(self, row):
         return self.journal.episode(row, Settings())
@@ -143,6 +145,58 @@ def test_an_episode_past_the_limit_is_given_up_with_one_warning(monkeypatch, cap
     recording.begin(1)
     recording.step([2], [1])
     assert recording.episode(1).actions == [2]
+
+
+MIB = 1 << 20
+LARGE = {
+    "arrays": (spaces.Box(0, 1, (MIB // 32,)), lambda: np.zeros((1, MIB // 32))),
+    "text": (spaces.Text(MIB), lambda: ["a" * (MIB // 4)]),
+    "nested": (spaces.Dict(say=spaces.Text(MIB)), lambda: {"say": ["a" * (MIB // 4)]}),
+}
+"""Spaces, each with what makes a batch of one action of a quarter of a MiB."""
+
+
+def peak_of(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("kind", LARGE)
+@pytest.mark.parametrize(("length", "most"), [(10, 8 * MIB), (120, 36 * MIB), (300, 36 * MIB)])
+def test_large_actions_are_kept_for_one_episode_and_up_to_the_limit(kind, length, most, caplog):
+    space, actions = LARGE[kind]
+    recording = Recording(space)
+
+    def work():
+        for step in range(600):
+            if step % length == 0:
+                recording.begin(0)
+            recording.step(actions(), [0])
+
+    assert peak_of(work) < most
+    if length == 300:
+        assert "limit of 32 MiB" in recording.episode(0)
+        assert len(caplog.messages) == 2
+    else:
+        assert (len(recording.episode(0).actions), caplog.messages) == (length, [])
+
+
+def test_settings_count_towards_the_limit(recording, caplog):
+    def work():
+        for _ in range(100):
+            setting = Setting("set_attr", "map", ByReference(bytes(MIB)))
+            recording.journal.note_setting(0, setting, Settings())
+
+    recording.begin(0)
+    assert peak_of(work) < 34 * MIB
+    assert "limit of 32 MiB" in recording.episode(0)
+    assert len(caplog.messages) == 1
+    recording.begin(0)
+    assert recording.episode(0).changes == []
 
 
 def test_a_reproducer_needs_the_episode_before_unless_its_reset_was_seeded(recording):

@@ -3,11 +3,14 @@
 import pickle
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from stepwell._protocol.payloads import ByReference, Payload
+from stepwell._protocol.sizes import size_of
 
 MAX_CALLS_PER_NAME = 128
+_BYTES_OF_AN_EMPTY_SETTING = 128
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,11 @@ class Setting:
     """The value, a call's `(args, kwargs)`, or the options."""
     topic: Hashable = None
     """Tells apart calls of one method that set different things."""
+
+    @cached_property
+    def size(self) -> int:
+        """About how many bytes it takes to keep."""
+        return _BYTES_OF_AN_EMPTY_SETTING + size_of(self.payload)
 
 
 _NOTHING = ByReference(None)

@@ -1,7 +1,7 @@
 """The latest actions of each environment of a block.
 
 Noting a step is one `append` of its packed actions. Now and then those are sorted out by row, and
-each row keeps only as many as its running episode has had.
+each row keeps only as many as its running episode has had, up to a limit in bytes.
 """
 
 from collections import defaultdict, deque
@@ -11,8 +11,10 @@ from typing import Any
 
 from stepwell._buffers.actions import ActionCodec, PackedActions
 from stepwell._buffers.copying import copy_value
+from stepwell._protocol.sizes import size_of
 
 _STEPS_BETWEEN_COMPACTIONS = 512
+_BYTES_BETWEEN_COMPACTIONS = 1 << 20
 
 
 class ActionLog:
@@ -20,31 +22,51 @@ class ActionLog:
         self._codec = codec
         self._all_rows = range(count)
         self._recent: list[tuple[list[int] | None, PackedActions]] = []
-        self._chunks: list[deque[Sequence[Any]]] = [deque() for _ in range(count)]
+        self._recent_bytes = 0
+        self._chunks: list[deque[tuple[Sequence[Any], int]]] = [deque() for _ in range(count)]
+        """By row, runs of actions with their sizes."""
         self._lengths = [0] * count
+        self._sizes = [0] * count
+
+    def append(self, rows: list[int] | None, actions: PackedActions) -> bool:
+        """Note a step, and return whether it is time to `compact`."""
+        self._recent.append((rows, actions))
+        is_array = type(actions) is tuple and type(actions[1]) is bytes
+        self._recent_bytes += len(actions[1]) if is_array else size_of(actions)
+        return (
+            len(self._recent) >= _STEPS_BETWEEN_COMPACTIONS
+            or self._recent_bytes >= _BYTES_BETWEEN_COMPACTIONS
+        )
+
+    def compact(self, needs: list[int], room: list[int]) -> list[int]:
+        """Keep the last `needs[row]` actions of each row, and few more, in `room[row]` bytes.
+
+        Return the rows for which that was too little room.
+        """
+        for row, chunk in self._recent_by_row(needs).items():
+            self._chunks[row].append((chunk, size := size_of(chunk)))
+            self._lengths[row] += len(chunk)
+            self._sizes[row] += size
+        self._recent, self._recent_bytes, cut = [], 0, []
+        for row, chunks in enumerate(self._chunks):
+            while chunks:
+                if self._lengths[row] - len(chunks[0][0]) < needs[row]:
+                    if self._sizes[row] <= room[row]:
+                        break
+                    cut.append(row)
+                chunk, size = chunks.popleft()
+                self._lengths[row] -= len(chunk)
+                self._sizes[row] -= size
+        return cut
 
     @property
     def is_compact(self) -> bool:
         return not self._recent
 
-    def append(self, rows: list[int] | None, actions: PackedActions) -> bool:
-        """Note a step, and return whether it is time to `compact`."""
-        self._recent.append((rows, actions))
-        return len(self._recent) >= _STEPS_BETWEEN_COMPACTIONS
-
-    def compact(self, needs: list[int]) -> None:
-        """Keep at least the last `needs[row]` actions of each row, and few more."""
-        for row, chunk in self._recent_by_row(needs).items():
-            self._chunks[row].append(chunk)
-            self._lengths[row] += len(chunk)
-        self._recent = []
-        for row, chunks in enumerate(self._chunks):
-            while chunks and self._lengths[row] - len(chunks[0]) >= needs[row]:
-                self._lengths[row] -= len(chunks.popleft())
-
     def latest(self, row: int, count: int) -> list[Any]:
-        """Return a row's last `count` actions. The log must be compact."""
-        return list(chain.from_iterable(self._chunks[row]))[-count:] if count > 0 else []
+        """Return a row's last `count` actions, or as many as it has. The log must be compact."""
+        actions = chain.from_iterable(chunk for chunk, _ in self._chunks[row])
+        return list(actions)[-count:] if count > 0 else []
 
     def _recent_by_row(self, needs: list[int]) -> dict[int, Any]:
         """Return copies, since a view would keep the whole block's actions alive."""

@@ -8,30 +8,40 @@ of steps and its digest. `ActionLog` holds the actions.
 import secrets
 import struct
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from stepwell._buffers.actions import ActionCodec, PackedActions
 from stepwell._buffers.table import Schema, Table
-from stepwell._buffers.tree import Tree
 from stepwell._errors import log
 from stepwell._protocol.carried import Carried
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.settings import Setting, Settings
+from stepwell._protocol.sizes import MAX_KEPT_BYTES
 from stepwell._protocol.state import Episode, FailedCall, GeneratorState, History, Reproducer, Start
 from stepwell._recovery.action_log import ActionLog
 
 MAX_STEPS = 250_000
-MAX_ACTION_BYTES = 32 << 20
 
 NO_EPISODE = "it has had no reset since it was built or failed"
+_TOO_LARGE = f"its episode has outgrown the journal's limit of {MAX_KEPT_BYTES >> 20} MiB"
 
 # A start: a serial number, its kind, whether the caller gave options, and then either a seed or
 # the state of a PCG64, which is Gymnasium's generator.
 _START = struct.Struct("<QB?16s16sBI")
 _ABSENT, _SEEDED, _CONTINUED, _UNKNOWN, _INTERRUPTED = range(5)
+
+
+@dataclass
+class _WrittenOut:
+    """An episode that settings have changed or that was adopted, less the actions in the log."""
+
+    serial: int
+    episode: Episode
+    size: int = 0
+    """The bytes of its settings, which are dropped once they pass the limit."""
 
 
 class Journal:
@@ -48,15 +58,9 @@ class Journal:
         self._actions = ActionLog(ActionCodec(schema.action_space), len(self._starts))
         self._first_id = first_id
         self._warns = warns
-        action_bytes = sum(
-            64 if leaf.shape is None else 8 * int(np.prod(leaf.shape))
-            for leaf in Tree(schema.action_space).leaves
-        )
-        self._max_steps = min(MAX_STEPS, MAX_ACTION_BYTES // max(action_bytes, 1))
         self._serial = secrets.randbits(62)
         self._given_options: dict[int, Payload | None] = {}
-        self._written_out: dict[int, tuple[int, Episode]] = {}
-        """By row: an episode that settings have changed or that was adopted, with its serial."""
+        self._written_out: dict[int, _WrittenOut] = {}
         self._warned_of: dict[int, int] = {}
 
     def note_step(self, rows: list[int] | None, actions: PackedActions) -> None:
@@ -71,11 +75,16 @@ class Journal:
     def note_setting(self, row: int, setting: Setting, before: Settings) -> None:
         """Record a setting that changes a running episode. `before` are the settings until now."""
         serial, kind, *_ = _START.unpack_from(self._starts[row])
-        if kind != _ABSENT:
-            episode = self._outline(row, before)
-            self._written_out[row] = serial, episode
-            if setting.method != "reset_options" and len(episode.changes) <= self._max_steps:
-                episode.changes.append((int(self._steps[row]), setting))
+        if kind == _ABSENT:
+            return
+        own = self._running(row) or _WrittenOut(serial, self._outline(row, before))
+        self._written_out[row] = own
+        if setting.method != "reset_options":
+            own.episode.changes.append((int(self._steps[row]), setting))
+            own.size += setting.size
+            if own.size > MAX_KEPT_BYTES:
+                own.episode.changes.clear()
+                self._warn_of(row, _TOO_LARGE)
 
     def begin(
         self, row: int, seed: int | None, generator: GeneratorState, options_were_given: bool
@@ -109,8 +118,9 @@ class Journal:
 
     def adopt(self, row: int, episode: Episode) -> None:
         """Go on with an episode that the table shows, and that another journal noted."""
-        serial = _START.unpack_from(self._starts[row])[0]
-        self._written_out[row] = serial, replace(episode, changes=list(episode.changes))
+        own = replace(episode, changes=list(episode.changes))
+        size = sum(setting.size for _, setting in own.changes)
+        self._written_out[row] = _WrittenOut(self.serial(row), own, size)
 
     def episode(self, row: int, settings: Settings) -> Episode | str:
         """Return a row's running episode, or the reason why there is none."""
@@ -119,7 +129,9 @@ class Journal:
         if not self._actions.is_compact:
             self._compact()
         outline = self._outline(row, settings)
-        later = self._actions.latest(row, int(self._steps[row]) - len(outline.actions))
+        later = self._actions.latest(row, count := int(self._steps[row]) - len(outline.actions))
+        if len(later) < count:
+            return _TOO_LARGE
         return replace(outline, actions=outline.actions + later, digest=int(self._digests[row]))
 
     def reproducer(
@@ -144,22 +156,25 @@ class Journal:
 
     def _obstacle(self, row: int) -> str | None:
         """Return why a row's episode can't be replayed, or `None` if it can."""
-        serial, kind, *_ = _START.unpack_from(self._starts[row])
+        kind = _START.unpack_from(self._starts[row])[1]
         if kind == _ABSENT:
             return NO_EPISODE
         if kind == _INTERRUPTED:
             return "its episode went on after Ctrl-C had cut a call short"
-        known_serial, episode = self._written_out.get(row, (None, None))
-        changes = len(episode.changes) if episode and known_serial == serial else 0
-        if max(self._steps[row], changes) > self._max_steps:
-            return f"its episode has outgrown the journal's limit of {self._max_steps:,} steps"
-        return None
+        if self._steps[row] > MAX_STEPS:
+            return f"its episode has outgrown the journal's limit of {MAX_STEPS:,} steps"
+        own = self._running(row)
+        return _TOO_LARGE if own and own.size > MAX_KEPT_BYTES else None
+
+    def _running(self, row: int) -> _WrittenOut | None:
+        own = self._written_out.get(row)
+        return own if own and own.serial == self.serial(row) else None
 
     def _outline(self, row: int, settings: Settings) -> Episode:
         """Return a row's episode, less the actions that are in the log."""
-        serial, kind, given, first, second, has_spare, spare = _START.unpack_from(self._starts[row])
-        if row in self._written_out and self._written_out[row][0] == serial:
-            return self._written_out[row][1]
+        if own := self._running(row):
+            return own.episode
+        _, kind, given, first, second, has_spare, spare = _START.unpack_from(self._starts[row])
         seed = int.from_bytes(first + second) if kind == _SEEDED else None
         generator = None
         if kind == _CONTINUED:
@@ -173,14 +188,18 @@ class Journal:
         """Drop the actions that no running episode needs."""
         # The worker may be writing the table. If it dies, the backup is what counts.
         needs = np.maximum(self._steps.copy(), self._backed_up_steps)
-        for row in np.flatnonzero(needs > self._max_steps).tolist():
+        for row in np.flatnonzero(needs > MAX_STEPS).tolist():
             needs[row] = 0
-            self._warn_of(row)
-        self._actions.compact(needs.tolist())
+            self._warn_of(row, self._obstacle(row))
+        room = [MAX_KEPT_BYTES] * len(needs)
+        for row in self._written_out:
+            room[row] -= own.size if (own := self._running(row)) else 0
+        for row in self._actions.compact(needs.tolist(), room):
+            # After its last step, the backup still shows an episode that has been warned of.
+            self._warn_of(row, _TOO_LARGE if self._steps[row] == needs[row] else None)
 
-    def _warn_of(self, row: int) -> None:
+    def _warn_of(self, row: int, reason: str | None) -> None:
         """Log that a row's episode can't be replayed, once for each episode."""
-        serial = _START.unpack_from(self._starts[row])[0]
-        if self._warns and self._warned_of.get(row) != serial and (reason := self._obstacle(row)):
-            self._warned_of[row] = serial
+        if self._warns and reason and self._warned_of.get(row) != self.serial(row):
+            self._warned_of[row] = self.serial(row)
             log.warning("Environment %d can't be replayed: %s.", self._first_id + row, reason)
