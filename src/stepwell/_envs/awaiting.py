@@ -23,9 +23,11 @@ class PlainCall:
         self._function = function
         self._stack: Any = None
 
-    @property
-    def has_begun(self) -> bool:
-        return self._stack is not None
+    def interrupt(self, task: asyncio.Task[Any]) -> None:
+        """Cancel the task that awaits this call, so that its `wait_for` raises `Interrupted`."""
+        if self._stack is not None:
+            self._stack.is_interrupted = True
+            task.cancel()
 
     def __await__(self) -> Generator[Any, Any, Any]:
         self._stack = stack = greenlet(self._function)
@@ -56,7 +58,8 @@ class PlainCall:
 def wait_for(awaitable: Awaitable[Any]) -> Any:
     """Return the result of an awaitable. Call it only within a `PlainCall`.
 
-    If the task is cancelled meanwhile, this raises `Interrupted`, which is no failure.
+    After `PlainCall.interrupt` this raises `Interrupted`, which is no failure. Any other
+    cancellation is the environment's own, whatever the task's count of cancellations says.
     """
     steps, suspend = awaitable.__await__(), getcurrent().parent.switch  # type: ignore[union-attr]
     error = None
@@ -67,7 +70,7 @@ def wait_for(awaitable: Awaitable[Any]) -> Any:
         return end.value
     except asyncio.CancelledError:
         task = asyncio.current_task()
-        if task is None or not task.cancelling():
+        if task is None or not vars(getcurrent()).pop("is_interrupted", False):
             raise
         task.uncancel()
         raise Interrupted from None

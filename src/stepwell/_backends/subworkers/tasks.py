@@ -46,8 +46,8 @@ class _TaskRunner:
             self._arrival.set_result(None)
 
     def _cancel(self) -> None:
-        if self.task and self._call.has_begun and not self._arrival:
-            self.task.cancel()
+        if self.task and not self._arrival:
+            self._call.interrupt(self.task)
 
     def _next_message(self) -> Any:
         while not self._messages:
