@@ -1,6 +1,7 @@
 """Copies values whose owner may go on to change them."""
 
 import copy
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ def copy_value(value: Any) -> Any:
         return {key: copy_value(item) for key, item in value.items()}
     if kind is list or kind is tuple:
         return kind(map(copy_value, value))
+    if kind is MappingProxyType:  # `deepcopy` refuses it, though the dict behind it may change.
+        return kind(copy_value(dict(value)))
     try:
         return copy.deepcopy(value)
     except Exception:

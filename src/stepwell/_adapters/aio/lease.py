@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from stepwell._buffers.copying import copy_value
 from stepwell._pool.one_by_one import EnvUse, OneByOnePool, Prepared
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ class Lease:
     def _request(self, prepare: Callable[..., Prepared], *arguments: Any) -> Awaitable[_Result]:
         use = self._checked_use()
         driver = self._pool._open_driver()
+        arguments = copy_value(arguments)  # Other tasks run before the driver reads them.
         return driver.request(use.env_id, lambda pool: prepare(pool, use, *arguments))
 
     def _checked_use(self) -> EnvUse:

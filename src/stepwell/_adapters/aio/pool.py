@@ -14,6 +14,7 @@ from gymnasium.vector import AutoresetMode
 from stepwell._adapters.aio.driver import Driver
 from stepwell._adapters.aio.lease import Lease
 from stepwell._adapters.fixed_options import for_trainer
+from stepwell._buffers.copying import copy_value
 from stepwell._pool.assembly import checked_factories
 from stepwell._pool.closing import log_all
 from stepwell._pool.one_by_one import EnvUse, OneByOnePool
@@ -76,6 +77,7 @@ class Pool:
 
         An environment that is leased gets the call between two of its lease's.
         """
+        args, kwargs = copy_value((args, kwargs))  # Other tasks run before the driver reads them.
 
         def prepare(env_id: int, pool: OneByOnePool) -> Any:
             return pool.prepare_call(EnvUse(env_id), name, args, kwargs, True)
