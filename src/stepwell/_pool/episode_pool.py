@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Unpack
 
 from stepwell._backends.handle import Future
 from stepwell._buffers.tree import Tree
+from stepwell._envs.whole_games import NEW_LIFE
 from stepwell._pool.batch import PlacedOverflow
 from stepwell._pool.failure_log import FailureLog
 from stepwell._pool.options import PoolOptions
@@ -26,6 +27,8 @@ class Progress(NamedTuple):
     last_info: dict[Any, Any] | None = None
     """If the episode has ended, its last info, with its totals under `"episode"`."""
     is_lost: bool = False
+    is_at_start: bool = True
+    """Whether its observation is the first of the episode, or of a life."""
 
 
 class EpisodePool(Pool):
@@ -107,8 +110,9 @@ class EpisodePool(Pool):
             unseeded = self._states.table.episodes
             return [Progress(it, is_lost=bool(unseeded[it])) for it in env_ids]
         if isinstance(result, Played):
-            observations = self._states.table.buffers.observations
-            observations.write_variable(env_ids, result.variable_observations)
+            buffers = self._states.table.buffers
+            buffers.observations.write_variable(env_ids, result.variable_observations)
+            starts = buffers.episode_start[env_ids].tolist()
             (self._has_policy.add if result.has_policy else self._has_policy.discard)(
                 future.part.worker
             )
@@ -117,13 +121,15 @@ class EpisodePool(Pool):
             overflows: list[PlacedOverflow] = [(range(len(env_ids)), result)] if result else []
             batch = self._batch(self._partition.select(env_ids), overflows)
             infos = getattr(batch, "per_env", batch).info_list
-            successes = list(map(success_in, infos))
+            successes, starts = list(map(success_in, infos)), [NEW_LIFE in it for it in infos]
             last_infos = [
                 info if ended else None for info, ended in zip(infos, batch.ended, strict=True)
             ]
         return [
-            Progress(env_id, success, info, info is not None and "env_failure" in info)
-            for env_id, success, info in zip(env_ids, successes, last_infos, strict=True)
+            Progress(env_id, success, info, info is not None and "env_failure" in info, start)
+            for env_id, success, info, start in zip(
+                env_ids, successes, last_infos, starts, strict=True
+            )
         ]
 
     def _start_each(self, parts: Sequence[Any], commands: list[Play]) -> list[Future]:

@@ -10,6 +10,7 @@ from stepwell._buffers.agents import Agents, acting_masks, fold_actions
 from stepwell._buffers.copying import copy_value
 from stepwell._buffers.tree import Tree
 from stepwell._envs.exits import as_failure
+from stepwell._envs.whole_games import NEW_LIFE
 from stepwell._policies.failures import FailureAction
 from stepwell._protocol.commands import Play, Step
 from stepwell._protocol.replies import Event, Failure, Played
@@ -94,8 +95,14 @@ class Player:
         return self._codec.pack(actions, len(rows), [slice(None)])[0]
 
     def _take_chunks(self, rows: list[int], chunks: Chunks) -> None:
+        """Take each row's chunk, up to the end of its episode or of a life."""
+        starts = self._out.episode_start
         for step in range(chunks.length):
-            positions = [at for at, row in enumerate(rows) if row not in self._last_infos]
+            positions = [
+                at
+                for at, row in enumerate(rows)
+                if row not in self._last_infos and not (step and starts[row])
+            ]
             if not positions or self._must_stop():
                 return
             actions = chunks.packed(step, positions, self._tree, self._codec)
@@ -120,6 +127,9 @@ class Player:
             self._successes[row] = either(self._successes[row], success_in(info))
             if terminated or truncated:
                 self._infos[row] = copy_value(info)
+            elif NEW_LIFE in info:
+                self._out.episode_start[row] = True
+                self._out.flagged.add(row)
         return transition
 
     def _must_stop(self) -> bool:

@@ -14,6 +14,7 @@ from stepwell._adapters.evaluation.results_file import ResultsFile
 from stepwell._adapters.evaluation.run import Method, Policy, Run
 from stepwell._adapters.evaluation.schedule import Schedule
 from stepwell._adapters.fixed_options import for_trainer
+from stepwell._envs.whole_games import WholeGamesFactory
 from stepwell._errors import log
 from stepwell._pool.episode_pool import EpisodePool
 from stepwell._pool.options import PoolOptions, resolve
@@ -48,7 +49,8 @@ def evaluate(
         policy: Called as `policy(obs, env_ids, episode_start)`, with a row for each environment
             that is ready, and returns their actions. A recurrent policy keeps its state by
             `env_ids` and clears it where `episode_start` is true.
-        env_fn: Builds one environment.
+        env_fn: Builds one environment. If it has a `Monitor` or `RecordEpisodeStatistics`, the
+            episodes, returns and lengths are that wrapper's, whatever those above it change.
         episodes: The episodes, or how many to run. Number `k` is then seeded from `(seed, k)`.
         num_envs: How many to run at once.
         seed: The root of the episodes' seeds, if `episodes` is a number.
@@ -86,7 +88,7 @@ def evaluate(
         unplayed = [index for index in range(len(listed)) if index not in outcomes]
         if unplayed:
             pool = stack.enter_context(
-                EpisodePool([env_fn] * min(num_envs, len(unplayed)), **fixed)
+                EpisodePool([WholeGamesFactory(env_fn)] * min(num_envs, len(unplayed)), **fixed)
             )
             advance = stack.enter_context(progress(len(listed), outcomes))
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from stepwell._adapters.evaluation.episodes import Episode, Outcome
 from stepwell._adapters.evaluation.schedule import Schedule
 from stepwell._backends.handle import Future
+from stepwell._envs.whole_games import GAME_LENGTH
 from stepwell._errors import log
 from stepwell._pool.episode_pool import EpisodePool
 from stepwell._rollouts.actors import actions_of
@@ -74,7 +75,7 @@ class Run:
             episodes = [self._episodes[self._schedule.running[it]] for it in env_ids]
             seeds, options = [it.seed for it in episodes], [it.options for it in episodes]
             for env_id in env_ids:
-                self._successes[env_id], self._starts[env_id] = None, True
+                self._successes[env_id] = None
                 self._failures_at_start[env_id] = self._failures(env_id)
             self._note(self._pool.start_resets(env_ids, seeds, options))
 
@@ -89,7 +90,6 @@ class Run:
         obs, start = pool.observe(env_ids), perf_counter()
         actions = actions_of(method.policy(obs, np.array(env_ids), self._starts[env_ids]))
         self._policy_seconds = perf_counter() - start
-        self._starts[env_ids] = False
         start_steps = pool.start_chunks if method.is_chunked else pool.start_step
         try:
             self._note(start_steps(env_ids, actions))
@@ -120,13 +120,15 @@ class Run:
             if self._method.reports_failures and self._pool.failures.has_given_up_on(error):
                 return  # Its environments now await a reset.
             raise error
-        for env_id, success, info, is_lost in self._pool.progress(future):
+        for env_id, success, info, is_lost, is_at_start in self._pool.progress(future):
+            self._starts[env_id] = is_at_start
             self._successes[env_id] = success = either(self._successes[env_id], success)
             if is_lost:
                 self._lose(env_id)
             elif info is not None:
                 totals = info.pop("episode")
-                outcome = Outcome(totals["r"], totals["dr"], int(totals["l"]), success, info)
+                length = int(info.pop(GAME_LENGTH, totals["l"]))
+                outcome = Outcome(totals["r"], totals["dr"], length, success, info)
                 self._on_outcome(self._schedule.finish(env_id), outcome)
 
     def _lose(self, env_id: int) -> None:
