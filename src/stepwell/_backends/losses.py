@@ -55,6 +55,11 @@ def timed_out(block: range, activity: Activity | None, deadlines: Deadlines, sta
     return _failure(error, block, activity)
 
 
+def was_in_policy(error: BaseException) -> bool:
+    """Return whether an error is of a worker that died or hung during a call of the policy."""
+    return getattr(error, "_stage", None) is Stage.POLICY
+
+
 def _with_stack(message: str, lead: str, stack: str) -> str:
     return f"{message}\n{lead} (most recent call last):\n{stack}" if stack else message
 
@@ -65,4 +70,5 @@ def _failure(
     """Wrap an error in a `Failure`, and give both the id of the environment that was running."""
     is_blameless = activity is None or activity.stage.runs_no_environment
     error.env_id = block[activity.row] if activity and not is_blameless else None
+    error._stage = activity.stage if activity else None  # type: ignore[union-attr]
     return Failure(error.env_id, activity.stage if activity else None, error)

@@ -1,11 +1,14 @@
 """A pool that plays given episodes to their ends, without waiting for any one command."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from time import monotonic
 from typing import Any, NamedTuple, Unpack
 
 from stepwell._backends.handle import Future
+from stepwell._backends.subworkers.labels import call_policy
 from stepwell._buffers.tree import Tree
 from stepwell._envs.whole_games import NEW_LIFE
 from stepwell._pool.batch import PlacedOverflow
@@ -86,6 +89,7 @@ class EpisodePool(Pool):
         """Have each worker follow its own copy of the policy, until one of its episodes ends."""
         with self._guard:
             if self._source is None:
+                policy = partial(call_policy, policy) if self._group.subworkers else policy
                 travels, first = self.options["workers"] != 0, self._select([0])
                 (self._source,) = policy_sources(
                     policy, 1, first, None, None, self._agents, travels
@@ -97,10 +101,12 @@ class EpisodePool(Pool):
                 commands.append(Play(part.rows, None, source if needs_it else None, is_chunked))
             return self._start_each(parts, commands)
 
-    def wait_until(self, satisfied: Callable[[], bool], seconds: float | None = None) -> None:
+    def wait_until(self, satisfied: Callable[[], bool], seconds: float = math.inf) -> None:
         """Take replies until `satisfied()`, or for at most this long."""
-        with self._guard, suppress(TimeoutError):
-            self._group.wait_until(satisfied, seconds)
+        deadline = monotonic() + seconds
+        with self._guard:
+            # Ends just before the group's timeout, since a signal handler may raise that error too.
+            self._group.wait_until(lambda: satisfied() or monotonic() >= deadline, seconds)
 
     def progress(self, future: Future) -> list[Progress]:
         """Return what a command that succeeded did for each of its environments."""

@@ -48,6 +48,10 @@ class Player:
         self._successes, self._last_infos = dict.fromkeys(rows), {}
         if command.chunks:
             self._take_chunks(rows, command.chunks.open())
+        elif not (self._policy or self._out.buffers.episode_start[rows].all()):
+            # A worker that has never had the policy has these episodes from one that was lost.
+            lost = [row for row in rows if not self._out.episode_start[row]]
+            self._last_infos = {row: {"env_failure": "its worker was lost"} for row in lost}
         elif self._policy or command.source:
             self._follow_policy(rows, command)
         self._words[ACTIVITY] = IDLE

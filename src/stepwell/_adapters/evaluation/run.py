@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from stepwell._adapters.evaluation.episodes import Episode, Outcome
 from stepwell._adapters.evaluation.schedule import Schedule
 from stepwell._backends.handle import Future
+from stepwell._backends.losses import was_in_policy
 from stepwell._envs.whole_games import GAME_LENGTH
 from stepwell._errors import log
 from stepwell._pool.episode_pool import EpisodePool
@@ -132,11 +133,15 @@ class Run:
                 self._on_outcome(self._schedule.finish(env_id), outcome)
 
     def _lose(self, env_id: int) -> None:
+        failures = self._pool.failures
+        if (error := failures.last_errors.get(env_id)) and was_in_policy(error):
+            if self._schedule.lose_to_policy(env_id):
+                return
+            raise error
         (own, unexplained), before = self._failures(env_id), self._failures_at_start[env_id]
         index = self._schedule.lose(env_id, own > before[0], unexplained == before[1])
         if index is None:
             return
-        failures = self._pool.failures
         if not self._method.reports_failures:
             raise failures.last_errors[env_id]
         seed, cause = self._episodes[index].seed, failures.causes[env_id]

@@ -25,6 +25,7 @@ class Schedule:
         self._most_failures = max_restarts
         self._failures: Counter[int] = Counter()
         self._unexplained: Counter[int] = Counter()
+        self._policy_failures: Counter[int] = Counter()
 
     @property
     def is_done(self) -> bool:
@@ -58,6 +59,12 @@ class Schedule:
         else:
             self._retries[env_id] = episode  # The pool counts its failures in a row by environment.
         return None
+
+    def lose_to_policy(self, env_id: int) -> bool:
+        """Note that the policy has cost an environment its episode. Return whether to try again."""
+        episode = self._retries[env_id] = self.running.pop(env_id)
+        self._policy_failures[episode] += 1
+        return self._most_failures is None or self._policy_failures[episode] <= self._most_failures
 
     def _next(self, env_id: int) -> int | None:
         if env_id in self._retries:

@@ -26,6 +26,11 @@ def labelled(function: Callable[..., Any], env_id: int, stage: Stage) -> Callabl
     return partial(FunctionType(code, {}), function)
 
 
+def call_policy(policy: Callable[..., Any], obs: Any, env_ids: Any, episode_start: Any) -> Any:
+    """Call a subworker's policy within a label."""
+    return labelled(policy, env_ids[0], Stage.POLICY)(obs, env_ids, episode_start)
+
+
 class LabelledInstance:
     """An `Instance` whose calls of its environment are labelled."""
 
