@@ -93,7 +93,7 @@ def shares(args, steps):
         "limit": limit,
         "Stepwell": partial(ours, chunked=chunked),
         "with the policy in the workers": partial(ours, chunked=chunked, policy_in="workers"),
-        "in lock step": partial(ours, chunked=chunked, lock_step=True),
+        "without lock step": partial(ours, chunked=chunked, lock_step=False),
         "batches on Gymnasium": in_batches,
     }
     policy = partial(metaworld_tasks.scripted, steps=steps)

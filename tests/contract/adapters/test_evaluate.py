@@ -34,8 +34,7 @@ def test_each_episode_is_the_plain_one_of_its_seed(num_envs, quick_transport):
             obs, _, done, _, _ = env.step(int(obs[2] > 0))
             length += 1
         expected.append(length)
-    returns, lengths = result
-    assert returns.tolist() == lengths.tolist() == expected
+    assert result.returns.tolist() == result.lengths.tolist() == expected
     assert result.seeds.tolist() == seeds
 
 

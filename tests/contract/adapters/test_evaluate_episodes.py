@@ -61,7 +61,8 @@ def test_a_long_episode_keeps_no_other_worker_waiting(way, tmp_path):
         "on_step": when(wait_for(tmp_path / "go"), task=0),
         "on_reset": when(lambda env: (tmp_path / "go").touch(), task=len(EPISODES) - 1),
     }
-    result = evaluate(policy_for(way), partial(Reach, **hooks), EPISODES, num_envs=2, **way, **TWO)
+    options = {"num_envs": 2, "lock_step": False, **way, **TWO}
+    result = evaluate(policy_for(way), partial(Reach, **hooks), EPISODES, **options)
     assert result.lengths.all()
 
 
@@ -91,12 +92,15 @@ def test_a_recurrent_policy_keeps_its_state_wherever_it_runs(policy_in):
     assert result.lengths.tolist() == [1 + seed % 7 for seed in range(20)]
 
 
-def test_a_number_of_episodes_gives_a_seeded_policy_the_calls_of_the_first_release():
+def test_a_seeded_policy_repeats_with_a_number_of_episodes_as_with_a_list():
     rng = np.random.default_rng(0)
     random = lambda obs, ids, starts: rng.integers(2, size=len(ids))  # noqa: E731
     result = evaluate(random, partial(gym.make, "CartPole-v1"), 9, num_envs=4, seed=1, **TWO)
     assert result.lengths.tolist() == [16, 13, 11, 23, 9, 11, 14, 31, 24]
     assert result.success is result.success_rate is None
+    rng, listed = np.random.default_rng(0), list(map(Episode, result.seeds))
+    again = evaluate(random, partial(gym.make, "CartPole-v1"), listed, num_envs=4, **TWO)
+    assert again.lengths.tolist() == result.lengths.tolist()
 
 
 def test_chunks_may_be_nested_or_text():
@@ -151,7 +155,7 @@ def test_a_failure_costs_only_a_rerun_of_its_workers_episodes(way, on_failure, f
         "on_step": when(once(tmp_path / "done", fault), task=5, t=2),
         "on_reset": log_to(tmp_path / "log", lambda env: env.task),
     }
-    options = {"num_envs": 4, "on_failure": on_failure, **way, **TWO}
+    options = {"num_envs": 4, "on_failure": on_failure, "lock_step": fault is kill, **way, **TWO}
     result = evaluate(policy_for(way), partial(Reach, **hooks), EPISODES, **options)
     assert_identical(fields(result), plain_loop(policy_for(way), Reach, EPISODES))
     reruns = len((tmp_path / "log").read_text().split()) - len(EPISODES)
@@ -173,6 +177,7 @@ def test_a_failure_costs_only_a_rerun_of_its_workers_episodes(way, on_failure, f
 )
 def test_an_episode_that_always_fails_is_reported(way, hook, fault, options, cause, caplog):
     make = partial(Reach, **{hook: when(fault, task=3)})
+    options = {"on_failure": "restart", **options}
     result = evaluate(policy_for(way), make, EPISODES, num_envs=4, **options, **way, **TWO)
     returns, lengths, success, infos = plain_loop(policy_for(way), Reach, EPISODES)
     returns[3], lengths[3], success[3], infos[3] = np.nan, 0, False, {}
@@ -187,9 +192,8 @@ def test_an_episode_that_always_fails_is_reported(way, hook, fault, options, cau
 def test_an_episode_that_always_fails_late_is_not_run_for_ever():
     make = partial(Counter, length=200, on_step=when(break_down, t=150))
     idle = lambda obs, ids, starts: noop(len(ids))  # noqa: E731
-    assert list(evaluate(idle, make, [Episode(0)], workers=0).errors) == [0]
-    with pytest.raises(SimulatorError):
-        evaluate(idle, make, 1, workers=0, on_failure="restart")
+    for episodes in ([Episode(0)], 1):
+        assert list(evaluate(idle, make, episodes, workers=0, on_failure="restart").errors) == [0]
 
 
 @ways
@@ -200,7 +204,7 @@ def test_errors_that_are_no_episodes_are_raised(way):
         evaluate(lambda obs, *rest: np.zeros((len(obs), 7)), Reach, EPISODES, **way, **TWO)
     make = partial(Reach, on_step=break_down)
     with pytest.raises(SimulatorError):
-        evaluate(policy_for(way), make, EPISODES, on_failure="raise", **way, **TWO)
+        evaluate(policy_for(way), make, EPISODES, **way, **TWO)
 
 
 @pytest.mark.parametrize(
@@ -332,7 +336,8 @@ def test_text_stays_text_and_infos_come_back_whole(tmp_path):
 
 def test_a_failed_episode_stays_failed_in_the_file(tmp_path):
     make = partial(Reach, on_step=when(break_down, task=1))
-    evaluate(steer, make, EPISODES, results=tmp_path / "out", workers=0, restart_delay=0)
+    options = {"workers": 0, "on_failure": "restart", "restart_delay": 0}
+    evaluate(steer, make, EPISODES, results=tmp_path / "out", **options)
     result, tasks = resumed(tmp_path / "out")
     assert (tasks, result.errors) == ([], {1: "SimulatorError: the gearbox seized"})
 

@@ -191,8 +191,8 @@ def test_evaluate_gives_returns_by_agent():
     def policy(obs, env_ids, episode_start):
         return dict.fromkeys(obs, 0 * env_ids)
 
-    returns, lengths = evaluate(policy, lambda: Relay(alike=True), 3, num_envs=2, workers=0)
-    assert (returns["b"].tolist(), lengths.tolist()) == ([16] * 3, [7] * 3)
+    result = evaluate(policy, lambda: Relay(alike=True), 3, num_envs=2, workers=0)
+    assert (result.returns["b"].tolist(), result.lengths.tolist()) == ([16] * 3, [7] * 3)
 
 
 def test_the_wrong_kind_of_environment_is_refused(quick_transport):

@@ -1,7 +1,7 @@
 """The episodes that `evaluate` is given, and the results that it returns."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -47,7 +47,7 @@ class Outcome(NamedTuple):
 class Evaluation:
     """The results of `evaluate`, with a row for each episode, in the order of the episodes.
 
-    It prints as a summary, and unpacks as `returns, lengths`.
+    It prints as a summary.
 
     Attributes:
         returns: Each episode's total reward. Vector rewards have a column for each objective, and
@@ -87,9 +87,6 @@ class Evaluation:
         centre = (rate + weight / 2) / (1 + weight)
         half = math.sqrt(weight * rate * (1 - rate) + weight**2 / 4) / (1 + weight)
         return max(centre - half, 0.0), min(centre + half, 1.0)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.returns, self.lengths))
 
     def __str__(self) -> str:
         count, parts = len(self.seeds), []

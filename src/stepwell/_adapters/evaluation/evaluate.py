@@ -40,10 +40,9 @@ def evaluate(
         episodes = [stepwell.Episode(seed, {"task": task}) for task in tasks for seed in range(50)]
         print(stepwell.evaluate(lambda obs, ids, starts: act(obs), make_env, episodes))
 
-    A deterministic policy gets the results of a plain loop, for any `num_envs`. An episode that a
-    survived failure cuts short is run again. With a list, `on_failure` is `"restart"` by default,
-    and an episode that fails more than `max_restarts` times is reported in `Evaluation.errors`.
-    With a number, its error is raised.
+    A deterministic policy gets the results of a plain loop, for any `num_envs`. A failure is raised.
+    With `on_failure="restart"`, the episodes that it cuts short are run again, and one that fails
+    more than `max_restarts` times is reported in `Evaluation.errors`.
 
     Args:
         policy: Called as `policy(obs, env_ids, episode_start)`, with a row for each environment
@@ -59,7 +58,7 @@ def evaluate(
         policy_in: `"workers"` gives each worker a copy of the policy for the whole evaluation.
         lock_step: Whether every call of the policy has all running environments. The calls then
             depend on no timing, so a policy with a seeded generator repeats. By default it is true
-            for a number of episodes with the policy in the caller.
+            with the policy in the caller. False is faster where steps differ in how long they take.
         results: A file to which each finished episode is appended, as a line of JSON. Those that
             it has already are not run again.
         **options: Those in `PoolOptions`, apart from `prefetch` and `seeding`.
@@ -69,16 +68,13 @@ def evaluate(
     if not callable(env_fn):
         advice = f", as lambda: gymnasium.make({env_fn!r}) does" * isinstance(env_fn, str)
         raise TypeError(f"env_fn must build an environment{advice}, and not be {env_fn!r}")
-    is_list = isinstance(episodes, Iterable)
     listed = _listed(episodes, whole_number(seed, "seed", 0))
     num_envs = whole_number(num_envs, "num_envs")
     check_policy_in(policy_in)
     in_workers = policy_in == "workers"
-    lock_step = not (is_list or in_workers) if lock_step is None else lock_step
-    fixed = _pool_options(options, is_list, chunked or in_workers)
-    method = Method(
-        policy, chunked, in_workers, lock_step, is_list and fixed["on_failure"] != "raise"
-    )
+    lock_step = not in_workers if lock_step is None else lock_step
+    fixed = _pool_options(options, chunked or in_workers)
+    method = Method(policy, chunked, in_workers, lock_step)
 
     with ExitStack() as stack:
         file, outcomes = None, {}
@@ -121,10 +117,10 @@ def _listed(episodes: Any, root: int) -> list[Episode]:
     return listed
 
 
-def _pool_options(given: PoolOptions, is_list: bool, plays_in_workers: bool) -> dict[str, Any]:
+def _pool_options(given: PoolOptions, plays_in_workers: bool) -> dict[str, Any]:
     if given.get("prefetch") or given.get("seeding") == "episode":
         raise ValueError("evaluate gives each episode its own seed, so it can't use prefetch")
-    fixed = {"on_failure": "restart" if is_list else "raise", **given, "record_episodes": True}
+    fixed = {**given, "record_episodes": True}
     options: dict[str, Any] = {**resolve(for_trainer(fixed, "evaluate", AutoresetMode.DISABLED))}
     if plays_in_workers and options["on_failure"] == "replay":
         # The pool's journal lacks such steps. Running the episode again costs no more.

@@ -31,8 +31,6 @@ class Method:
     is_chunked: bool
     in_workers: bool
     in_lock_step: bool
-    reports_failures: bool
-    """Whether an episode that keeps failing is an outcome, and not an error."""
 
 
 class Run:
@@ -54,6 +52,7 @@ class Run:
         self._starts = np.zeros(pool.num_envs, np.bool_)
         self._failures_at_start: dict[int, tuple[int, int]] = {}
         self._policy_seconds = 0.0
+        self._survives_failures = pool.options["on_failure"] != "raise"
 
     def run(self) -> None:
         while not self._schedule.is_done:
@@ -118,7 +117,7 @@ class Run:
 
     def _take(self, future: Future) -> None:
         if error := future.error:
-            if self._method.reports_failures and self._pool.failures.has_given_up_on(error):
+            if self._survives_failures and self._pool.failures.has_given_up_on(error):
                 return  # Its environments now await a reset.
             raise error
         for env_id, success, info, is_lost, is_at_start in self._pool.progress(future):
@@ -134,16 +133,15 @@ class Run:
 
     def _lose(self, env_id: int) -> None:
         failures = self._pool.failures
-        if (error := failures.last_errors.get(env_id)) and was_in_policy(error):
-            if self._schedule.lose_to_policy(env_id):
+        error = failures.last_errors.get(env_id)
+        if error and (was_in_policy(error) or not self._survives_failures):
+            if self._survives_failures and self._schedule.lose_to_policy(env_id):
                 return
             raise error
         (own, unexplained), before = self._failures(env_id), self._failures_at_start[env_id]
         index = self._schedule.lose(env_id, own > before[0], unexplained == before[1])
         if index is None:
             return
-        if not self._method.reports_failures:
-            raise failures.last_errors[env_id]
         seed, cause = self._episodes[index].seed, failures.causes[env_id]
         log.warning("Episode %d (seed %d) keeps failing, and is given up: %s", index, seed, cause)
         self._on_outcome(index, Outcome(error=cause))
