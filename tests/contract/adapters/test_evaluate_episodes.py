@@ -230,7 +230,9 @@ def resumed(path, episodes=EPISODES, **options):
     """Returns the results, and the tasks that had to be run."""
     tasks = []
     make = partial(Reach, on_reset=lambda env: tasks.append(env.task))
-    return evaluate(steer, make, episodes, results=path, workers=0, **options), sorted(tasks)
+    return evaluate(
+        steer, make, episodes, results=path, results_id="steer", workers=0, **options
+    ), sorted(tasks)
 
 
 def test_a_file_that_is_cut_anywhere_resumes_with_each_episode_once(tmp_path):
@@ -253,7 +255,7 @@ def test_an_evaluation_that_is_killed_again_and_again_gives_the_same_results(tmp
 import stepwell, time
 from tests.support.robots import Reach, episodes_of, steer
 make = lambda: Reach(on_step=lambda env: time.sleep(0.002))
-stepwell.evaluate(steer, make, episodes_of(60), results="out", workers=2, context="fork")
+stepwell.evaluate(steer, make, episodes_of(60), results="out", results_id="steer", workers=2)
 """
     path = tmp_path / "out"
     for lines in (5, 20, 35):
@@ -280,7 +282,7 @@ stepwell.evaluate(steer, make, episodes_of(60), results="out", workers=2, contex
         ({"text": b"my notes"}, "line 1 is no result"),
         ({"text": b'{"index": 0}\n'}, "line 1 is no result"),
         ({"text": b"\xff\xd8 an image\n"}, "line 1 is no result"),
-        ({"text": b'{"stepwell": 2}\n'}, "a later version"),
+        ({"text": b'{"stepwell": 3}\n'}, "a later version"),
     ],
 )
 def test_a_file_of_something_else_is_refused_and_left_as_it_is(change, message, tmp_path):
@@ -337,13 +339,14 @@ def test_text_stays_text_and_infos_come_back_whole(tmp_path):
 def test_a_failed_episode_stays_failed_in_the_file(tmp_path):
     make = partial(Reach, on_step=when(break_down, task=1))
     options = {"workers": 0, "on_failure": "restart", "restart_delay": 0}
-    evaluate(steer, make, EPISODES, results=tmp_path / "out", **options)
+    evaluate(steer, make, EPISODES, results=tmp_path / "out", results_id="steer", **options)
     result, tasks = resumed(tmp_path / "out")
     assert (tasks, result.errors) == ([], {1: "SimulatorError: the gearbox seized"})
 
 
-def test_a_file_of_format_1_opens(tmp_path):
-    stored = (ROOT / "tests/support/data/results-1.jsonl").read_bytes()
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_each_format_opens(version, tmp_path):
+    stored = (ROOT / f"tests/support/data/results-{version}.jsonl").read_bytes()
     (tmp_path / "out").write_bytes(stored)
     result, tasks = resumed(tmp_path / "out", EPISODES[:3])
     assert tasks == []

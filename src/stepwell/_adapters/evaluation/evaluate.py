@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from typing import Any, Unpack
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from stepwell._adapters.evaluation.episodes import Episode, Evaluation, Outcome, evaluation_of
+from stepwell._adapters.evaluation.identity import identity
 from stepwell._adapters.evaluation.progress import progress
 from stepwell._adapters.evaluation.results_file import ResultsFile
 from stepwell._adapters.evaluation.run import Method, Policy, Run
@@ -33,6 +34,7 @@ def evaluate(
     policy_in: PolicyIn = "caller",
     lock_step: bool | None = None,
     results: str | os.PathLike[str] | None = None,
+    results_id: str | None = None,
     **options: Unpack[PoolOptions],
 ) -> Evaluation:
     """Run a policy for a fixed set of episodes, each once and to its end.
@@ -40,9 +42,9 @@ def evaluate(
         episodes = [stepwell.Episode(seed, {"task": task}) for task in tasks for seed in range(50)]
         print(stepwell.evaluate(lambda obs, ids, starts: act(obs), make_env, episodes))
 
-    A deterministic policy gets the results of a plain loop, for any `num_envs`. A failure is raised.
-    With `on_failure="restart"`, the episodes that it cuts short are run again, and one that fails
-    more than `max_restarts` times is reported in `Evaluation.errors`.
+    A deterministic policy gets the results of a plain loop, for any `num_envs`. A failure is
+    raised. With `on_failure="restart"`, the episodes that it cuts short are run again, and one that
+    fails more than `max_restarts` times is reported in `Evaluation.errors`.
 
     Args:
         policy: Called as `policy(obs, env_ids, episode_start)`, with a row for each environment
@@ -60,7 +62,9 @@ def evaluate(
             depend on no timing, so a policy with a seeded generator repeats. By default it is true
             with the policy in the caller. False is faster where steps differ in how long they take.
         results: A file to which each finished episode is appended, as a line of JSON. Those that
-            it has already are not run again.
+            it has already are not run again. A file of another evaluation is an error.
+        results_id: Stands in that file for the policy, the environment and the options. By default
+            it is a digest of their code and of the values that they refer to.
         **options: Those in `PoolOptions`, apart from `prefetch` and `seeding`.
     """
     if not callable(policy):
@@ -69,6 +73,8 @@ def evaluate(
         advice = f", as lambda: gymnasium.make({env_fn!r}) does" * isinstance(env_fn, str)
         raise TypeError(f"env_fn must build an environment{advice}, and not be {env_fn!r}")
     listed = _listed(episodes, whole_number(seed, "seed", 0))
+    if not (results_id is None or (isinstance(results_id, str) and results is not None)):
+        raise ValueError(f"results_id must be text, and needs a path as `results`: {results_id!r}")
     num_envs = whole_number(num_envs, "num_envs")
     check_policy_in(policy_in)
     in_workers = policy_in == "workers"
@@ -79,7 +85,10 @@ def evaluate(
     with ExitStack() as stack:
         file, outcomes = None, {}
         if results is not None:
-            file = stack.enter_context(closing(ResultsFile(results, listed, fixed["discount"])))
+            if results_id is None:
+                task = env_fn, [it.options for it in listed], fixed["reset_options"]
+                results_id = stack.enter_context(identity((policy, bool(chunked), task)))
+            file = ResultsFile(results, listed, fixed["discount"], results_id)
             outcomes = file.outcomes
         unplayed = [index for index in range(len(listed)) if index not in outcomes]
         if unplayed:
@@ -106,10 +115,12 @@ def _listed(episodes: Any, root: int) -> list[Episode]:
         indices = range(whole_number(episodes, "episodes"))
         words = [np.random.SeedSequence(root, spawn_key=(it,)).generate_state(1) for it in indices]
         return [Episode(int(word[0])) for word in words]
-    listed = list(episodes)
-    for index, episode in enumerate(listed):
+    listed = []
+    for index, episode in enumerate(episodes):
         if not isinstance(episode, Episode):
             raise ValueError(f"episodes[{index}] must be a stepwell.Episode(seed), not {episode!r}")
+        own = episode.options  # A generator may fill the same dict for the next episode.
+        listed.append(Episode(episode.seed, own.copy() if isinstance(own, dict) else own))
     if not listed:
         raise ValueError("episodes is empty")
     if root:

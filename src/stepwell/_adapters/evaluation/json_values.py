@@ -5,7 +5,7 @@ last holds the pairs of a dict whose keys are no text, or could be taken for one
 """
 
 import math
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Hashable, Mapping, Set
 from functools import partial
 from typing import Any
 
@@ -49,7 +49,16 @@ def from_json(value: dict[str, Any]) -> Any:
     """Undo `to_json` for one object, as the `object_hook` of `json.loads`."""
     if "$array" in value:
         return np.array(value["$array"], value["dtype"]).reshape(value["shape"])
-    for tag, kind in (("$tuple", tuple), ("$float", float), ("$dict", dict)):
+    if "$dict" in value:
+        return {_key(key): item for key, item in value["$dict"]}
+    for tag, kind in (("$tuple", tuple), ("$float", float)):
         if tag in value:
             return kind(value[tag])
     return value
+
+
+def _key(value: Any) -> Any:
+    """Return a dict's key in a form that can be hashed. A list there was a `frozenset`."""
+    if isinstance(value, list | tuple):
+        return (frozenset if isinstance(value, list) else tuple)(map(_key, value))
+    return value if isinstance(value, Hashable) else repr(value)

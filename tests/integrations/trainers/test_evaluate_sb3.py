@@ -1,4 +1,4 @@
-"""`stepwell.evaluate` against SB3's `evaluate_policy`, where wrappers change lives and rewards."""
+"""`stepwell.evaluate` with the wrappers and models of SB3, and against `evaluate_policy`."""
 
 from functools import partial
 
@@ -9,6 +9,7 @@ from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit, TransformRewa
 
 pytest.importorskip("stable_baselines3")
 
+from stable_baselines3 import PPO
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
@@ -112,3 +113,19 @@ def test_rewards_are_the_monitors_and_an_end_that_a_wrapper_adds_is_an_end(monit
     bare, scaled = run(lambda env: env), run(lambda env: TransformReward(monitor(env), np.negative))
     assert games_of(scaled) == games_of(bare)
     assert scaled.discounted_returns.tolist() == bare.discounted_returns.tolist()
+
+
+def test_a_model_is_known_by_its_weights_when_results_are_resumed(tmp_path):
+    def resumed(model):
+        def policy(obs, env_ids, episode_start):
+            return model.predict(obs)[0]
+
+        make_env = partial(gym.make, "CartPole-v1")
+        return evaluate(policy, make_env, 2, results=tmp_path / "out", workers=0).resumed
+
+    model = PPO("MlpPolicy", "CartPole-v1", n_steps=64, n_epochs=1)
+    model.save(tmp_path / "model")
+    assert resumed(model) == 0
+    assert resumed(PPO.load(tmp_path / "model", gym.make("CartPole-v1"))) == 2
+    with pytest.raises(ValueError, match="not known to be these"):
+        resumed(model.learn(64))
