@@ -9,6 +9,7 @@ from typing import Any, Literal
 from gymnasium.vector import AutoresetMode
 
 from stepwell._backends.inline import InlineBackend
+from stepwell._backends.process.allowance import usable_cores
 from stepwell._backends.process.backend import ProcessBackend
 from stepwell._buffers.table import Schema
 from stepwell._envs.builder import Copies, is_async
@@ -69,9 +70,7 @@ def new_group(factories: list[Callable[[], Any]], options: PoolOptions) -> Worke
         backend = InlineBackend(ProcessBackend(options["context"], 1, 1))
         return WorkerGroup(backend, Partition(num_envs, 1), config)
 
-    import loky  # Slow to import, and of no use to the workers.
-
-    cores = loky.cpu_count()
+    cores = usable_cores()
     workers = min(cores if workers == "auto" else workers, num_envs)
     return WorkerGroup(
         ProcessBackend(options["context"], workers, cores), Partition(num_envs, workers), config

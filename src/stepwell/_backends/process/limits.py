@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import psutil
+from stepwell._backends.process.allowance import available_memory
 
+_ALWAYS_FITS = 1 << 20
 _FEWER = "use fewer environments or smaller observations"
 _MEMORY_ADVICE = {
     errno.EFBIG: f"it counts as a file, so raise `ulimit -f`, or {_FEWER}",
@@ -26,7 +27,7 @@ _START_ADVICE = {
 def reserving(nbytes: int, already_counted: bool = False) -> Iterator[None]:
     """Raise `MemoryError` if the `with` body can't get `nbytes` of shared memory."""
     try:
-        if not already_counted and nbytes > psutil.virtual_memory().available:
+        if not already_counted and nbytes > _ALWAYS_FITS and nbytes > available_memory():
             raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
         yield
     except OSError as error:

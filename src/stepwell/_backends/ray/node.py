@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from stepwell._backends import wire
 from stepwell._backends.base import Death
 from stepwell._backends.context.state import CallerState
+from stepwell._backends.process.allowance import usable_cores
 from stepwell._backends.process.backend import ProcessBackend
 from stepwell._backends.process.link import sleep_until_reply
 from stepwell._buffers.table import Table
@@ -171,12 +172,10 @@ class Node:
 
     def start(self, worker: int, block_index: int, spec: WorkerSpec) -> None:
         """Start a worker process. A replacement takes the place that its block had before."""
-        import loky  # Slow to import, and of no use to the workers.
-
         place = self._places.setdefault(block_index, len(self._places))
         count = max(self._workers, len(self._places))
         self._node_workers[worker] = _NodeWorker(
-            ProcessBackend(self._context, count, loky.cpu_count(), self._state), place, spec
+            ProcessBackend(self._context, count, usable_cores(), self._state), place, spec
         )
 
     def exchange(
