@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from stepwell._bench.loopback_ray import keep_ray_on_loopback
 from tests.support import leaks
-from tests.support.transports import ON_RAY, QUICK_CONTEXT, TRANSPORTS, label, quick
+from tests.support.transports import ON_RAY, TRANSPORTS, label, quick
 
 pytest_plugins = ["tests.support.idle_modules", "tests.support.skipping"]
 
@@ -24,7 +24,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=2 if ON_RAY or not QUICK_CONTEXT else 15,
+    max_examples=2 if ON_RAY else 15,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 # For a longer search, with new examples each time: pytest --hypothesis-profile=thorough

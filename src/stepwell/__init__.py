@@ -10,7 +10,7 @@ from stepwell._adapters.multi_agent import MultiAgentVectorEnv
 from stepwell._adapters.state.state_dict import load_state_dict, state_dict
 from stepwell._adapters.sync import SyncVectorEnv
 from stepwell._errors import (
-    ContextWarning,
+    ContextError,
     EnvExitError,
     EnvTimeoutError,
     PackingWarning,
@@ -37,7 +37,7 @@ __all__ = [
     "AsyncVectorEnv",
     "Batch",
     "CachedEnvWrapper",
-    "ContextWarning",
+    "ContextError",
     "EnvExitError",
     "EnvResult",
     "EnvTimeoutError",

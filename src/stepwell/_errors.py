@@ -101,8 +101,8 @@ class EnvExitError(WorkerDiedError):
     __module__ = "stepwell"
 
 
-class ContextWarning(UserWarning):
-    """Workers lack something that the caller has set up, and that a forked worker would have."""
+class ContextError(StepwellError, RuntimeError):
+    """Workers that can't be forked would lack a value that the caller has written into a module."""
 
     __module__ = "stepwell"
 

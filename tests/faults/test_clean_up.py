@@ -69,7 +69,7 @@ def survivors(processes):
     return alive
 
 
-@pytest.mark.parametrize("options", ["", "context='fork'", "prefetch=1"])
+@pytest.mark.parametrize("options", ["", "context='fresh'", "prefetch=1"])
 def test_an_uncaught_exception_ends_the_program_and_all_it_started(options):
     code = f"""
 pool = Pool(counters(on_init=start_daemon), workers=2, {options})
@@ -82,7 +82,7 @@ raise KeyError("the trainer's own")
         assert errors.count("Traceback") == 1
 
 
-@pytest.mark.parametrize("options", ["", "context='fork'", "prefetch=1"])
+@pytest.mark.parametrize("options", ["", "context='fresh'", "prefetch=1"])
 @pytest.mark.parametrize("doing", ["lambda env: None", "sleep_for_ever", "hold_the_gil"])
 def test_killing_the_caller_ends_all_it_started(doing, options):
     code = f"""
@@ -94,7 +94,7 @@ pool.reset(); pool.step(noop()); input()
         process.kill()
 
 
-@pytest.mark.parametrize("options", ["", "context='fork'", "prefetch=1"])
+@pytest.mark.parametrize("options", ["", "context='fresh'", "prefetch=1"])
 def test_ctrl_c_reaches_only_the_caller_whose_handler_can_use_the_pool(options):
     code = f"""
 pool = Pool(counters(on_step=announce(lambda env: time.sleep(1))), workers=2, {options})
@@ -150,7 +150,7 @@ def test_close_closes_each_once_and_returns_though_one_blocks(blocker, block, tm
         if env.index == blocker:
             block(env)
 
-    pool = Pool(counters(on_close=on_close), workers=2, context="fork", reset_timeout=0.5)
+    pool = Pool(counters(on_close=on_close), workers=2, reset_timeout=0.5)
     pool.close()
     pool.close()
     assert sorted((tmp_path / "log").read_text().split()) == ["0", "1", "2", "3"]
@@ -158,7 +158,7 @@ def test_close_closes_each_once_and_returns_though_one_blocks(blocker, block, tm
 
 def test_close_does_not_wait_for_a_step_that_never_ends(tmp_path):
     env_fns = counters(on_step=sleep_for_ever, on_close=log_to(tmp_path / "log", pid))
-    pool = Pool(env_fns, workers=2, context="fork")
+    pool = Pool(env_fns, workers=2)
     pool.reset()
     pool.send(noop())
     pool.close(timeout=0)
@@ -166,7 +166,7 @@ def test_close_does_not_wait_for_a_step_that_never_ends(tmp_path):
 
 
 def test_a_pool_that_nothing_refers_to_closes_itself(tmp_path):
-    pool = Pool(counters(on_close=log_to(tmp_path / "log", pid)), workers=2, context="fork")
+    pool = Pool(counters(on_close=log_to(tmp_path / "log", pid)), workers=2)
     pool.reset()
     workers = pool.call("run", (pid,))
     del pool
@@ -181,7 +181,7 @@ import psutil, resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
 me, pools = psutil.Process(), []
 for _ in range(50):
-    pools.append(Pool(counters(), workers=2, context="fork", copy=False))
+    pools.append(Pool(counters(), workers=2, copy=False))
     pools[-1].reset()
     pools[-1].close()
     print(me.num_fds(), me.num_threads(), len(me.children()))
@@ -212,4 +212,4 @@ for spare in range(2, 11):
 def test_too_little_memory_is_a_clear_error():
     huge = spaces.MultiBinary(2 * psutil.virtual_memory().total)
     with pytest.raises(MemoryError, match=r"could not reserve .* MB of shared memory"):
-        Pool(counters(observation_space=huge), workers=2, context="fork")
+        Pool(counters(observation_space=huge), workers=2)

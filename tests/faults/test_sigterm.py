@@ -1,4 +1,4 @@
-"""A SIGTERM to every process of a job reaches only the caller."""
+"""A signal to every process of a job reaches only the caller."""
 
 import multiprocessing
 import signal
@@ -13,7 +13,6 @@ from tests.support.compare import assert_identical
 from tests.support.envs import counters
 from tests.support.jobs import terminate_all
 from tests.support.stateful import normalised, run, started
-from tests.support.transports import QUICK_CONTEXT
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -35,7 +34,11 @@ finally:
 
 @pytest.mark.parametrize(
     "options",
-    [{}, *({"context": it} for it in ("fork", "spawn", "forkserver")), {"recycle_after": 1}],
+    [
+        {},
+        *({"context": it} for it in ("fresh", "fork", "spawn", "forkserver")),
+        {"recycle_after": 1},
+    ],
     ids=str,
 )
 def test_the_caller_can_still_step_and_save(options, tmp_path):
@@ -62,12 +65,13 @@ time.sleep(100)
 
 def test_workers_that_are_starting_survive_it():
     code = """
-import threading, psutil
+import contextlib, threading, psutil
 signal.signal(signal.SIGTERM, lambda *_: None)
 def pester():
     while not built:
-        for child in psutil.Process().children():
-            child.terminate()
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.terminate()
 built = False
 thread = threading.Thread(target=pester)
 thread.start()
@@ -85,6 +89,27 @@ input()
         assert process.returncode == 0
 
 
+@pytest.mark.parametrize("options", [{}, {"context": "fresh"}, {"prefetch": 1}], ids=str)
+def test_only_the_caller_handles_what_else_a_scheduler_sends(options):
+    code = f"""
+import psutil
+numbers = signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU
+for number in numbers:
+    signal.signal(number, lambda *_: print("handled", flush=True))
+with Pool(counters(2), workers=2, **{options}) as pool:
+    pool.reset()
+    print("ready", flush=True)
+    input()
+    job = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    for number in numbers:
+        for each in job:
+            each.send_signal(number)
+    print(pool.step(noop(2)).obs[:, T].tolist(), {{it.status() == "zombie" for it in job}})
+"""
+    with program(code) as process:
+        assert process.communicate("\n") == ("handled\n" * 5 + "[1.0, 1.0] {False}\n", "")
+
+
 def terminate_children(env):
     simulator = subprocess.Popen(["sleep", "20"])
     simulator.terminate()
@@ -95,7 +120,7 @@ def terminate_children(env):
     return simulator.wait(), fork.exitcode
 
 
-@pytest.mark.parametrize("options", [{}, {"context": QUICK_CONTEXT}, {"prefetch": 1}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"context": "fresh"}, {"prefetch": 1}], ids=str)
 def test_an_environment_can_still_terminate_its_own_processes(options):
     with Pool(counters(1), workers=1, **options) as pool:
         assert pool.map(terminate_children) == ((-signal.SIGTERM, -signal.SIGTERM),)

@@ -11,8 +11,7 @@ def assert_packed_and_silent(env_fn, caplog, **options):
     cores = loky.cpu_count()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")  # The environment's own are not our concern.
-        for category in (stepwell.PackingWarning, stepwell.ContextWarning):
-            warnings.simplefilter("always", category)
+        warnings.simplefilter("always", stepwell.PackingWarning)
         env_fn().close()  # As scripts do, to learn the spaces.
         with stepwell.Pool([env_fn] * 2 * cores, **options) as pool:
             pool.reset(seed=0)

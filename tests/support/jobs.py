@@ -24,9 +24,9 @@ def terminate_all(pid):
 
 def kill_a_worker(pid, chance):
     workers = []
-    for child in psutil.Process(pid).children():
+    for child in psutil.Process(pid).children(recursive=True):
         with suppress(psutil.Error):
-            workers += [child] * ("_stepwell_worker" in " ".join(child.cmdline()))
+            workers += [child] * (child.name() == "stepwell-worker")
     with suppress(psutil.NoSuchProcess, IndexError):
         chance.choice(workers).kill()
 

@@ -1,20 +1,24 @@
 """State that belongs to a process and not to an environment, as simulators and drivers keep."""
 
 import functools
-import os
+import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 from tests.support.envs import Counter
 
-driver_owner = None
 level = None
 
 
-def use_driver(env=None):
-    """Like CUDA, belongs to the process that first used it and refuses a forked copy."""
-    global driver_owner
-    driver_owner = driver_owner or os.getpid()
-    if driver_owner != os.getpid():
-        raise RuntimeError("the driver was initialised in another process")
+@contextmanager
+def cannot_fork():
+    """Makes this process seem to have started JAX, which no fork survives."""
+    name = "jax._src.xla_bridge"
+    sys.modules[name] = SimpleNamespace(backends_are_initialized=lambda: True)
+    try:
+        yield
+    finally:
+        del sys.modules[name]
 
 
 def load_level(env):

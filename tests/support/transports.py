@@ -6,7 +6,7 @@ ON_RAY = os.environ.get("STEPWELL_TEST_BACKEND") == "ray"
 PORTABLE = not hasattr(os, "eventfd")
 """True on macOS and Windows, and under tests/platforms/like_macos."""
 
-QUICK_CONTEXT = None if os.environ.get("STEPWELL_TEST_START") == "fresh" else "fork"
+QUICK_CONTEXT = "fork" if PORTABLE else None
 """An interpreter takes half a second to start, so most tests fork unless told otherwise."""
 
 TRANSPORTS = [{"workers": 0}, {"workers": 2}, {"workers": 2, "threads": True}]

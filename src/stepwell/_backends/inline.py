@@ -119,7 +119,7 @@ class InlineBackend:
 
     def __init__(self, processes: ProcessBackend | None = None) -> None:
         self._processes = processes
-        self.listener = processes.listener if processes else CallerListener(can_fork=False)
+        self.listener = processes.listener if processes else CallerListener()
 
     def wrap(self, value: Any) -> Payload:
         return self._processes.wrap(value) if self._processes else _Copied(copy_value(value))

@@ -36,7 +36,7 @@ def died(
 def describe(block: range, activity: Activity) -> str:
     """Return words for an activity, such as "the step of environment 3"."""
     if activity.stage is Stage.EXIT:
-        return f"the last threads and exit handlers of {name_environments(block)}"
+        return f"the last threads, exit handlers and processes of {name_environments(block)}"
     if activity.stage is Stage.POLICY:
         return "a call of the policy"
     if activity.stage is Stage.WAIT:

@@ -6,19 +6,24 @@ arranging that overwrites the class's methods. So it comes back as its `id` in t
 """
 
 import io
+import os
 import pickle
 import random
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from types import BuiltinMethodType, MethodType
+from functools import cache
+from types import BuiltinMethodType, CodeType, MethodType
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
+from stepwell._backends import remedies
 from stepwell._backends.error_pickling import reduce_error
+
+_NO_FILE = "<dynamic-code>"
 
 _ids_in_caller: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 _classes_by_id: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
@@ -36,25 +41,16 @@ class Pickled:
         return pickle.loads(self.data)
 
 
-def for_worker(value: Any, visit: Callable[[Any], None] | None = None) -> bytes:
+def for_worker(value: Any, visit: Callable[[Any], Any] | None = None) -> bytes:
     """Pickle a value for a worker, with the caller's id of each class that travels by value.
 
-    `visit` is shown each object within it that is of no basic type.
+    `visit` is shown each object within it that is of no basic type, and may return its reduction.
     """
     file = io.BytesIO()
     pickler = _Outbound(file, visit)
     pickler.dump(value)
     pickler.dump([(kind, _ids_in_caller.get(kind, id(kind))) for kind in pickler.by_value])
     return pickle.dumps(_Deferred(_load_noting_classes, file.getvalue()), pickle.HIGHEST_PROTOCOL)
-
-
-def pickled_factory(factory: Any, advice: str) -> Pickled:
-    """Pickle a factory for a worker, or raise a `PicklingError` that ends with `advice`."""
-    try:
-        return Pickled(for_worker(factory))
-    except Exception as error:
-        message = f"the factory {factory!r} can't be sent to a worker: {error}. {advice}"
-        raise pickle.PicklingError(message) from error
 
 
 def for_caller(value: Any) -> bytes:
@@ -92,14 +88,19 @@ class _Deferred:
 class _Outbound(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles for a worker, and lists the classes that it sends by value."""
 
-    def __init__(self, file: io.BytesIO, visit: Callable[[Any], None] | None) -> None:
+    def __init__(self, file: io.BytesIO, visit: Callable[[Any], Any] | None) -> None:
         super().__init__(file)
         self.by_value: list[type] = []
         self._visit = visit
 
     def reducer_override(self, value: Any) -> Any:
-        if self._visit:
-            self._visit(value)
+        if self._visit and type(reduced := self._visit(value)) is tuple:
+            return reduced
+        if type(value) is CodeType:  # cloudpickle drops the file's name, which tracebacks need.
+            build, parts = self.dispatch_table[CodeType](value)
+            return build, tuple(
+                value.co_filename if type(it) is str and it == _NO_FILE else it for it in parts
+            )
         if isinstance(value, MethodType | BuiltinMethodType):
             # By value, `from random import randint` would draw from a copy that nothing seeds.
             name = value.__name__
@@ -109,6 +110,8 @@ class _Outbound(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = super().reducer_override(value)
         if isinstance(value, type) and _is_by_value(value, reduced):
             self.by_value.append(value)
+            key = _ids_in_caller.get(value, id(value)), _lineage(value)
+            return _inherited_or_made, (*key, *reduced[:2]), *reduced[2:]
         return reduced
 
 
@@ -117,6 +120,7 @@ class _Inbound(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, BaseException):
+            remedies.add_note(value)
             return reduce_error(value, for_caller)
         reduced = super().reducer_override(value)
         if not (isinstance(value, type) and _is_by_value(value, reduced)):
@@ -149,18 +153,35 @@ def _load_noting_classes(data: bytes) -> Any:
     return value
 
 
+def _inherited_or_made(identity: int, lineage: str, make: Any, arguments: Any) -> Any:
+    """Return a fork's own copy of a class that travels by value, or else make the class."""
+    found = _first_classes(os.getpid()).get(identity)
+    return found if found is not None and _lineage(found) == lineage else make(*arguments)
+
+
+def _lineage(kind: type) -> str:
+    return " ".join(it.__qualname__ for it in kind.__mro__)
+
+
+@cache
+def _first_classes(pid: int) -> Mapping[int, type]:
+    return weakref.WeakValueDictionary(_all_classes())
+
+
+def _all_classes() -> dict[int, type]:
+    unseen: list[type] = [object]
+    seen = {}
+    while unseen:
+        if id(kind := unseen.pop()) not in seen:
+            seen[id(kind)] = kind
+            unseen += type.__subclasses__(kind)
+    return seen
+
+
 def _callers_class(identity: int, name: str, definition: bytes | None) -> Any:
     """Return the class with this id and name, or else build it from its definition."""
-    if identity not in _classes_by_id:
-        unseen, seen = [object], set()
-        while unseen:
-            kind = unseen.pop()
-            if id(kind) == identity:
-                _classes_by_id[identity] = kind
-                break
-            if id(kind) not in seen:
-                seen.add(id(kind))
-                unseen += type.__subclasses__(kind)
+    if identity not in _classes_by_id and (kind := _all_classes().get(identity)) is not None:
+        _classes_by_id[identity] = kind
     found = _classes_by_id.get(identity)
     if found is not None and found.__name__ == name:
         return found

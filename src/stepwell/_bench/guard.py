@@ -77,8 +77,8 @@ def guarded(loop: Callable[[], Iterable[T]], deadlines: Deadlines) -> Iterator[T
         FaultError: The loop raised, exited, crashed or hung.
     """
     program = _Program(pickling.Pickled(pickling.for_worker(loop)))
-    with closing(Launcher(None, CallerState.capture())) as launcher:
-        worker, grace = SingleWorker(program, launcher, 0, deadlines, CallerListener(False)), 0.0
+    with closing(Launcher("fresh", CallerState.capture())) as launcher:
+        worker, grace = SingleWorker(program, launcher, 0, deadlines, CallerListener()), 0.0
         try:
             while isinstance(answer := _next(worker), list) and answer:
                 if isinstance(answer[0], Deadlines):

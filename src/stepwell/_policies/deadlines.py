@@ -18,7 +18,7 @@ class Stage(IntEnum):
     RENDER = 4
     CLOSE = 5
     EXIT = 6
-    """Every environment is closed, and their threads and exit handlers are finishing."""
+    """Every environment is closed, and their threads, exit handlers and processes are finishing."""
     POLICY = 7
     """No environment is running, as the user's policy is choosing a rollout's next actions."""
     WAIT = 8

@@ -118,7 +118,7 @@ def _hurry(
         if activity and activity.stage in CLOSING_STAGES:
             culprit = f"Environment {block[activity.row]}"
             if activity.stage is Stage.EXIT:
-                culprit = f"A thread or exit handler of {name_environments(block)}"
+                culprit = f"A thread, exit handler or process of {name_environments(block)}"
             log.warning(
                 "%s is holding up close() beyond %s, and is interrupted at:\n%s",
                 *(culprit, _limit(group, elapsed), handle.worker.stack()),

@@ -119,7 +119,7 @@ def _reset_options(value: Any) -> Any:
 
 
 _flag = _one_of(False, True)
-_start_method = _one_of(None, *multiprocessing.get_all_start_methods())
+_start_method = _one_of(None, "fresh", *multiprocessing.get_all_start_methods())
 
 
 class PoolOptions(TypedDict, total=False):
@@ -129,8 +129,9 @@ class PoolOptions(TypedDict, total=False):
         workers: How many processes step the environments. `"auto"` is one for each usable core,
             or for each environment if its simulator needs that. `len(env_fns)` is a process each.
             `0` is the calling process, where a debugger works. [`"auto"`]
-        context: A start method of `multiprocessing`. `"fork"` lets workers inherit monkeypatches
-            and locks, and is unsafe after CUDA has started. [`None`: fresh interpreters]
+        context: How workers start. `"fresh"` gives interpreters that import your modules anew. A
+            start method of `multiprocessing` is used as it is. [`None`: forks where that is safe,
+            and otherwise fresh interpreters whose modules must equal yours]
         pin_workers: With a worker for every core, `"auto"` has each wait on a core of its own.
             `False` never pins. [`"auto"`]
         threads: Whether each environment has a thread of its own in its worker, and is ready as

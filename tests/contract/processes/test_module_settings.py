@@ -1,55 +1,53 @@
-"""A setting that was written into a module either reaches the workers, or causes one warning."""
+"""A setting that was written into a module either reaches the workers, or is an error."""
 
 import importlib
 import sys
-import warnings
 
+import gymnasium as gym
 import pytest
+from gymnasium.envs.classic_control import pendulum
 
-from stepwell import ContextWarning, Pool, WorkerDiedError
+from stepwell import ContextError, Pool, WorkerDiedError
 from tests.support.envs import counters
 from tests.support.faults import kill
-from tests.support.transports import TRANSPORTS
+from tests.support.process_state import cannot_fork
 
 SOURCE = """
-import argparse, dataclasses, os, pathlib, random, tempfile, time, types, uuid
+import dataclasses, os, pathlib, random, time, types, uuid
 import numpy as np
 from tests.support.envs import Counter
 
 G = 10.0
 LEVELS = [1, 2]
-PHYSICS = {"g": 10, "wind": {"x": 0}, "started": time.time()}
-WEIGHTS = np.zeros(2)
+PHYSICS = {"gravity": 10, "wind": {"x": 0}, "started": time.time()}
+WEIGHTS = np.zeros(1000)
 FOLDER = pathlib.Path("maps")
-ARGS = types.SimpleNamespace(size=3, run=uuid.uuid4().hex)
+ARGS = types.SimpleNamespace(size=3)
 NOT_A_NUMBER, NAMES = float("nan"), {"a", "b", "c", "d"}
-
-@dataclasses.dataclass
-class Config:
-    size: int = 3
-    made: float = dataclasses.field(default_factory=time.time)
-
-CONFIG = Config()
-AREA = CONFIG.size ** 2
+_options = {"g": 1}
 
 class Terrain:
-    class Slope:
-        angle = 5
+    slope = 5
 
-def reward(): ...
+    def height(self): ...
 
-def new_name():
-    return f"run-{os.getpid()}"
+def configure(**options):
+    _options.update(options)
 
-START, NAME, NOISE = time.time(), new_name(), random.random()
-LOG_FOLDER = FOLDER / NAME
-_private = 1
+def randomised(rng):
+    return {"gravity": rng.uniform(5, 15)}
+
+START, PID, NOISE, RUN = time.time(), os.getpid(), random.random(), uuid.uuid4().hex
+STAMP = time.strftime("%H-%M-%S")
 initialised, instances = False, 0
 
 def make():
     global initialised, instances
     initialised, instances = True, instances + 1
     return Counter()
+
+def settings(env=None):
+    return G, _options, PHYSICS["gravity"], WEIGHTS.sum(), Terrain.slope
 """
 
 
@@ -61,64 +59,66 @@ def cfg(tmp_path, monkeypatch):
     del sys.modules["cfg"]
 
 
-def warnings_of(env_fns, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ContextWarning)
-        with Pool(env_fns, **TRANSPORTS[-1] | options) as pool:
-            pool.reset()
-    return [str(each.message) for each in caught]
+def after_replacement(pool, function):
+    with pytest.raises(WorkerDiedError):
+        pool.map(kill)
+    pool.reset()
+    return pool.map(function)
 
 
-@pytest.mark.parametrize("options", [{}, {"prefetch": 1}], ids=str)
-def test_one_warning_gives_the_name_both_values_and_the_remedy(cfg, options):
-    cfg.G = 1.6
-    (warning,) = warnings_of([cfg.make] * 4, **options)
-    assert warning.startswith("cfg.G is 1.6 here, but 10.0 in the workers. ")
-    assert "to the factory" in warning
+@pytest.mark.parametrize("options", [{}, {"prefetch": 1}, {"threads": True}], ids=str)
+def test_every_setting_arrives_and_a_replacement_has_the_first(cfg, options):
+    cfg.configure(g=2)
+    cfg.G, cfg.PHYSICS["gravity"], cfg.WEIGHTS[999], cfg.Terrain.slope = 1.6, 3, 4, 6
+    with Pool([cfg.make], **options) as pool:
+        first = pool.map(cfg.settings)
+        cfg.G = 0
+        assert first == after_replacement(pool, cfg.settings) == ((1.6, {"g": 2}, 3, 4, 6),)
 
 
 @pytest.mark.parametrize(
     ("change", "names"),
     [
         (
-            "LEVELS.append(3); PHYSICS['wind']['x'] = 1; del PHYSICS['g']; WEIGHTS[0] = 1; NEW = 1",
-            ["LEVELS", "PHYSICS['wind']['x']", "PHYSICS['g']", "WEIGHTS", "NEW"],
+            "LEVELS.append(3); configure(g=2); PHYSICS['gravity'] = 1.6; WEIGHTS[999] = NEW = 1",
+            "cfg.LEVELS, cfg.NEW, cfg.PHYSICS['gravity'], cfg.WEIGHTS, cfg._options['g'].",
         ),
         (
-            "ARGS.size = CONFIG.size = AREA = Terrain.Slope.angle = 7; reward = new_name",
-            ["ARGS.size", "CONFIG.size", "AREA", "Terrain.Slope.angle", "reward"],
+            "ARGS.size = Terrain.slope = 7; Terrain.height = make; del PHYSICS['wind']",
+            "cfg.ARGS, cfg.PHYSICS['wind'], cfg.Terrain.height, cfg.Terrain.slope.",
         ),
     ],
-    ids=["containers", "namespaces"],
+    ids=["containers", "objects"],
 )
-def test_each_kind_of_setting_is_named(cfg, change, names):
+def test_without_forks_the_error_names_each_setting_the_cause_and_the_remedies(cfg, change, names):
     exec(change, vars(cfg))
-    (warning,) = warnings_of([cfg.make], workers=1)
-    assert [name for name in names if f"cfg.{name} is " not in warning] == []
-    assert "more differ" not in warning
+    with cannot_fork(), pytest.raises(ContextError, match=r'factory.*context="fresh"') as raised:
+        Pool([cfg.make], workers=1)
+    assert f"written into {names} " in str(raised.value)
+    assert "since jax has started" in str(raised.value)
 
 
-def test_times_ids_and_state_that_workers_set_up_themselves_cause_none(cfg):
-    cfg._private = 2
-    cfg.make()
-    assert warnings_of([cfg.make] * 3, workers=1) == []
+@pytest.mark.parametrize("options", [{}, {"prefetch": 1}, {"threads": True}], ids=str)
+def test_a_setting_in_an_installed_environment_counts_too(options, monkeypatch):
+    monkeypatch.setattr(pendulum, "DEFAULT_X", 1.0)
+    with cannot_fork(), pytest.raises(ContextError, match=r"pendulum\.DEFAULT_X"):
+        Pool([lambda: gym.make("Pendulum-v1")], **options)
 
 
-def test_a_module_that_workers_never_import_causes_none(cfg):
+def test_times_ids_and_what_workers_set_up_themselves_are_no_settings(cfg):
+    with cannot_fork(), Pool([cfg.make] * 3, workers=1) as pool:
+        assert pool.map(lambda env: sys.modules["cfg"].instances) == (3, 3, 3)
+
+
+def test_a_module_counts_once_a_worker_imports_it(cfg):
     cfg.G = 1.6
-    assert warnings_of(counters(1)) == []
-
-
-def test_a_module_that_is_first_imported_in_a_reset_is_compared_then(cfg):
-    cfg.G = 1.6
-    (warning,) = warnings_of(counters(1, on_reset=lambda env: __import__("cfg")))
-    assert "cfg.G is 1.6" in warning
-
-
-def test_a_replacement_that_runs_edited_code_is_reported(cfg, tmp_path, caplog):
-    with Pool([cfg.make]) as pool:
-        (tmp_path / "cfg.py").write_text(SOURCE.replace("G = 10.0", "G = 1.6"))
-        with pytest.raises(WorkerDiedError):
-            pool.map(kill)
+    env_fns = counters(1, on_reset=lambda env: __import__("cfg"))
+    with cannot_fork(), Pool(env_fns) as pool, pytest.raises(ContextError, match=r"cfg\.G"):
         pool.reset()
-    assert "cfg has been edited" in caplog.text
+
+
+def test_fresh_workers_that_the_user_chose_are_not_compared_and_ignore_an_edit(cfg, tmp_path):
+    cfg.G = 1.6
+    with Pool([cfg.make], context="fresh") as pool:
+        (tmp_path / "cfg.py").write_text(SOURCE.replace("G = 10.0", "G = 3"))
+        assert after_replacement(pool, lambda env: sys.modules["cfg"].G) == (10.0,)

@@ -2,9 +2,9 @@
 
 import json
 
-import loky
 import pytest
 
+from stepwell._backends.process.allowance import usable_cores
 from tests.support.scripts import ROOT, run_python
 from tests.support.skipping import needing
 
@@ -40,7 +40,7 @@ from tests.support.envs import Counter
 def main():
     gym.register("Late-v0", entry_point=lambda **kwargs: Counter(**kwargs), kwargs={"index": 5})
     options = {"context": None if sys.argv[1] == "default" else sys.argv[1], "workers": 1}
-    with stepwell.make_vec("Late-v0", 2, vector_kwargs=options) as envs:
+    with stepwell.make_vec("Late-v0", 2, "async", vector_kwargs=options) as envs:
         print(envs.get_attr("index"))
     with stepwell.Pool([lambda: gym.make("Late-v0")] * 2, **options) as pool:
         print(pool.get_attr("index"))
@@ -80,21 +80,21 @@ def test_unguarded_code_works_and_runs_once(launch, tmp_path):
     assert (tmp_path / "top-level-runs").read_text() == "ran\n"
 
 
-@pytest.mark.parametrize("context", ["default", "fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("context", ["default", "fresh", "spawn", "forkserver"])
 def test_an_id_registered_at_run_time_is_made_in_the_workers(context, tmp_path):
     (tmp_path / "train.py").write_text(REGISTERS_IN_MAIN)
     assert run_python("train.py", context, cwd=tmp_path) == ["(5, 5)"] * 2
 
 
 @pytest.mark.needs_hardware
-@pytest.mark.skipif(loky.cpu_count() < 2, reason="maths libraries use no more threads than cores")
+@pytest.mark.skipif(usable_cores() < 2, reason="maths libraries use no more threads than cores")
 @pytest.mark.parametrize(
     ("context", "variables", "threads"),
     [
         (None, {}, 1),
-        ("fork", {}, 1),
-        (None, {"OMP_NUM_THREADS": "2"}, 2),
-        ("fork", {"OPENBLAS_NUM_THREADS": "2"}, 2),
+        ("fresh", {}, 1),
+        ("fresh", {"OMP_NUM_THREADS": "2"}, 2),
+        (None, {"OPENBLAS_NUM_THREADS": "2"}, 2),
     ],
     ids=str,
 )

@@ -20,29 +20,17 @@ def pids(pool):
     return pool.call("run", (lambda env: os.getpid(),))
 
 
-def test_a_driver_that_the_caller_initialised_does_no_harm(monkeypatch):
-    monkeypatch.setattr(process_state, "driver_owner", os.getpid())
-    env_fns = counters(on_init=process_state.use_driver, on_step=process_state.use_driver)
-    with Pool(env_fns) as pool:
-        pool.reset()
-        assert pool.step(noop()).obs[:, T].tolist() == [1] * 4
-    with pytest.raises(RuntimeError, match="another process"):
-        Pool(env_fns, context="fork")
-
-
 def through_make_vec(env_fns):
     spec = gym.envs.registration.EnvSpec("Logged-v0", entry_point=env_fns[0])
-    return stepwell.make_vec(spec, len(env_fns), vector_kwargs={"context": "fork"})
+    return stepwell.make_vec(spec, len(env_fns), "async")
 
 
 @pytest.mark.parametrize(
     "build",
     [
         Pool,
-        lambda env_fns: stepwell.AsyncVectorEnv(
-            env_fns, observation_mode="different", context="fork"
-        ),
-        lambda env_fns: stepwell.MOAsyncVectorEnv(env_fns, context="fork"),
+        lambda env_fns: stepwell.AsyncVectorEnv(env_fns, observation_mode="different"),
+        lambda env_fns: stepwell.MOAsyncVectorEnv(env_fns),
         through_make_vec,
     ],
     ids=["Pool", "AsyncVectorEnv", "MOAsyncVectorEnv", "make_vec"],
@@ -68,28 +56,29 @@ def test_with_a_worker_each_environments_have_their_own_globals():
         assert pool.reset().infos["level"].tolist() == [0, 1, 2, 3]
 
 
-def test_the_default_start_method_starts_the_workers_and_one_watchdog():
+@pytest.mark.parametrize(("context", "name"), [(None, "stepwell-templ"), ("fresh", "watchdog")])
+def test_beside_the_workers_there_is_one_other_process(context, name):
     caller = psutil.Process()
     before = set(caller.children(recursive=True))
-    with Pool(counters(), workers=2) as pool:
+    with Pool(counters(), workers=2, context=context) as pool:
         started = set(caller.children(recursive=True)) - before
         (other,) = [child for child in started if child.pid not in pids(pool)]
-        assert "watchdog" in other.cmdline()[-1]
+        assert name in other.name() + other.cmdline()[-1]
 
 
 @pytest.mark.parametrize(("num_envs", "workers"), [(7, 3), (1, 1), (5, 1), (5, 5)])
 def test_any_layout_equals_the_reference(num_envs, workers, mode):
     env_fns = staggered(num_envs, inform=lambda env: {"draw": env.np_random.random()})
-    assert_matches_sync(env_fns, tour(num_envs), mode, {"workers": workers, "context": "fork"})
+    assert_matches_sync(env_fns, tour(num_envs), mode, {"workers": workers})
 
 
-@pytest.mark.parametrize("context", ["spawn", "forkserver"])
+@pytest.mark.parametrize("context", ["fresh", "fork", "spawn", "forkserver"])
 def test_any_start_method_equals_the_reference(context):
     assert_matches_sync(staggered(), tour(4), "SameStep", {"workers": 2, "context": context})
 
 
 def test_environments_are_shared_out_evenly_as_worker_of_says():
-    with Pool(counters(7), workers=3, context="fork") as pool:
+    with Pool(counters(7), workers=3) as pool:
         blocks = Tally(zip(pool.worker_of, pids(pool), strict=True))
     assert sorted(blocks.values()) == [2, 2, 3]
     assert sorted(worker for worker, _ in blocks) == [0, 1, 2]
@@ -109,25 +98,16 @@ def test_the_defaults_keep_to_a_one_core_affinity_mask():
         os.sched_setaffinity(0, allowed)
 
 
-def test_a_captured_lock_needs_fork_and_the_error_says_so():
+def test_a_captured_lock_needs_forks_and_the_error_says_so():
     lock = threading.Lock()
     env_fns = counters(inform=lambda env: {"locked": lock.locked()})
-    with pytest.raises(Exception, match=r"""context=["']fork["']"""):
-        Pool(env_fns)
-    with Pool(env_fns, context="fork") as pool:
+    with pytest.raises(Exception, match="leave out `context`"):
+        Pool(env_fns, context="fresh")
+    with Pool(env_fns) as pool:
         assert pool.reset().infos["locked"].tolist() == [False] * 4
 
 
-def test_a_monkeypatch_travels_only_by_fork_and_a_warning_says_so(monkeypatch):
-    monkeypatch.setattr(process_state, "level", "patched")
-    env_fns = counters(1, inform=process_state.report_level)
-    with Pool(env_fns, context="fork") as pool:
-        assert pool.reset().infos["level"].tolist() == ["patched"]
-    with pytest.warns(stepwell.ContextWarning, match="level is 'patched'"), Pool(env_fns) as pool:
-        assert pool.reset().infos["level"].tolist() == [None]
-
-
-@pytest.mark.parametrize("context", [None, "fork"])
+@pytest.mark.parametrize("context", [None, "fresh"])
 def test_an_environment_may_start_processes(context):
     def run_child(env):
         child = multiprocessing.get_context("fork").Process(target=os._exit, args=(7,))
@@ -152,7 +132,7 @@ def test_a_pool_outlives_the_thread_that_built_it():
 
 def test_closing_a_pool_leaves_a_later_one_running():
     # The later pool's forked workers inherit the earlier one's descriptors.
-    with Pool(counters(), context="fork") as earlier, Pool(counters(), context="fork") as later:
+    with Pool(counters()) as earlier, Pool(counters()) as later:
         workers = pids(earlier)
         later.reset()
         earlier.close()

@@ -1,76 +1,90 @@
-"""Notes, in a worker, what the user's own modules hold as they are imported and once in use."""
+"""Has a fresh worker import the user's modules as they were, and report what they then hold."""
 
 import sys
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from types import ModuleType
-from typing import Any, NamedTuple
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
 
 from stepwell._backends.context import outbox
-from stepwell._envs.sharing import module_values
-from stepwell._envs.sharing.module_values import Values
+from stepwell._envs.sharing.digests import Digester
+from stepwell._envs.sharing.module_values import is_own, namespace_of, own_modules, values_of
+
+_ENV_BASES = [("gymnasium", "Env"), ("pettingzoo", "AECEnv"), ("pettingzoo", "ParallelEnv")]
 
 
-class ModuleReport(NamedTuple):
-    """The values in one of the user's modules, as a worker saw them."""
+def own_sources() -> dict[str, bytes]:
+    """Return the code of each of the user's modules, by its name."""
+    sources = {}
+    for module in own_modules():
+        with suppress(OSError):
+            sources[module.__name__] = Path(module.__file__ or "").read_bytes()
+    return sources
 
-    name: str
-    first: Values
-    """The values just after its import."""
-    present: Values
-    """The values at the end of the command that imported it."""
-    file_stamp: tuple[int, int] | None
+
+def settings_of(names: Iterable[str]) -> dict[str, bytes]:
+    """Return a digest of each value in these modules, but for what importing more would add."""
+    digest, settings = Digester(), {}
+    for namespace in [namespace_of(sys.modules[it]) for it in names if it in sys.modules]:
+        is_lazy = "__getattr__" in namespace
+        skipped = ModuleType | FunctionType | type if is_lazy else ModuleType
+        for name, value in values_of(namespace):
+            if not issubclass(type(value), skipped):
+                settings[name] = digest(value)
+    return settings
 
 
 class ImportWatch:
-    """An import finder that finds nothing itself, but reports on the user's own modules."""
+    """An import finder that finds nothing itself, but acts on the user's own modules.
 
-    def __init__(self, after_import: Callable[[], None]) -> None:
+    It runs `sources` in place of files that have been edited since, so that a replacement is built
+    as the first worker was. If it `reports`, the caller gets the values of each new module.
+    """
+
+    def __init__(
+        self, after_import: Callable[[], None], sources: Mapping[str, bytes], reports: bool
+    ) -> None:
         self._after_import = after_import
-        self._unreported: dict[str, tuple[ModuleType, Values]] = {}
-        for module in module_values.own_modules():  # "spawn" has run the script's imports.
-            self._note(module)
+        self._sources = sources
+        self._reports = reports
+        self._reported = {"__main__"}
+        outbox.due.add(self._report)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         outbox.due.add(self._report)
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 loader: Any = spec.loader
-                if isinstance(loader, SourceFileLoader) and module_values.is_own(spec.origin):
+                if isinstance(loader, SourceFileLoader) and is_own(spec.origin):
                     vars(loader)["exec_module"] = partial(self._execute, loader)
                 return spec
         return None
 
     def _execute(self, loader: SourceFileLoader, module: ModuleType) -> None:
-        """Run a module's code, and note the values that it leaves."""
         del vars(loader)["exec_module"]
-        loader.exec_module(module)
-        self._note(module)
+        source = self._sources.get(module.__name__)
+        if source is None or source == loader.get_data(loader.path):
+            loader.exec_module(module)
+        else:
+            exec(loader.source_to_code(source, loader.path), vars(module))
         self._after_import()
-
-    def _note(self, module: ModuleType) -> None:
-        self._unreported[module.__name__] = module, module_values.read(module)
-        outbox.due.add(self._report)
 
     def _report(self) -> None:
-        """Send the caller a report of each module that has been imported since the last time."""
+        """Send the values of the user's modules and of environments', once for each module."""
         self._after_import()
-        unreported, self._unreported = self._unreported, {}
-        reports = [
-            ModuleReport(name, first, module_values.read(module), _stamp(module))
-            for name, (module, first) in unreported.items()
-        ]
-        if reports:
-            outbox.send(("modules", reports))
+        if self._reports:
+            names = {it.__name__ for it in own_modules()} | _modules_of_environments()
+            for name in sorted(names - self._reported):
+                outbox.send(("module", name, settings_of([name])))
+            self._reported |= names
 
 
-def _stamp(module: ModuleType) -> tuple[int, int] | None:
-    """Return the length and checksum of a module's file, by which an edit is noticed."""
-    with suppress(OSError):
-        with open(module.__file__ or "", "rb") as file:
-            source = file.read()
-        return len(source), zlib.crc32(source)
-    return None
+def _modules_of_environments() -> set[str]:
+    """Return the names of the modules that define an environment or a wrapper, but for ours."""
+    kinds = [getattr(sys.modules[it], name) for it, name in _ENV_BASES if it in sys.modules]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    return {it.__module__ for it in kinds if not it.__module__.startswith("stepwell.")}

@@ -9,8 +9,9 @@ from stepwell._backends.context.module_settings import SettingsComparison
 class CallerListener:
     """Handles workers' notices: log records, module reports, and questions about `__main__`."""
 
-    def __init__(self, can_fork: bool) -> None:
-        self.settings = SettingsComparison(can_fork)
+    def __init__(self, obstacle: str | None = None) -> None:
+        """`obstacle` says why the workers are not forks, if the user has left that open."""
+        self.settings = SettingsComparison(obstacle, _import_afresh)
         self._names: dict[str, bytes] = {}
         """The answers so far, so that a replacement worker gets the same values as the first."""
 
@@ -27,3 +28,9 @@ class CallerListener:
         else:
             self.settings.add(*content)
         return None
+
+
+def _import_afresh(modules: list[str]) -> dict[str, bytes]:
+    from stepwell._backends.process.control import import_afresh  # It needs a listener itself.
+
+    return import_afresh(modules)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Self
 from stepwell._backends.context import outbox
 
 _PLAIN = (str, int, float, bool, type(None))
+_inherited: list[logging.Handler] = []
+"""In a fork, the caller's handlers, whose files must not be finalised here."""
 
 
 class _LoggerSetUp(NamedTuple):
@@ -62,6 +64,16 @@ class LoggingSetUp:
             logger.propagate, logger.disabled = own.propagate, own.disabled
             if own.handler_level is not None and _Forwarder not in map(type, logger.handlers):
                 logger.addHandler(_Forwarder(name, own.handler_level))
+
+
+def forward_instead() -> None:
+    """In a fork, replace the copies of the caller's handlers with ones that send it the records."""
+    set_up = LoggingSetUp.capture()
+    for name in set_up.loggers:
+        logger = logging.getLogger(name)
+        _inherited.extend(logger.handlers)
+        logger.handlers = [it for it in logger.handlers if type(it) is logging.NullHandler]
+    set_up.apply()
 
 
 class _Forwarder(logging.Handler):

@@ -37,7 +37,7 @@ def _fetch(names: frozenset[str], name: str) -> Any:
         # Not an AttributeError, which `from __main__ import` would replace with its own message.
         raise pickle.PicklingError(
             f"{name!r} of the caller's script can't be sent to a worker: {obstacle}. Create it "
-            'inside the factory, or pass context="fork" for workers to inherit it.'
+            "inside the factory."
         )
     setattr(sys.modules["__main__"], name, value)
     return value

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from stepwell._protocol.status import ACTIVITY, IDLE, Status
+from stepwell._protocol.status import ACTIVITY, IDLE, REQUEST, Status
 
 _POLL_SECONDS = 0.002
 
@@ -20,6 +20,8 @@ due: set[Callable[[], None] | None] = set()
 """Functions for `flush` to run. Any entry, even `None`, means that the next reply must call it."""
 
 _overflow: list[bytes] = []
+_overflowed_in = -1
+"""The command whose reply has overflow. Until the next, later notices must not overtake that."""
 _pid = 0
 _put: Callable[[bytes], bool]
 _take_answer: Callable[[], bytes]
@@ -29,7 +31,8 @@ _sending = _asking = threading.RLock()
 
 def connect(put: Callable[[bytes], bool], take_answer: Callable[[], bytes], status: Status) -> None:
     """Make this process a worker that sends notices by `put` and gets answers by `take_answer`."""
-    global _pid, _put, _take_answer, _status, _sending, _asking
+    global _pid, _put, _take_answer, _status, _sending, _asking, _overflowed_in
+    _overflowed_in = -1
     _pid, _put, _take_answer, _status = os.getpid(), put, take_answer, status
     _sending, _asking = threading.RLock(), threading.RLock()  # A fork may inherit them locked.
     due.clear()
@@ -74,6 +77,7 @@ def pass_on(data: bytes) -> bytes | None:
 
 def flush() -> list[bytes]:
     """Return the notices that must travel in the reply that is about to be sent."""
+    global _overflowed_in
     for function in filter(None, list(due)):
         due.discard(function)
         function()
@@ -81,6 +85,7 @@ def flush() -> list[bytes]:
         due.discard(None)
         overflow = _overflow.copy()
         _overflow.clear()
+        _overflowed_in = _status.words[REQUEST] if overflow else -1
     return overflow
 
 
@@ -92,6 +97,6 @@ def _put_now(data: bytes) -> bool:
 def _send(data: bytes) -> None:
     """Queue a notice, or keep it for the next reply if it, or one before it, had no room."""
     with _sending:
-        if _overflow or not _put(data):
+        if _overflow or _overflowed_in == _status.words[REQUEST] or not _put(data):
             _overflow.append(data)
         due.add(None)

@@ -2,6 +2,7 @@
 
 import locale
 import multiprocessing
+import secrets
 import socket
 import sys
 import warnings
@@ -12,8 +13,11 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from stepwell._backends.context import logs, main_names, registry, warning_filters
-from stepwell._backends.context.imports import ImportWatch
+from stepwell._backends.context.imports import ImportWatch, own_sources
 from stepwell._backends.pickling import Pickled
+
+_HASH_SEED = secrets.randbelow(1 << 31) + 1
+"""With one seed, a set of strings has one order in the workers of all of a program's pools."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,13 @@ class CallerState:
     locale: str
     start_method: str | None
     numpy_errors: dict[str, Any]
+    hash_seed: int
+    sources: dict[str, bytes]
+    is_compared: bool
+    """Whether workers report their modules' values."""
 
     @classmethod
-    def capture(cls) -> Self:
+    def capture(cls, is_compared: bool = False) -> Self:
         return cls(
             registry.export(),
             logs.LoggingSetUp.capture(),
@@ -49,6 +57,9 @@ class CallerState:
             multiprocessing.get_start_method(allow_none=True),
             # The other two modes hand errors to a function of the caller's.
             {kind: mode for kind, mode in np.geterr().items() if mode not in ("call", "log")},
+            _HASH_SEED,
+            own_sources(),
+            is_compared,
         )
 
     def install(self) -> None:
@@ -64,7 +75,8 @@ class CallerState:
         self._apply_output_settings()
         registry.install(self.registered)
         main_names.install(self.main_names)
-        sys.meta_path.insert(0, ImportWatch(self._apply_output_settings))
+        watch = ImportWatch(self._apply_output_settings, self.sources, self.is_compared)
+        sys.meta_path.insert(0, watch)
 
     def _apply_output_settings(self) -> None:
         self.logging.apply()

@@ -1,20 +1,22 @@
 """Runs each worker in a child process."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from stepwell._backends import pickling, wire
+from stepwell._backends import factories, pickling, wire
 from stepwell._backends.context.listener import CallerListener
 from stepwell._backends.context.state import CallerState
-from stepwell._backends.process.launch import Launcher
+from stepwell._backends.process import fork_safety
+from stepwell._backends.process.launch import FORKS, Launcher
 from stepwell._backends.process.link import Spin, sleep_until_reply
 from stepwell._backends.process.program import WorkerProgram
 from stepwell._backends.process.worker_process import WorkerProcess
 from stepwell._backends.wakeup import Wakeup
 from stepwell._buffers.table import Schema
+from stepwell._errors import log
 from stepwell._protocol.config import WorkerSpec
-from stepwell._protocol.payloads import ByReference, Payload
+from stepwell._protocol.payloads import Payload
 
 
 class ProcessBackend:
@@ -28,24 +30,28 @@ class ProcessBackend:
     ) -> None:
         self._workers, self._usable_cores = workers, usable_cores
         self._cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-        if state is None and context != "fork":
-            state = CallerState.capture()
-        self.listener = CallerListener(can_fork=hasattr(os, "fork"))
-        self.launcher = Launcher(context, state)
+        obstacle = None
+        if context is None and (obstacle := "they run on Ray" if state else fork_safety.obstacle()):
+            log.info("Workers are fresh interpreters, since %s.", obstacle)
+        method = context or ("fresh" if obstacle else "template")
+        if state is None and method not in FORKS:
+            state = CallerState.capture(is_compared=context is None)
+        self.listener = CallerListener(obstacle)
+        self.launcher = Launcher(method, state)
+        advice = "Create such objects inside it" + (
+            f". Workers are not forks, since {obstacle}."
+            if obstacle
+            else ", or leave out `context` for workers to inherit them."
+        )
+        self.wrap_factory: Callable[[Any], Payload] = (
+            factories.Sender(advice) if state else factories.Inherited
+        )
         self._links = self.launcher.links
         self.encode, self.decode = wire.encode_command, wire.decode_reply
         self.flush = self._links.flush
 
     def wrap(self, value: Any) -> Payload:
         return pickling.Pickled(pickling.for_worker(value))
-
-    def wrap_factory(self, factory: Any) -> Payload:
-        if self.launcher.method == "fork":
-            return ByReference(factory)
-        advice = (
-            'Create such objects inside it, or pass context="fork" for workers to inherit them.'
-        )
-        return pickling.pickled_factory(factory, advice)
 
     def start(self, index: int, spec: WorkerSpec) -> WorkerProcess:
         spins = self._workers <= self._usable_cores
@@ -56,10 +62,11 @@ class ProcessBackend:
         spin = Spin.PATIENTLY if spins else Spin.BRIEFLY
         if spec.config.isolates(spec.block) or spec.config.subworkers:
             spin = Spin.NEVER
-        return WorkerProcess(program, self.launcher, spin, spec.config.deadlines)
+        return WorkerProcess(program, self.launcher, spec.block, spin, spec.config.deadlines)
 
     def split_workers(self, former: Sequence[int]) -> None:
         self._workers = len(former)
+        self.launcher.starts.clear()  # Or generators would depend on the first number of workers.
 
     def allocate(self, schema: Schema) -> tuple[memoryview, Any]:
         return self._links.allocate(schema.nbytes)

@@ -3,23 +3,35 @@
 import multiprocessing
 import os
 import pickle
-import secrets
 import uuid
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 from stepwell._backends import pickling
 from stepwell._backends.context.state import CallerState
-from stepwell._backends.process import limits, maths_threads, process_tree, serve, sigterm
+from stepwell._backends.process import (
+    fork_safety,
+    job_signals,
+    limits,
+    maths_threads,
+    process_tree,
+    serve,
+)
 from stepwell._backends.process.features import has_fast_link
 from stepwell._backends.process.fork_server import ServedProcess
 from stepwell._backends.process.interpreter import CommandLine, Interpreter
 from stepwell._backends.process.link import ClientEnd, LinkFactory, Spin
+from stepwell._backends.process.template import Template
 from stepwell._backends.process.watchdog import Watchdog
+from stepwell._errors import log
 from stepwell._protocol.status import Status
+
+FORKS = "template", "fork"
+"""The methods whose processes inherit the caller's memory."""
 
 _MPI_PREFIXES = "OMPI_", "PMI_"
 """A process that has these variables takes itself for a rank of the caller's job, and hangs."""
@@ -73,12 +85,15 @@ def new_link_factory() -> LinkFactory:
 
 
 class Launcher:
-    """Starts fresh interpreters, or processes by the `multiprocessing` method named `method`.
+    """Starts processes by `method`: "template", "fresh" or one of `multiprocessing`'s.
 
     `state` is what they are to take over from the caller. Forks need none.
+
+    Attributes:
+        starts: By environment, how many processes have been started for it.
     """
 
-    def __init__(self, method: str | None, state: CallerState | None) -> None:
+    def __init__(self, method: str, state: CallerState | None) -> None:
         self.method = method
         self._state = state
         self._command = CommandLine()
@@ -87,28 +102,38 @@ class Launcher:
         with suppress(FileNotFoundError):  # It has been removed.
             self._directory = os.getcwd()
         self._variables = {k: v for k, v in os.environ.items() if not k.startswith(_MPI_PREFIXES)}
-        if method is None:
+        if method in ("template", "fresh"):
             self._variables |= maths_threads.defaults(self._variables)
-        # As in forks, a set of strings has one order in all workers and in their replacements.
-        self._hash_seed = {"PYTHONHASHSEED": str(secrets.randbelow(1 << 31) + 1)}
-        self._watchdog: Watchdog | None = None
+        self._watchdog: Watchdog | Template | None = None
+        self.starts: Counter[int] = Counter()
         with limits.starting_workers():
             self.links = new_link_factory()
 
-    def start(self, program: serve.Program, spin: Spin) -> Launched:
-        """Start a process that serves `program`, and have the watchdog watch it."""
+    @classmethod
+    def within_worker(cls) -> Self:
+        """Return a launcher for a worker that has built nothing, and so is safe to fork."""
+        # Where there is no fast link, as on macOS, system libraries may not survive a fork.
+        if has_fast_link():
+            return cls("template", None)
+        return cls("fresh" if CallerState.installed else "fork", CallerState.installed)
+
+    def prepare(self) -> None:
+        """Fork the template now, if there is to be one, and not at the first `start`."""
+        if self.method == "template":
+            with limits.starting_workers():
+                self._running_watchdog()
+
+    def start(self, program: serve.Program, block: range, spin: Spin) -> Launched:
+        """Start a process that serves `program` for `block`, and have the watchdog watch it."""
         name = uuid.uuid4().hex
         variables = process_tree.marked(self._variables, name)
         inherited = program if self.method == "fork" else None
         payload = None if inherited else pickling.Pickled(pickling.for_worker(program))
         start_up = serve.StartUp(
-            name, self._directory, variables, self._authkey, self._state, payload
+            name, self._directory, variables, self._authkey, self._state, payload, len(block) == 1
         )
         with limits.starting_workers(), ExitStack() as undo:
-            if self._watchdog is None:
-                with sigterm.blocked():  # It stays so, as it must outlive a caller that this ends.
-                    self._watchdog = Watchdog(self.links.folder)
-                _closed_in_forks.add(self._watchdog.pipe)
+            watchdog = self._running_watchdog()
             near, far = multiprocessing.Pipe()
             undo.callback(near.close)
             with far:
@@ -116,9 +141,14 @@ class Launcher:
                 undo.callback(link.close)
                 _closed_in_forks.add(link)
                 Status(link.status_buffer).clear()
-                process = self._start_process(far, variables, inherited)
+                process: Process
+                if isinstance(watchdog, Template):
+                    process = watchdog.start(far, name, (block.start, self.starts[block.start]))
+                else:
+                    process = self._start_process(far, variables, inherited)
+                    watchdog.watch(process.pid, name)
             undo.pop_all()
-        self._watchdog.watch(process.pid, name)
+        self.starts[block.start] += 1
         return Launched(process, link, name)
 
     def forget(self, pid: int) -> None:
@@ -132,17 +162,33 @@ class Launcher:
         if watchdog:
             watchdog.close()
 
+    def _running_watchdog(self) -> Watchdog | Template:
+        """Return the watchdog, which for forks is their template, and start it if need be."""
+        if isinstance(self._watchdog, Template) and self._watchdog.is_gone():
+            if obstacle := fork_safety.obstacle():
+                raise RuntimeError(f"the workers' template was killed, and since then {obstacle}")
+            log.warning("The workers' template was killed, and is forked anew from this process.")
+            lost, self._watchdog = self._watchdog, None
+            lost.close()
+        if self._watchdog is None:
+            with job_signals.blocked():  # They stay so, as it must outlive a caller that they end.
+                forks = self.method == "template"
+                self._watchdog = Template() if forks else Watchdog(self.links.folder)
+            _closed_in_forks.add(self._watchdog.pipe)
+        return self._watchdog
+
     def _start_process(
         self, connection: Connection, variables: dict[str, str], inherited: serve.Program | None
     ) -> Process:
-        if self.method is None:
-            variables = self._hash_seed | variables
-            with sigterm.blocked():
+        if self.method == "fresh":
+            assert self._state is not None
+            variables = {"PYTHONHASHSEED": str(self._state.hash_seed)} | variables
+            with job_signals.blocked():
                 return Interpreter(self._command, self._directory, variables, connection)
         starter: Any = multiprocessing.get_context(self.method)
         process = starter.Process(target=serve.main, args=(connection, inherited), daemon=True)
         # A fork server would pass a blocked signal on to the user's own processes.
-        shield = nullcontext if self.method == "forkserver" else sigterm.blocked
+        shield = nullcontext if self.method == "forkserver" else job_signals.blocked
         with shield(), _without_mpi():  # "spawn" runs the script's imports before any code of ours.
             process.start()
         # At its exit, any fork of this process would terminate the daemons that are listed here.

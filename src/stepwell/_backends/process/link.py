@@ -66,6 +66,7 @@ class ClientEnd(Protocol):
 class ServerEnd(Protocol):
     """The end of a link in the worker process."""
 
+    connection: Connection
     status_buffer: memoryview
     notice_buffer: memoryview
     dump_descriptor: int

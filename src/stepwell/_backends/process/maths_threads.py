@@ -1,6 +1,7 @@
 """Limits maths libraries to one thread in each worker, unless the user has chosen otherwise."""
 
 import os
+import sys
 from collections.abc import Mapping
 
 _VARIABLES = {
@@ -32,3 +33,5 @@ def limit_here() -> None:
         os.environ.update(missing)
         apis = [api for api, name in _VARIABLES.items() if name in missing]
         threadpoolctl.ThreadpoolController().select(internal_api=apis).limit(limits=1)
+        if set_torchs := getattr(sys.modules.get("torch"), "set_num_threads", None):
+            set_torchs(1)

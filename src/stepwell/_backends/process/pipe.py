@@ -97,7 +97,7 @@ class PipeServer:
     def __init__(self, folder: Path, client_pid: int, connection: Connection) -> None:
         global _own_folder
         _own_folder = self._folder = folder
-        self._connection = connection
+        self.connection = connection
         self._client = psutil.Process(client_pid)
         memory = _open((folder / "status", _STATUS_BYTES))
         self.status_buffer, self.notice_buffer = _divide(memory)
@@ -116,7 +116,7 @@ class PipeServer:
 
     def request(self, number: int, waits: bool) -> bytes | None:
         try:
-            while not (message := self._connection.recv_bytes()):
+            while not (message := self.connection.recv_bytes()):
                 pass  # A nudge.
             return message
         except (EOFError, OSError):
@@ -124,16 +124,16 @@ class PipeServer:
 
     def answer(self, number: int, message: bytes) -> None:
         with suppress(OSError):
-            self._connection.send_bytes(message)
+            self.connection.send_bytes(message)
 
     def answer_partly(self, message: bytes) -> None:
         with (self._folder / "partial").open("ab") as file:
             file.write(len(message).to_bytes(8) + message)
 
     def wait_for_nudge(self, wakeup: Wakeup, seconds: float) -> None:
-        if self._connection in readable([self._connection, wakeup.reader], seconds):
+        if self.connection in readable([self.connection, wakeup.reader], seconds):
             with suppress(EOFError, OSError):
-                self._connection.recv_bytes()  # No request comes before this one is answered.
+                self.connection.recv_bytes()  # No request comes before this one is answered.
 
     def open_table(self, handle: _Handle) -> memoryview:
         return _open(handle)

@@ -1,17 +1,20 @@
 """Ends the processes that a worker has started, however they tried to detach themselves."""
 
 import os
-import signal
-from collections.abc import Mapping
+import time
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import Any
 
 import psutil
 
 _MARK = "STEPWELL_FAMILY"
+_IDLE_SECONDS = 2.0
+_TRACKER_SECONDS = 2.0
 
 
 def marked(variables: Mapping[str, str], name: str) -> dict[str, str]:
-    """Return these variables, with one by which `kill_orphans` finds all that inherit them."""
+    """Return these variables, with one by which `kill_remains` finds all that inherit them."""
     return {**variables, _MARK: f"{variables.get(_MARK, '')} {name}"}
 
 
@@ -26,26 +29,77 @@ def lead_group() -> None:
         os.setpgid(0, 0)
 
 
-def kill_descendants(pid: int) -> None:
+def descendants(pid: int) -> list[psutil.Process]:
     with suppress(psutil.Error):
-        for process in psutil.Process(pid).children(recursive=True):
-            with suppress(psutil.Error):
-                process.kill()
+        return psutil.Process(pid).children(recursive=True)
+    return []
 
 
-def kill_group(pid: int) -> None:
-    if hasattr(os, "killpg"):
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(pid, signal.SIGKILL)
+def wait_for_descendants() -> None:
+    """Wait for this process's descendants, such as an encoder, for as long as any has work.
 
-
-def kill_orphans(*names: str) -> None:
-    """Kill every other process that is marked with the name of one of these process trees.
-
-    This finds those that have left their process group and lost their parent.
+    One has work if it has lately used the processor, or if it was fed through a pipe.
     """
-    for process in psutil.process_iter():
-        with suppress(psutil.Error, OSError):
-            marks = process.environ().get(_MARK, "").split()
-            if not set(marks).isdisjoint(names) and process.pid != os.getpid():
+    work: Any = None
+    since = time.monotonic()
+    while running := list(filter(_is_running, descendants(os.getpid()))):
+        with suppress(psutil.Error):
+            before, work = work, [(it.pid, round(sum(it.cpu_times()[:2]), 1)) for it in running]
+            inputs = [os.path.realpath(f"/proc/{it.pid}/fd/0") for it in running]
+            if work != before or any("pipe:" in it for it in inputs):
+                since = time.monotonic()
+        if time.monotonic() - since > _IDLE_SECONDS:
+            return
+        time.sleep(0.01)
+
+
+def kill(processes: Iterable[psutil.Process]) -> None:
+    """Kill these, but for resource trackers, which free shared memory once their users are gone."""
+    for process in processes:
+        with suppress(psutil.Error):
+            if not _is_tracker(process):
                 process.kill()
+
+
+def kill_descendants(pid: int) -> None:
+    kill(descendants(pid))
+
+
+def has_group(pid: int) -> bool:
+    """Return whether any process is left in the group that this worker led."""
+    with suppress(AttributeError, OSError):
+        os.killpg(pid, 0)
+        return True
+    return False
+
+
+def kill_remains(tree_names: Mapping[int, str]) -> None:
+    """Kill every other process that is in these workers' groups, or is marked with their names.
+
+    The marks find those that have left their process group and lost their parent.
+    """
+    end = time.monotonic() + _TRACKER_SECONDS
+    while found := [it for it in psutil.process_iter() if _belongs(it, tree_names)]:
+        kill(found)
+        if time.monotonic() > end:
+            return
+        time.sleep(0.005)
+
+
+def _belongs(process: psutil.Process, tree_names: Mapping[int, str]) -> bool:
+    with suppress(psutil.Error, OSError):
+        is_in_group = hasattr(os, "getpgid") and os.getpgid(process.pid) in tree_names
+        marks = () if is_in_group else process.environ().get(_MARK, "").split()
+        if is_in_group or not set(marks).isdisjoint(tree_names.values()):
+            return process.pid != os.getpid() and _is_running(process)
+    return False
+
+
+def _is_running(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _is_tracker(process: psutil.Process) -> bool:
+    return any("resource_tracker import main" in it for it in process.cmdline())

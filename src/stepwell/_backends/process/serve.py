@@ -16,10 +16,10 @@ from multiprocessing import util
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
-from stepwell._backends import wire
+from stepwell._backends import factories, wire
 from stepwell._backends.context import outbox
 from stepwell._backends.context.state import CallerState
-from stepwell._backends.process import maths_threads, process_tree, sigterm
+from stepwell._backends.process import descriptors, job_signals, maths_threads, process_tree
 from stepwell._backends.process.link import ServerEnd
 from stepwell._backends.process.notice_queue import NoticeQueue
 from stepwell._envs.exits import Interrupted, as_failure
@@ -39,7 +39,12 @@ from stepwell._protocol.status import (
 
 HAS_SIGNALS = hasattr(signal, "SIGUSR2")
 """On Windows, sending a signal ends the process. There a thread looks for one in `SIGNAL`."""
-DUMP_SIGNAL = getattr(signal, "SIGUSR2", -1)
+DUMP_SIGNAL = (
+    getattr(signal, "SIGRTMAX", 0) - 1
+    if hasattr(signal, "SIGRTMAX")
+    else getattr(signal, "SIGUSR2", -1)
+)
+"""Where it can be, one that no scheduler sends."""
 
 _SIGNAL_POLL_SECONDS = 0.1
 _ORPHAN_GRACE = 2.0
@@ -53,7 +58,7 @@ class Program(Protocol):
     def open(self, link: ServerEnd, status: Status) -> Handler: ...
 
 
-@dataclass(frozen=True)
+@dataclass
 class StartUp:
     tree_name: str
     directory: str | None
@@ -62,11 +67,14 @@ class StartUp:
     state: CallerState | None
     program: Payload | None
     """`None` where a fork inherits it."""
+    has_one_env: bool
 
 
 def main(connection: Connection, inherited: Program | None = None) -> None:
     signal.signal(signal.SIGINT, lambda number, frame: None)
-    sigterm.ignore_here()
+    job_signals.ignore_here()
+    if inherited:
+        descriptors.keep_all()
     try:
         link: ServerEnd = connection.recv()(connection)
     except (EOFError, ConnectionError):
@@ -76,9 +84,11 @@ def main(connection: Connection, inherited: Program | None = None) -> None:
     if inherited:
         atexit._clear()  # Those are the caller's.
         atexit.register(util._exit_function)  # type: ignore[attr-defined]
+    factories.allow_writing(start_up.has_one_env)
     _take_over_context(start_up, link, status)
     _set_up_process(start_up, link, status)
     program: Any = start_up.program.open() if start_up.program else inherited
+    start_up.program = None  # It may hold a second copy of large arrays.
     try:
         _serve(link, program.open(link, status), status)
     finally:
@@ -148,8 +158,8 @@ def _deliver(number: int, link: ServerEnd) -> None:
         signal.raise_signal(number)
 
 
-def _finish_work(status: Status) -> None:
-    """Wait for threads and run exit handlers, as Python does at its exit.
+def _finish_work(link: ServerEnd, status: Status) -> None:
+    """Wait for threads and run exit handlers, as Python does at its exit, then wait for processes.
 
     Done before the last reply, the caller can time it, and processes that those need still run.
     """
@@ -160,14 +170,17 @@ def _finish_work(status: Status) -> None:
         finally:
             status.begin(0, Stage.EXIT)
             atexit._run_exitfuncs()
-            status.words[ACTIVITY] = IDLE
+        if process_tree.descendants(os.getpid()):
+            status.begin(0, Stage.EXIT)
+            descriptors.close_pipes({link.connection.fileno()})
+            process_tree.wait_for_descendants()
+    status.words[ACTIVITY] = IDLE
 
 
 def _end_process_tree(start_up: StartUp) -> None:
     """Does what the client would have done."""
     process_tree.kill_descendants(os.getpid())
-    process_tree.kill_orphans(start_up.tree_name)
-    process_tree.kill_group(os.getpid())
+    process_tree.kill_remains({os.getpid(): start_up.tree_name})
     os._exit(1)
 
 
@@ -188,7 +201,7 @@ def _serve(link: ServerEnd, handle: Handler, status: Status) -> None:
             reply = Reply(None, [Failure(None, None, as_failure(raised))])
             words[ACTIVITY] = IDLE
         if closing := type(command) is Close:
-            _finish_work(status)
+            _finish_work(link, status)
         if notices_are_due:
             reply = reply or Reply(None)
             reply.events = [Notices(outbox.flush()), *reply.events]
@@ -197,4 +210,4 @@ def _serve(link: ServerEnd, handle: Handler, status: Status) -> None:
             return
         number += 1
     handle(Close())
-    _finish_work(status)
+    _finish_work(link, status)

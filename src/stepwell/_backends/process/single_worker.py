@@ -31,11 +31,11 @@ class SingleWorker:
         deadlines: Deadlines,
         listener: Listener,
     ) -> None:
-        self.process = WorkerProcess(program, launcher, Spin.NEVER, deadlines)
+        self._block = range(env_id, env_id + 1)
+        self.process = WorkerProcess(program, launcher, self._block, Spin.NEVER, deadlines)
         self.deadlines = deadlines
         self.loss: Failure | None = None
         self._part = WorkerSlice(0, [env_id], None, [0])
-        self._block = range(env_id, env_id + 1)
         self._listener = listener
         self._handle = WorkerHandle(self.process, self._on_reply)
         self._handle.reports_empty_replies = True

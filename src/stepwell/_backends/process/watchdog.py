@@ -71,15 +71,11 @@ def clean_up(tree_names: dict[int, str | None], folder: str | None) -> None:
     for pid in names:
         with suppress(psutil.Error):
             workers.append(psutil.Process(pid))
-            descendants += workers[-1].children(recursive=True)
+            descendants += process_tree.descendants(pid)
     _, stuck = psutil.wait_procs(workers, GRACE)
     for worker in stuck:
         process_tree.kill_descendants(worker.pid)
-    for process in stuck + descendants:
-        with suppress(psutil.Error):
-            process.kill()
-    for pid in names:
-        process_tree.kill_group(pid)
-    process_tree.kill_orphans(*names.values())
+    process_tree.kill(stuck + descendants)
+    process_tree.kill_remains(names)
     if folder:
         shutil.rmtree(folder, ignore_errors=True)

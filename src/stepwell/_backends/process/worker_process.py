@@ -26,13 +26,18 @@ _WINDOWS_ERRORS = 0xC0000000
 
 
 class WorkerProcess:
-    """A `RunningWorker` in a process that this one has started."""
+    """A `RunningWorker` in a process that this one has started, for the environments of `block`."""
 
     def __init__(
-        self, program: serve.Program, launcher: Launcher, spin: Spin, deadlines: Deadlines
+        self,
+        program: serve.Program,
+        launcher: Launcher,
+        block: range,
+        spin: Spin,
+        deadlines: Deadlines,
     ) -> None:
         self._launcher = launcher
-        self._process, self.link, self._tree_name = launcher.start(program, spin)
+        self._process, self.link, self._tree_name = launcher.start(program, block, spin)
         self.status = Status(self.link.status_buffer)
         self.pid: int = self._process.pid
         self.window = self.link.window
@@ -113,9 +118,8 @@ class WorkerProcess:
         process = self._process
         process.join(grace)
         self.kill()
-        process_tree.kill_group(self.pid)
-        if process.exitcode != 0 or not grace:
-            process_tree.kill_orphans(self._tree_name)
+        if process.exitcode != 0 or not grace or process_tree.has_group(self.pid):
+            process_tree.kill_remains({self.pid: self._tree_name})
         self._launcher.forget(self.pid)
         self._terminated = True
         self.link.close()

@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from stepwell._backends import pickling, wire
+from stepwell._backends import factories, pickling, wire
 from stepwell._backends.context.listener import CallerListener
 from stepwell._backends.local_copy import LocalCopy
 from stepwell._backends.ray.cluster import Cluster
@@ -49,13 +49,11 @@ class RayBackend:
         self._keys = itertools.count()
         self._local_copy = LocalCopy()
         self.decode = wire.decode_reply
-        self.listener = CallerListener(can_fork=False)
+        self.listener = CallerListener("they run on Ray")
+        self.wrap_factory = factories.Sender("Create such objects inside the factory.")
 
     def wrap(self, value: Any) -> Payload:
         return pickling.Pickled(pickling.for_worker(value))
-
-    def wrap_factory(self, factory: Any) -> Payload:
-        return pickling.pickled_factory(factory, "Create such objects inside the factory.")
 
     def start(self, index: int, spec: WorkerSpec) -> RemoteWorker:
         """Start a worker on its node, or on another if that one has been lost."""

@@ -41,7 +41,7 @@ class Cluster:
         given = (self._options.get("runtime_env") or {}).get("env_vars", {})
         maths = {name: given.get(name, os.environ.get(name)) for name in maths_threads.VARIABLES}
         paths = list(map(os.path.abspath, sys.path))
-        self._inheritance = Inheritance(context, CallerState.capture(), paths, maths)
+        self._inheritance = Inheritance(context, CallerState.capture(context is None), paths, maths)
         self._connected = bool(Cluster._users_of_our_connection) or not ray.is_initialized()
         if not ray.is_initialized():
             ray.init(**{} if os.environ.get("RAY_ADDRESS") else {"include_dashboard": False})
