@@ -1,10 +1,8 @@
 """Tells an environment's own attempt to exit, such as `sys.exit()`, from an interrupt."""
 
-import sys
-from traceback import walk_stack, walk_tb
-from types import FrameType, TracebackType
-
 from stepwell._errors import EnvExitError, EnvTimeoutError, WorkerDiedError
+
+_INTERRUPTED = "_stepwell_interrupted"
 
 
 class Interrupted(BaseException):
@@ -15,7 +13,7 @@ def as_failure(raised: BaseException) -> Exception:
     """Return what an environment raised, as an `Exception`. Raise it again if it is no failure."""
     if isinstance(raised, Exception):
         return raised
-    if isinstance(raised, KeyboardInterrupt | Interrupted) or _from_handler(raised.__traceback__):
+    if isinstance(raised, KeyboardInterrupt | Interrupted) or _INTERRUPTED in vars(raised):
         raise raised
     return as_exit_error(raised)
 
@@ -36,29 +34,11 @@ def ended_its_process(error: BaseException) -> bool:
     return isinstance(error, WorkerDiedError | EnvTimeoutError) and type(error) is not EnvExitError
 
 
-def interrupted_frames() -> list[FrameType]:
-    """Return the frames of the calls that a signal has cut into, for code that runs because of it.
-
-    That is a handler, or a `finally` or `except` that the handler's exception has reached.
-    """
-    frames = [frame for frame, _ in walk_stack(sys._getframe())]
-    for index, frame in enumerate(frames):
-        if _is_handler(frame):
-            return frames[index + 1 :]
-    error = sys.exception()
-    if error and (isinstance(error, KeyboardInterrupt) or _from_handler(error.__traceback__)):
-        return [frame for frame, _ in walk_tb(error.__traceback__)]
-    return []
+def note_interrupt(raised: BaseException, guard: object) -> None:
+    """Mark what a signal handler has raised, with the guard of the call that it cut into."""
+    vars(raised)[_INTERRUPTED] = id(guard)
 
 
-def _from_handler(traceback: TracebackType | None) -> bool:
-    """Return whether a signal handler raised the exception, as one for SIGTERM often does."""
-    return any(_is_handler(frame) for frame, _ in walk_tb(traceback))
-
-
-def _is_handler(frame: FrameType) -> bool:
-    """Return whether a frame is a signal handler's, whose argument is the frame that called it."""
-    code = frame.f_code
-    values = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount + 1]]
-    values += values[-1] if values and type(values[-1]) is tuple else ()  # Its `*args`.
-    return frame.f_back is not None and any(value is frame.f_back for value in values)
+def has_interrupted(raised: BaseException | None, guard: object) -> bool:
+    """Return whether a signal handler raised this exception in one of that guard's calls."""
+    return getattr(raised, _INTERRUPTED, None) == id(guard)

@@ -6,6 +6,7 @@
 | `record_columns`                    | `_buffers/info_records.py`     |
 | `read_endings`, `add_final_columns` | `_buffers/finals.py`           |
 | `Channel`                           | `_backends/process/channel.py` |
+| `swap_handlers`                     | `_backends/signals.py`         |
 """
 
 import os

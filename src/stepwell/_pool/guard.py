@@ -1,6 +1,6 @@
 """Makes each call to a pool take effect whole, whatever other threads and signal handlers do."""
 
-import sys
+from sys import _getframe
 from threading import get_ident
 from types import FrameType
 
@@ -24,8 +24,8 @@ class CallGuard:
         self._handlers_are_running = False
 
     def __enter__(self) -> None:
-        began_hold = signals.hold()
-        call = get_ident(), sys._getframe(1), began_hold
+        began_hold = signals.hold(self, thread := get_ident())
+        call = thread, _getframe(1), began_hold
         if self._running.setdefault("call", call) is not call:
             try:
                 self._enter_beside_another(call)

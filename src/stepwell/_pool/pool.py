@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from stepwell._backends.handle import Future
 from stepwell._buffers.actions import ActionCodec
 from stepwell._buffers.agents import Agents, KnownAgents, OpenAgents, acting_masks, fold_actions
-from stepwell._envs.exits import interrupted_frames
 from stepwell._errors import error_of
 from stepwell._pool import assembly
 from stepwell._pool.batch import Batch, PlacedOverflow, overflows_of
@@ -402,13 +401,11 @@ class Pool:
         """Write every running episode, with its settings and carried state. Needs `journal=True`.
 
         `path` may be a file that is open in binary mode. Any other is replaced as a whole or not at
-        all. A signal handler may call this while `step` waits, and saves the state after that step.
+        all. It waits for any steps in flight, and saves the state after them, so a signal handler
+        may call it at any time.
         """
         with self._guard:
             self._require_journal("save")
-            # A caller that a signal has brought here has no later chance to receive and save.
-            if self._pending.of_env and not interrupted_frames():
-                self._select(None)
             self._group.wait_for_writes(self._partition.everyone)
             checkpoint.save(path, self._group, self._schema)
 

@@ -9,7 +9,7 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.error import AlreadyPendingCallError, ResetNeeded
+from gymnasium.error import ResetNeeded
 from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -191,14 +191,15 @@ def test_a_save_that_fails_leaves_the_old_file(pool, tmp_path, monkeypatch):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
 
 
-def test_saving_needs_the_journal_and_nothing_in_flight(tmp_path):
+def test_saving_needs_the_journal_and_holds_what_is_in_flight(tmp_path):
     env_fns = [partial(gym.make, "CartPole-v1")]
     with Pool(env_fns, workers=0) as pool, pytest.raises(ValueError, match="journal=True"):
         pool.save(tmp_path / "run")
     with Pool(env_fns, workers=0, journal=True) as pool:
         pool.send_reset()
-        with pytest.raises(AlreadyPendingCallError):
-            pool.save(tmp_path / "run")
+        pool.save(tmp_path / "run")
+        first = pool.recv().obs
+        assert_identical(pool.restore(tmp_path / "run").obs, first)
 
 
 dtypes = arrays.integer_dtypes() | arrays.floating_dtypes() | arrays.boolean_dtypes()

@@ -276,7 +276,7 @@ def test_the_state_of_another_normaliser_changes_nothing(norm_obs):
 
 
 @pytest.mark.parametrize("saves_in", ["handler", "finally"])
-def test_a_signal_in_a_step_saves_its_outcome_and_warns_of_the_wrappers(saves_in):
+def test_a_signal_in_a_step_saves_its_outcome(saves_in):
     caller, states = os.getpid(), []
 
     def interrupt(env):
@@ -303,7 +303,7 @@ def test_a_signal_in_a_step_saves_its_outcome_and_warns_of_the_wrappers(saves_in
     envs, other = build(on_step=when(interrupt, t=3)), build()
     envs.reset()
     former = signal.signal(signal.SIGTERM, handler)
-    with pytest.warns(stepwell.StateWarning, match="cut into a step"), pytest.raises(SystemExit):
+    with pytest.raises(SystemExit):
         train()
     signal.signal(signal.SIGTERM, former)
     assert stepwell.load_state_dict(other, states[0]).tolist() == [[0, 0, 3]]

@@ -1,7 +1,6 @@
 """The state of a vector environment and its wrappers, as a value for a trainer's checkpoint."""
 
 import base64
-import io
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,15 +8,15 @@ from gymnasium.vector import VectorWrapper
 
 from stepwell._adapters.state.sb3_learn import ResetOfResumed
 from stepwell._adapters.state.wrappers import KnownWrapper
+from stepwell._backends import signals
 from stepwell._envs.attributes import own_attribute
-from stepwell._envs.exits import interrupted_frames
-from stepwell._errors import ReplayError, StateWarning, warn_user
+from stepwell._errors import ReplayError, StateWarning, log, warn_user
 from stepwell._pool.pool import Pool
 from stepwell._pool.storage import archive
+from stepwell._pool.storage.plain_data import typed
 
 _NAME = "the state"
 _PARTS = "pool", "wrappers"
-_STEPPING = "step", "step_async", "step_wait", "reset", "collect_rollouts"
 
 
 def state_dict(envs: Any) -> dict[str, str]:
@@ -35,21 +34,17 @@ def state_dict(envs: Any) -> dict[str, str]:
     files = {part: archive.in_memory(_NAME) for part in _PARTS}
     pool.save(files["pool"])
     stored = [[wrapper.name, wrapper.store()] for wrapper in wrappers if wrapper.has_state]
-    if stored and _cuts_into_a_step(envs):
-        message = (
-            "A signal has cut into a step, so the vector wrappers may have missed what the "
-            "environments have done: episode statistics and stacked frames can be wrong until "
-            "those episodes end. Have the handler set a flag, and save between two steps."
-        )
-        warn_user(StateWarning(message))
-    archive.write(files["wrappers"], "wrappers", {"wrappers": stored})
+    is_cut = bool(pool.in_flight) or signals.has_cut_into(pool._guard)
+    missed = is_cut and any(wrapper.follows_episodes for wrapper in wrappers)
+    archive.write(files["wrappers"], "wrappers", {"wrappers": stored, "missed_a_step": missed})
     return {part: base64.b64encode(file.getvalue()).decode() for part, file in files.items()}
 
 
 def load_state_dict(envs: Any, state: Mapping[str, Any]) -> Any:
     """Bring environments and their wrappers to a state from `state_dict`, in place of a reset.
 
-    SB3's `learn` then goes on from there, and does not reset them.
+    SB3's `learn` then goes on from there, and does not reset them. If the state was taken in the
+    middle of a step, which episode statistics or stacked frames then lack, episodes begin anew.
 
     Returns:
         The observations to act on next, as `envs` shows them. `None` if a wrapper that is not
@@ -62,7 +57,10 @@ def load_state_dict(envs: Any, state: Mapping[str, Any]) -> Any:
     wrappers, base, pool = _layers_of(envs, "load_state_dict")
     with archive.blaming(_NAME, "is not what stepwell.state_dict returns, or is damaged"):
         files = {part: base64.b64decode(state[part], validate=True) for part in _PARTS}
-    loads = _prepare(wrappers, archive.in_memory(_NAME, files["wrappers"]))
+    content = archive.read(archive.in_memory(_NAME, files["wrappers"]), "wrappers")
+    loads = _prepare(wrappers, content)
+    with archive.blaming(_NAME):
+        missed_a_step = typed(content.get("missed_a_step", False), bool)
     try:
         batch = pool.restore(archive.in_memory(_NAME, files["pool"]))
     except ReplayError:
@@ -70,6 +68,10 @@ def load_state_dict(envs: Any, state: Mapping[str, Any]) -> Any:
         raise
     _run(loads)
     obs = base._go_on_from(batch) if hasattr(type(base), "_go_on_from") else batch.obs
+    if missed_a_step:
+        log.warning("The state was taken in the middle of a step, so its episodes begin anew.")
+        pool._states.require_reset(range(pool.num_envs))
+        return envs.reset() if hasattr(type(envs), "env_is_wrapped") else envs.reset()[0]
     for wrapper in wrappers:
         obs = wrapper.show(obs)
     if wrappers and obs is not None and hasattr(type(envs), "env_is_wrapped"):
@@ -102,13 +104,6 @@ def _layers_of(envs: Any, function: str) -> tuple[list[KnownWrapper], Any, Pool]
     return wrappers, layer, pool
 
 
-def _cuts_into_a_step(envs: Any) -> bool:
-    return any(
-        frame.f_code.co_name in _STEPPING and any(it is envs for it in frame.f_locals.values())
-        for frame in interrupted_frames()
-    )
-
-
 def _own_pool(layer: Any) -> Pool | None:
     if isinstance(layer, Pool):
         return layer
@@ -117,9 +112,8 @@ def _own_pool(layer: Any) -> Pool | None:
     return pool if isinstance(pool, Pool) else None
 
 
-def _prepare(wrappers: list[KnownWrapper], file: io.BytesIO) -> list[Callable[[], None]]:
+def _prepare(wrappers: list[KnownWrapper], content: Any) -> list[Callable[[], None]]:
     """Check the stored wrappers against these, and return the functions that load them."""
-    content = archive.read(file, "wrappers")
     with archive.blaming(_NAME):
         stored = [(str(name), own) for name, own in content["wrappers"]]
     recorders = {name: own for name, own in stored if KnownWrapper.only_records(name)}

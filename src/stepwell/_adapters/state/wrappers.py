@@ -25,6 +25,8 @@ class _Kind(NamedTuple):
     show: Callable[[Any, Any], Any] = lambda wrapper, obs: obs
     only_records: bool = False
     """If so, a state loads whether or not it was saved with this wrapper."""
+    follows_episodes: bool = False
+    """If so, what it returns is wrong for the rest of an episode once it has missed a step."""
 
 
 def _normalised(wrapper: Any, obs: Any) -> Any:
@@ -67,7 +69,8 @@ _KINDS = {
         (
             *("episode_count", "episode_returns", "disc_episode_returns", "episode_lengths"),
             *("prev_dones", "time_queue", "return_queue", "length_queue", _START_TIMES),
-        )
+        ),
+        follows_episodes=True,
     ),
     "RecordVideo": _Kind(("episode_id", "step_id", "has_autoreset"), only_records=True),
     "ArrayConversion": _Kind(show=_unless_hidden(_converted)),
@@ -75,12 +78,16 @@ _KINDS = {
         ("obs_rms", "ret_rms", "returns", "old_obs", "old_reward"),
         _normalised_by_sb3,
     ),
-    "VecMonitor": _Kind(("episode_count", "episode_returns", "episode_lengths")),
-    "VecFrameStack": _Kind(show=_stacked),
+    "VecMonitor": _Kind(
+        ("episode_count", "episode_returns", "episode_lengths"), follows_episodes=True
+    ),
+    "VecFrameStack": _Kind(show=_stacked, follows_episodes=True),
     "VecVideoRecorder": _Kind(("step_id",), only_records=True),
     "VecTransposeImage": _Kind(show=_unless_hidden(lambda it, obs: it.transpose_observations(obs))),
     "VecExtractDictObs": _Kind(show=_unless_hidden(lambda it, obs: obs[it.key])),
-    "Sb3VecEnvWrapper": _Kind(("_totals",), _unless_hidden(lambda it, obs: it._format(obs))),
+    "Sb3VecEnvWrapper": _Kind(
+        ("_totals",), _unless_hidden(lambda it, obs: it._format(obs)), follows_episodes=True
+    ),
 }
 
 
@@ -102,6 +109,10 @@ class KnownWrapper:
     @property
     def has_state(self) -> bool:
         return bool(self._kind and self._holders())
+
+    @property
+    def follows_episodes(self) -> bool:
+        return self._kind.follows_episodes if self._kind else not self.is_known
 
     @staticmethod
     def only_records(name: str) -> bool:

@@ -84,6 +84,14 @@ class Decoder:
         return flat.reshape(shape).copy()
 
 
+def typed(value: Any, *kinds: type | None) -> Any:
+    """Return a stored value if it is of one of these types, where `None` stands for its own."""
+    if (None if value is None else type(value)) not in kinds:
+        names = " or ".join(kind.__name__ if kind else "None" for kind in kinds)
+        raise ValueError(f"a {type(value).__name__} stands in place of a {names}")
+    return value
+
+
 def _is_array(value: Any) -> bool:
     is_numpy = type(value) is np.ndarray or isinstance(value, np.generic)
     return is_numpy and value.dtype.kind in _NUMERIC + "SU" and value.dtype.itemsize > 0
