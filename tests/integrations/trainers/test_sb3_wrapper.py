@@ -1,6 +1,7 @@
 """`Sb3VecEnvWrapper` over a small torch simulator, and over Gymnasium's vector environments."""
 
 import copy
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -34,7 +35,7 @@ class Rig:
     def __init__(self, device="cpu", action_space=UNBOUNDED, keeps_final_obs=True):
         self.device = device
         if keeps_final_obs:
-            self.cfg = SimpleNamespace(compute_final_obs=False)
+            self.cfg = SimpleNamespace(compute_final_obs=True)
         group = spaces.Box(-np.inf, np.inf, (2,))
         self.single_observation_space = spaces.Dict(policy=group, critic=group)
         self.single_action_space = action_space
@@ -82,7 +83,6 @@ def test_results_are_sb3s_and_never_alias_the_simulator(device):
     rig = Rig(device)
     with Sb3VecEnvWrapper(rig) as envs:
         first, second, third = run(envs, 3)
-    assert not rig.cfg.compute_final_obs
     assert [step[0][:, 1].tolist() for step in (first, second)] == [[1] * 4, [0, 2, 2, 2]]
     assert (first[1].tolist(), first[2].tolist(), first[3]) == ([1] * 4, [False] * 4, [{}] * 4)
     assert len(set(map(id, first[3]))) == 4
@@ -114,11 +114,48 @@ def test_running_totals_are_cleared_by_a_reset():
     assert envs.get_episode_rewards() == envs.get_episode_lengths() == [0] * 4
 
 
-def test_a_lost_last_observation_warns_once():
-    with pytest.warns(UserWarning, match="terminal_observation") as caught:
-        steps = run(Sb3VecEnvWrapper(Rig(keeps_final_obs=False)), 5)
-    assert len(caught) == 1
-    assert steps[1][3][0]["terminal_observation"].tolist() == [0, 0]
+@pytest.mark.parametrize("has_the_setting", [True, False])
+def test_a_lost_last_observation_gives_way_to_the_one_before_it(has_the_setting):
+    rig = Rig(keeps_final_obs=has_the_setting)
+    if has_the_setting:
+        rig.cfg.compute_final_obs = False
+    envs, last = Sb3VecEnvWrapper(rig), []
+    obs = envs.reset()
+    for _ in range(4):
+        obs[:] = -1  # As a trainer that normalises in place does.
+        obs, _, dones, infos = envs.step(ACTIONS)
+        last += [infos[row]["terminal_observation"].tolist() for row in np.flatnonzero(dones)]
+    assert last == [[0, 1], [1, 2], [0, 1], [2, 3]]
+
+
+def test_a_task_that_stacks_frames_as_it_observes_sees_each_once():
+    class Stacking(Rig):
+        frames = (0, 0, 0)
+
+        def observe(self):
+            self.frames = (*self.frames[1:], int(self.state[3, 1]))
+            return super().observe()
+
+    rig = Stacking()
+    rig.cfg.compute_final_obs = False
+    run(Sb3VecEnvWrapper(rig), 3)
+    assert (rig.frames, rig.cfg.compute_final_obs) == ((1, 2, 3), False)
+
+
+@pytest.mark.parametrize(
+    ("own_wrapper", "bound"),
+    [
+        (None, 100),
+        (lambda env, fast_variant=True: None, 100),
+        (lambda env, fast_variant=True, action_bounds=(-1.0, 1.0): None, 1),
+    ],
+    ids=["before isaaclab_rl", "before action_bounds", "with action_bounds"],
+)
+def test_actions_have_the_bounds_of_isaac_labs_own_wrapper(own_wrapper, bound, monkeypatch):
+    module = own_wrapper and SimpleNamespace(Sb3VecEnvWrapper=own_wrapper)
+    monkeypatch.setitem(sys.modules, "isaaclab_rl.sb3", module)
+    assert Sb3VecEnvWrapper(DirectRLEnv()).action_space == spaces.Box(-bound, bound, (1,))
+    assert Sb3VecEnvWrapper(Rig(keeps_final_obs=False)).action_space == spaces.Box(-1, 1, (1,))
 
 
 def test_observation_groups():
@@ -245,6 +282,17 @@ def test_a_vector_env_in_any_mode_gives_dummy_vec_envs_transitions(kind, mode):
                 assert np.array_equal(own.get(key), info.get(key))
 
 
+def test_a_vector_env_keeps_its_infos_by_default(mode):
+    env_fns = staggered(inform=lambda env: {"t": env.t, "log": f"step {env.t}", "at": {"x": env.t}})
+    with Sb3VecEnvWrapper(SyncVectorEnv(env_fns, autoreset_mode=mode)) as envs:
+        pairs = zip(run(envs, 6, noop()), run(DummyVecEnv(env_fns), 6, noop()), strict=True)
+    for (*_, dones, infos), (*_, expected) in pairs:
+        assert ["episode" in info for info in infos] == dones.tolist()
+        np.testing.assert_equal(
+            [{**it, "episode": 0} for it in infos], [{**it, "episode": 0} for it in expected]
+        )
+
+
 def test_a_next_step_env_without_masked_resets_is_refused():
     with pytest.raises(ValueError, match="changes the other environments"):
         Sb3VecEnvWrapper(gym.make_vec("CartPole-v1", 4, "vector_entry_point"))
@@ -277,3 +325,22 @@ def test_ignoring_the_mask_is_found_out_though_one_step_changes_nothing():
     coarse = staggered(observe=lambda env: np.full(3, env.t // 2, np.float32))
     with pytest.raises(ValueError, match="ignores reset_mask"):
         run(Sb3VecEnvWrapper(IgnoresMask(SyncVectorEnv(coarse))), 3, noop())
+
+
+@pytest.mark.needs(package="mpe2")
+def test_agents_as_rows_give_sb3_each_agents_info():
+    from mpe2 import simple_spread_v4
+    from pettingzoo.utils import BaseParallelWrapper
+
+    class Informs(BaseParallelWrapper):
+        def step(self, actions):
+            *results, infos = self.env.step(actions)
+            return *results, {it: {"name": it, "move": int(actions[it])} for it in infos}
+
+    env_fns = [lambda: Informs(simple_spread_v4.parallel_env(max_cycles=3))] * 2
+    with Sb3VecEnvWrapper(stepwell.MultiAgentVectorEnv(env_fns).agents_as_rows()) as envs:
+        steps = run(envs, 4, np.array([0, 1, 2, 3, 4, 0]))
+    assert steps[2][2].all()
+    for *_, infos in steps:
+        assert [info["name"] for info in infos] == ["agent_0", "agent_1", "agent_2"] * 2
+        assert [info["move"] for info in infos] == [0, 1, 2, 3, 4, 0]

@@ -1,5 +1,6 @@
 """Recognises a batched simulator by what it offers, and gives it same-step autoreset."""
 
+import importlib
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -30,7 +31,7 @@ class Step(NamedTuple):
     dones: NDArray[np.bool_]
     ended: NDArray[np.intp]
     final_obs: Any
-    """A row for each of `ended`; `None` if the simulator has lost them."""
+    """A row for each of `ended`. If the simulator has lost them, those from before the step."""
     extras: Mapping[str, Any]
     reset_extras: Mapping[str, Any]
 
@@ -58,7 +59,8 @@ class Simulator:
         self.is_isaac_lab = bool(bases & _ISAAC_LAB_CLASSES) or hasattr(
             getattr(self.core, "cfg", None), "compute_final_obs"
         )
-        self._changed_settings: dict[str, Any] = {}
+        self._former_auto_reset: bool | None = None
+        self._previous_obs: Any = None
         self._checks_resets = False
         self._reset_rows = self._choose_reset()
 
@@ -69,7 +71,8 @@ class Simulator:
 
     def reset(self, **arguments: Any) -> tuple[Any, Mapping[str, Any]]:
         obs, extras = self.env.reset(**arguments)
-        return to_numpy(self._pick(obs)), extras
+        self._previous_obs = to_numpy(self._pick(obs))
+        return to_numpy(self._previous_obs), extras
 
     def step(self, actions: NDArray[Any]) -> Step:
         obs, rewards, terminated, truncated, extras = self.env.step(self._on_device(actions))
@@ -84,15 +87,28 @@ class Simulator:
                 raise ValueError(f"{self.env!r} ignores reset_mask, and has reset every row")
             map_leaves(lambda a, b: a.__setitem__(ended, b), obs, take(self._pick(fresh), ended))
         elif len(ended):
-            final_obs = self._reported_final_obs(extras, ended)
+            final_obs = self._final_obs(extras, ended)
+        if not self._reset_rows:
+            self._previous_obs = to_numpy(obs)  # The trainer may change the one that it gets.
         return Step(obs, rewards, terminated, dones, ended, final_obs, extras, reset_extras)
 
     def close(self) -> None:
-        """Restore the settings that were changed, and close the simulator."""
-        for name, value in self._changed_settings.items():
-            setattr(self.core.cfg, name, value)
+        """Restore the setting that was changed, and close the simulator."""
+        if self._former_auto_reset is not None:
+            self.core.cfg.auto_reset = self._former_auto_reset
         if close := self.find("close"):
             close()
+
+    def usual_action_bounds(self) -> tuple[float, float]:
+        """Return what stands for infinite bounds: in Isaac Lab, what its own wrapper uses."""
+        if not self.is_isaac_lab:
+            return -1.0, 1.0
+        try:
+            own = importlib.import_module("isaaclab_rl.sb3").Sb3VecEnvWrapper
+            low, high = inspect.signature(own).parameters["action_bounds"].default
+        except (ModuleNotFoundError, KeyError):  # Releases without that argument.
+            return -100.0, 100.0
+        return low, high
 
     def _choose_group(self, space: gymnasium.Space[Any], group: str | None) -> str | None:
         """Return the key of the observation group to use, or `None` for the whole observation."""
@@ -113,13 +129,15 @@ class Simulator:
     def _on_device(self, array: NDArray[Any]) -> Any:
         return array if self.device is None else torch.as_tensor(array, device=self.device)
 
-    def _reported_final_obs(self, extras: Mapping[str, Any], ended: NDArray[np.intp]) -> Any:
-        """Return the last observations of the `ended` rows from the extras, or `None`."""
+    def _final_obs(self, extras: Mapping[str, Any], ended: NDArray[np.intp]) -> Any:
+        """Return the latest observations that are known of the `ended` rows' episodes."""
         final = next((extras[key] for key in FINAL_OBS_KEYS if key in extras), None)
         if isinstance(final, np.ndarray) and final.dtype == object:
             each = [to_numpy(self._pick(final[row])) for row in ended]
             return map_leaves(lambda *leaves: np.stack(leaves), *each)
-        return None if final is None else take(self._pick(final), ended)
+        if final is None and self._previous_obs is None:
+            raise gymnasium.error.ResetNeeded("call reset before the first step")
+        return take(self._previous_obs if final is None else self._pick(final), ended)
 
     def _choose_reset(self) -> Callable[[NDArray[np.bool_]], Any] | None:
         """Return a function that resets finished rows, or `None` if the simulator's step does."""
@@ -128,12 +146,11 @@ class Simulator:
         mode = self.find("autoreset_mode") or metadata.get("autoreset_mode")
         if mode is None:
             mode = AutoresetMode.NEXT_STEP if self.is_vector_env else AutoresetMode.SAME_STEP
-        settings = getattr(self.core, "cfg", None)
-        if hasattr(settings, "compute_final_obs"):  # Isaac Lab.
-            self._change_setting("compute_final_obs", True)
+        settings: Any = getattr(self.core, "cfg", None)
+        if self.is_isaac_lab:
             return None
         if hasattr(settings, "auto_reset") and _takes(self.env.reset, "env_ids"):  # mjlab.
-            self._change_setting("auto_reset", False)
+            self._former_auto_reset, settings.auto_reset = settings.auto_reset, False
             return lambda mask: self.env.reset(env_ids=self._on_device(np.flatnonzero(mask)))
         if AutoresetMode(mode) is AutoresetMode.SAME_STEP:
             return None
@@ -143,10 +160,6 @@ class Simulator:
                 f"It can't be converted by means of reset_mask, because {obstacle}"
             )
         return self._masked_reset
-
-    def _change_setting(self, name: str, value: Any) -> None:
-        self._changed_settings[name] = getattr(self.core.cfg, name)
-        setattr(self.core.cfg, name, value)
 
     def _masked_reset(self, mask: NDArray[np.bool_]) -> Any:
         return self.env.reset(options={"reset_mask": mask})

@@ -1,7 +1,6 @@
 """A drop-in replacement for Isaac Lab's `Sb3VecEnvWrapper`, for any batched simulator."""
 
 import inspect
-import warnings
 from collections.abc import Mapping, Sequence
 from itertools import repeat
 from typing import Any
@@ -24,16 +23,18 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
 
         model = PPO("MlpPolicy", Sb3VecEnvWrapper(simulator))
 
-    Where a setting makes the simulator give each episode's true last observation, as in Isaac
-    Lab and mjlab, it is changed until `close`.
+    If the simulator does not report an episode's last observation, as in Isaac Lab without
+    `cfg.compute_final_obs`, `terminal_observation` is the one from before the last step.
 
     Args:
         env: Anything with `num_envs`, `single_observation_space`, `single_action_space`, `reset`
             and `step`. If it has a `device`, its actions are tensors there. Isaac Lab's are
             float32, and other simulators' have the dtype of their space.
         fast_variant: Leaves the infos of running episodes empty. Otherwise each info has its row
-            of the extras, and `extras["log"]` is added to `info["episode"]`.
-        action_bounds: What SB3 is told in place of infinite bounds.
+            of the extras, and `extras["log"]` is added to `info["episode"]`. By default, only a
+            Gymnasium `VectorEnv` keeps its infos.
+        action_bounds: What SB3 is told in place of infinite bounds. By default they are those of
+            the installed Isaac Lab's own wrapper, and ±1 for other simulators.
         obs_group: The group that SB3 observes, or `None` for the whole observation.
 
     Attributes:
@@ -45,19 +46,23 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
     def __init__(
         self,
         env: Any,
-        fast_variant: bool = True,
-        action_bounds: tuple[float, float] = (-1.0, 1.0),
+        fast_variant: bool | None = None,
+        action_bounds: tuple[float, float] | None = None,
         *,
         obs_group: str | None = "policy",
     ) -> None:
         self.env = env
-        self.fast_variant = fast_variant
         self._simulator = simulator = Simulator(env, obs_group)
+        self.fast_variant = not simulator.is_vector_env if fast_variant is None else fast_variant
+        self._running_info: dict[str, Any] = {"TimeLimit.truncated": False}
+        if fast_variant is not None:  # Isaac Lab's full infos always have these keys.
+            self._running_info |= {"episode": None, "terminal_observation": None}
         self.sim_device = simulator.device
         self._format = ObservationFormat(simulator.observation_space, not simulator.is_vector_env)
         self._totals = EpisodeTotals.of_scalars(simulator.num_envs)
         self._actions: np.ndarray[Any, Any] | None = None
-        self._warned = False
+        if action_bounds is None:
+            action_bounds = simulator.usual_action_bounds()
         action_space = bounded(simulator.action_space, action_bounds)
         super().__init__(simulator.num_envs, self._format.space, action_space)
 
@@ -130,10 +135,9 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
         self._totals.add(slice(None), step.rewards, [])
         infos: list[dict[str, Any]] = [{} for _ in repeat(None, self.num_envs)]
         if not self.fast_variant:
-            running = {"episode": None, "terminal_observation": None, "TimeLimit.truncated": False}
-            infos = [info | running for info in self._split(step.extras)]
+            infos = [info | self._running_info for info in self._split(step.extras)]
         if len(step.ended):
-            self._describe_endings(infos, step, obs)
+            self._describe_endings(infos, step)
         return obs, step.rewards.astype(np.float32, copy=False), step.dones, infos
 
     def close(self) -> None:
@@ -206,20 +210,12 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
         """Return the outermost object if it has this attribute, and else the unwrapped one."""
         return self.env if hasattr(self.env, name) else self._simulator.core
 
-    def _describe_endings(self, infos: list[dict[str, Any]], step: Step, obs: Any) -> None:
+    def _describe_endings(self, infos: list[dict[str, Any]], step: Step) -> None:
         """Give ended rows' infos their episode's totals, last observation and time-out flag."""
-        if step.final_obs is None and not self._warned:
-            self._warned = True
-            warnings.warn(
-                "The simulator does not report its episodes' last observations, so each "
-                "terminal_observation is the next episode's first, and SB3 bootstraps time-outs "
-                'from the wrong state. Have it fill extras["final_obs"].',
-                stacklevel=4,
-            )
-        final = take(obs, step.ended) if step.final_obs is None else self._format(step.final_obs)
         log, last_infos, reset_infos = {}, None, None
         if not self.fast_variant:
-            log = plain(step.reset_extras.get("log") or step.extras.get("log") or {})
+            logs = [it.get("log") for it in (step.reset_extras, step.extras) if "_log" not in it]
+            log = plain(next(filter(None, logs), {}))
             reset_infos = self._split(step.reset_extras)
             if isinstance(step.extras.get("final_info"), Mapping):
                 last_infos = self._split(step.extras["final_info"])
@@ -227,7 +223,7 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
         columns = step.ended, self._totals.returns[step.ended], self._totals.lengths[step.ended]
         rows = zip(
             *[it.tolist() for it in (*columns, ~step.terminated[step.ended])],
-            unstack(final),
+            unstack(self._format(step.final_obs)),
             strict=True,
         )
         for row, total, length, timed_out, observation in rows:
@@ -245,7 +241,8 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
         infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         masks = {f"_{key}" for key in extras}
         for key, value in extras.items():
-            if key in hidden or key in masks:
+            # A log with a mask is the environments' own, and not one for the whole batch.
+            if key in masks or (key in hidden and (key != "log" or "_log" not in extras)):
                 continue
             if isinstance(value, Mapping):
                 values = self._split(value, ())
