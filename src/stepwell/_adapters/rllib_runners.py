@@ -19,7 +19,6 @@ from ray.rllib.env.vector.vector_multi_agent_env import VectorMultiAgentEnv
 from stepwell._adapters.env_proxy import EnvProxy
 from stepwell._adapters.fixed_options import for_trainer
 from stepwell._adapters.gymnasium import AsyncVectorEnv
-from stepwell._errors import log
 from stepwell._pool.options import PoolOptions, resolve
 from stepwell._pool.pool import EnvFactory, Pool
 
@@ -47,6 +46,7 @@ def configure(config: Any, env_fn: Callable[..., Any], **options: Unpack[PoolOpt
         raise TypeError(f"env_fn must be a function that builds an environment, not {env_fn!r}")
     if not config.enable_env_runner_and_connector_v2:
         raise ValueError("configure is for the new API stack; with the old one, use PoolBaseEnv")
+    _with_config(env_fn, config.env_config)
     base = config.env_runner_cls
     if base is None or issubclass(base, _OnPool):
         base = MultiAgentEnvRunner if config.is_multi_agent else SingleAgentEnvRunner
@@ -121,10 +121,9 @@ def _with_config(env_fn: Callable[..., Any], context: Any) -> EnvFactory:
             return partial(env_fn, context)
         return partial(env_fn, **{parameter.name: context})
     if context:
-        log.warning(
-            "env_config does not reach the environments, as %r has no parameter for it. "
-            "Give stepwell.rllib.configure a function that takes the config.",
-            env_fn,
+        raise TypeError(
+            f"env_config can't reach the environments, as {env_fn!r} has no parameter for it. "
+            "Give stepwell.rllib.configure a function that takes `config`, or no env_config"
         )
     return env_fn
 

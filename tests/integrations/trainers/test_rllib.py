@@ -289,7 +289,7 @@ def test_a_multi_agent_factory_gets_env_config():
     assert in_runner(config, lambda envs: envs.get_attr("colour")) == ("red",) * 4
 
 
-def test_other_parameters_keep_their_values_and_a_lost_env_config_is_logged(caplog):
+def test_other_parameters_keep_their_values_and_a_lost_env_config_is_refused():
     def lengths(env_fn, **env_config):
         config = configure(small_ppo(0).environment(env_config=env_config), env_fn, workers=0)
         return set(in_runner(config, lambda envs: envs.get_attr("length")))
@@ -299,9 +299,8 @@ def test_other_parameters_keep_their_values_and_a_lost_env_config_is_logged(capl
 
     assert (lengths(Counter), lengths(with_default)) == ({3}, {6})
     assert lengths(with_default, length=7) == {7}
-    assert "env_config" not in caplog.text
-    assert lengths(partial(with_default, config={"length": 4}), length=7) == {4}
-    assert "env_config does not reach the environments" in caplog.text
+    with pytest.raises(TypeError, match="env_config can't reach the environments"):
+        lengths(partial(with_default, config={"length": 4}), length=7)
 
 
 def test_a_callback_can_use_envs_as_in_rllib():
