@@ -4,23 +4,30 @@ Workers import this module to run those, so it imports no trainer.
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from inspect import isroutine
+from typing import Any, NoReturn
 
 import gymnasium
 
-from stepwell._envs.attributes import get_attribute
+from stepwell._adapters import direct_calls
+from stepwell._adapters.remote_objects import Link, RemoteObject, copied
+from stepwell._envs.attributes import UNWRAPPED, get_attribute
 from stepwell._pool.pool import Pool
 
 
-class EnvProxy:
+class EnvProxy(RemoteObject):
     """Stands in for one environment of a pool. Attributes and methods reach the live instance.
 
     Each use waits for the worker, so a proxy is for trainers that expect environment objects:
 
         env = EnvProxy(pool, 0)
-        env.gravity = 3.7
+        env.unwrapped.gravity = 3.7
+        env.unwrapped.opponents.append("random")
         frame = env.render()
+
+    A list, dict, set or array is as it was when read, and any other mutable object is a stand-in
+    too. A change to either is made in the worker. Arguments and assigned values arrive as copies.
 
     Args:
         pool: The pool that holds the environment.
@@ -28,37 +35,90 @@ class EnvProxy:
         before_use: Called before each use, to receive any results that are pending.
     """
 
-    _pool: Pool
-    _env_ids: list[int]
-    _before_use: Callable[[], None]
+    _prefix = ""
 
     def __init__(
         self, pool: Pool, env_id: int, before_use: Callable[[], None] = lambda: None
     ) -> None:
-        vars(self).update(_pool=pool, _env_ids=[env_id], _before_use=before_use)
+        super().__init__(Link(pool, env_id, before_use, place=0))
 
-    @property
+    @cached_property
     def unwrapped(self) -> "EnvProxy":
-        """This same proxy, since it finds attributes through wrappers anyway."""
-        return self
+        """A proxy for the environment within its wrappers."""
+        link, core = self._link, object.__new__(type(self))
+        vars(core).update(_link=Link(link.pool, link.env_id, link.before_use, 1), _prefix=UNWRAPPED)
+        return core
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        self._before_use()
-        ((is_method, value),) = self._pool.map(partial(_fetch, name), env_ids=self._env_ids)
-        return partial(self._call, name) if is_method else value
+        pool_name, value = self._whole.run(_read, name, self._prefix)
+        return partial(self._call, name, pool_name) if pool_name else value
 
-    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        self._before_use()
-        return self._pool.call(name, args, kwargs, env_ids=self._env_ids)[0]
+    get_wrapper_attr = __getattr__
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._before_use()
-        self._pool.set_attr(name, [value], env_ids=self._env_ids)
+        link = self._link
+        link.before_use()
+        link.pool.set_attr(self._prefix + name, [copied(value)], env_ids=[link.env_id])
 
     def __repr__(self) -> str:
-        return f"<environment {self._env_ids[0]} of {self._pool}>"
+        return f"<environment {self._link.env_id} of {self._link.pool}>"
+
+    __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
+
+    @property
+    def _whole(self) -> Link:
+        return Link(self._link.pool, self._link.env_id, self._link.before_use, place=0)
+
+    def _call(self, name: str, pool_name: str, /, *args: Any, **kwargs: Any) -> Any:
+        link = self._link
+        if name in direct_calls.METHODS:
+            direct_calls.check_unrecorded(name, direct_calls.option_that_records(link.pool.options))
+            return self._whole.fetch(_call, pool_name, *args, **kwargs)
+        if not link.rebuilds and name != "render":
+            return self._whole.run(_call, pool_name, *args, **kwargs)
+        link.before_use()  # The pool keeps a call that changes a setting, for later instances.
+        return link.pool.call(pool_name, [*map(copied, args)], kwargs, env_ids=[link.env_id])[0]
+
+
+class EnvList(list[Any]):
+    """A list of a pool's environments, which calls `replace` when one is assigned."""
+
+    def __init__(self, objects: list[Any], replace: Callable[[int, Any], None]) -> None:
+        super().__init__(objects)
+        self._replace = replace
+
+    def __setitem__(self, where: Any, value: Any) -> None:
+        changed = list(self)
+        changed[where] = value
+        if len(changed) != len(self):
+            self._refuse()
+        for index, env in enumerate(changed):
+            if env is not self[index]:
+                self._replace(index, env)
+                super().__setitem__(index, env)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("envs has a fixed length and order; assign to an index to replace one")
+
+    append = extend = insert = pop = remove = clear = sort = reverse = _refuse
+    __delitem__ = __iadd__ = __imul__ = _refuse
+
+
+def proxies(pool: Pool) -> list[Any]:
+    """Return a proxy for each of a pool's environments."""
+    return EnvList([EnvProxy(pool, env_id) for env_id in range(pool.num_envs)], _refuse_to_replace)
+
+
+def _refuse_to_replace(index: int, env: Any) -> NoReturn:
+    raise TypeError(
+        f"environment {index} can't be replaced through a proxy; wrap it in its factory, or keep "
+        'the environments in this process, with mode "sync" or DummyVecEnv'
+    )
 
 
 def has_attribute(name: str, env: Any) -> bool:
@@ -77,7 +137,14 @@ def is_wrapped(wrapper: type, env: Any) -> bool:
     return False
 
 
-def _fetch(name: str, env: Any) -> tuple[bool, Any]:
-    """Return whether an attribute is callable and, if it is not, its value."""
-    value = get_attribute(env, name)
-    return (True, None) if callable(value) else (False, value)
+def _read(env: Any, name: str, prefix: str) -> tuple[str | None, Any]:
+    """Return a method's name for `Pool.call`, or else the attribute's value."""
+    value = get_attribute(env, prefix + name)
+    if not (isroutine(value) or name in direct_calls.METHODS):
+        return None, value
+    # The pool knows a setter by its bare name, which will do unless a wrapper has the same.
+    return name if get_attribute(env, name) == value else prefix + name, None
+
+
+def _call(env: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return get_attribute(env, name)(*args, **kwargs)

@@ -11,6 +11,7 @@ from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoA
 from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import NDArray
 
+from stepwell._adapters.env_proxy import proxies
 from stepwell._adapters.fixed_options import listed, require_kind
 from stepwell._adapters.gymnasium_arguments import (
     capped_workers,
@@ -120,11 +121,8 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
 
     @cached_property  # Unlike a property, it lets a subclass assign its own.
     def envs(self) -> list[Any]:
-        """Raise `AttributeError`, as only a `SyncVectorEnv` can give the environment objects."""
-        raise AttributeError(
-            f"{type(self).__name__} has no envs, as its environments may be in other processes. "
-            'Use get_attr, set_attr and call; or stepwell.SyncVectorEnv, which is mode "sync"'
-        )
+        """A proxy for each environment, through which its attributes and methods can be used."""
+        return proxies(self.pool)
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]

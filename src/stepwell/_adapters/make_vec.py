@@ -13,16 +13,17 @@ from gymnasium.envs.registration import EnvSpec, VectorizeMode, find_highest_ver
 from gymnasium.vector import VectorEnv
 
 from stepwell._adapters.gymnasium import AsyncVectorEnv
+from stepwell._adapters.shared_objects import must_stay_in_caller, named, parts_of
 from stepwell._adapters.sync import SyncVectorEnv
 from stepwell._buffers.copying import copy_value
-from stepwell._errors import error_of, log
+from stepwell._errors import error_of
 from stepwell._pool.options import PoolOptions
 
 _Wrapper = Callable[[gymnasium.Env[Any, Any]], gymnasium.Env[Any, Any]]
 
 _VECTOR_KWARGS = {*PoolOptions.__annotations__, *inspect.signature(AsyncVectorEnv).parameters}
-
-_logged_ids: set[str] = set()
+_KWARGS_OF_SYNC = {"copy", "observation_mode", "autoreset_mode"}
+"""What Gymnasium takes for environments in the caller, and so does not ask for workers."""
 
 
 def make_vec(
@@ -33,7 +34,7 @@ def make_vec(
     wrappers: Sequence[_Wrapper] | None = None,
     **kwargs: Any,
 ) -> VectorEnv[Any, Any, Any]:
-    """Build a vector environment as `gymnasium.make_vec` does, but parallel by default.
+    """Build a vector environment as `gymnasium.make_vec` does, but in parallel where that is safe.
 
     For example, with an option of the pool:
 
@@ -42,9 +43,11 @@ def make_vec(
     Args:
         id: A registered id, perhaps as `module:id`, or a spec.
         num_envs: How many environments to build.
-        vectorization_mode: `"async"`, the default; `"sync"`, for a `SyncVectorEnv`; or
-            `"vector_entry_point"`, the id's own vector environment, left to Gymnasium. That is
-            the default for an id that has no other entry point.
+        vectorization_mode: `"async"`; `"sync"`, for a `SyncVectorEnv`; or `"vector_entry_point"`,
+            the id's own vector environment, left to Gymnasium. As there, that is the default for
+            an id that has one, unless there are wrappers or `vector_kwargs`. Otherwise it is
+            `"async"`, unless workers would get a copy of a mutable argument or of the script's
+            code, and no option of the pool asks for them.
         vector_kwargs: Arguments of `AsyncVectorEnv`, which include the options of `Pool`.
         wrappers: Applied to each environment, in order.
         **kwargs: Passed to `gymnasium.make`.
@@ -63,12 +66,7 @@ def make_vec(
     kwargs = recorded | kwargs
     spec = dataclasses.replace(spec, kwargs={})
 
-    if not mode and spec.vector_entry_point is not None:
-        if spec.entry_point is None:
-            mode = VectorizeMode.VECTOR_ENTRY_POINT
-        elif not (vector_kwargs or wrappers or spec.additional_wrappers):  # Or Gymnasium refuses.
-            _log_other_default(spec.id)
-    mode = VectorizeMode(mode or "async")
+    mode = VectorizeMode(mode or _default_mode(spec, vector_kwargs, wrappers, kwargs))
     if mode is VectorizeMode.VECTOR_ENTRY_POINT:
         return gymnasium.make_vec(spec, num_envs, mode, vector_kwargs, wrappers, **kwargs)
     if spec.entry_point is None:
@@ -98,16 +96,17 @@ def find_spec(env_id: str) -> EnvSpec:
     return gymnasium.spec(env_id)
 
 
-def _log_other_default(env_id: str) -> None:
-    """Log, once for each id, that Gymnasium would have chosen the id's own vector environment."""
-    if env_id not in _logged_ids:
-        _logged_ids.add(env_id)
-        log.warning(
-            "For %s, gymnasium.make_vec would choose the id's own vector environment, whose "
-            "numbers differ from those of separate environments. Pass vectorization_mode="
-            '"vector_entry_point" to get it, or "async" to keep this choice without this message.',
-            env_id,
-        )
+def _default_mode(
+    spec: EnvSpec, options: dict[str, Any], wrappers: Sequence[_Wrapper], kwargs: dict[str, Any]
+) -> str:
+    """Return the fastest mode that gives the results of `gymnasium.make_vec`."""
+    needs_separate_envs = options or wrappers or spec.additional_wrappers
+    if spec.vector_entry_point and not (spec.entry_point and needs_separate_envs):
+        return "vector_entry_point"
+    if options.keys() - _KWARGS_OF_SYNC:
+        return "async"
+    shared = parts_of(spec) | named("the argument", kwargs) | {"a wrapper": tuple(wrappers)}
+    return "sync" if must_stay_in_caller(shared, 'vectorization_mode="async"') else "async"
 
 
 def _make(spec: EnvSpec, wrappers: Sequence[_Wrapper], kwargs: dict[str, Any]) -> Any:

@@ -23,6 +23,12 @@ _Nested = dict[int, Any]
 """RLlib's form for values: a dict by environment, of dicts by agent."""
 
 
+class _SubEnv(EnvProxy):
+    """A proxy that hides its environment's class, which RLlib looks at after every episode."""
+
+    __class__ = property(type)  # type: ignore[assignment]
+
+
 class PoolBaseEnv(BaseEnv):  # type: ignore[misc]
     """An RLlib `BaseEnv` on a pool, whose `poll` returns the environments that are ready first.
 
@@ -131,7 +137,7 @@ class PoolBaseEnv(BaseEnv):  # type: ignore[misc]
 
     def get_sub_environments(self, as_dict: bool = False) -> Any:
         """Return an `EnvProxy` for each environment, which reaches its attributes and methods."""
-        proxies = [EnvProxy(self.pool, env_id, self._receive) for env_id in range(self.num_envs)]
+        proxies = [_SubEnv(self.pool, env_id, self._receive) for env_id in range(self.num_envs)]
         return dict(enumerate(proxies)) if as_dict else proxies
 
     def last(self) -> tuple[_Nested, ...]:

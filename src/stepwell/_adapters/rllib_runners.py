@@ -136,7 +136,6 @@ class _SingleAgent(AsyncVectorEnv):
     def __init__(self, env_fns: list[EnvFactory], stride: int, **options: Any) -> None:
         super().__init__(env_fns, **options)
         self._stride = stride
-        self.envs = [EnvProxy(self.pool, env_id) for env_id in range(self.num_envs)]
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         return super().reset(seed=seed and seed * self._stride, options=options)
@@ -145,15 +144,17 @@ class _SingleAgent(AsyncVectorEnv):
 class _SubEnv(EnvProxy):
     """A proxy that answers what RLlib asks on every step without calling a worker."""
 
+    __class__ = property(type)  # type: ignore[assignment]
+
     @cached_property
     def possible_agents(self) -> list[Any]:
-        return list(self._pool.possible_agents or ())
+        return list(self._link.pool.possible_agents or ())
 
     def get_observation_space(self, agent: Any) -> Space[Any]:
-        return self._pool.single_observation_space[agent]  # type: ignore[index,no-any-return]
+        return self._link.pool.single_observation_space[agent]  # type: ignore[index,no-any-return]
 
     def get_action_space(self, agent: Any) -> Space[Any]:
-        return self._pool.single_action_space[agent]  # type: ignore[index,no-any-return]
+        return self._link.pool.single_action_space[agent]  # type: ignore[index,no-any-return]
 
 
 class _MultiAgent(VectorMultiAgentEnv):  # type: ignore[misc]

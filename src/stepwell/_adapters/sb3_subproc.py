@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
 from stepwell._adapters import direct_calls
-from stepwell._adapters.env_proxy import has_attribute, is_wrapped
+from stepwell._adapters.env_proxy import EnvList, has_attribute, is_wrapped, proxies
 from stepwell._adapters.fixed_options import for_trainer, listed, require_kind
 from stepwell._adapters.sb3_factory import Sb3Factory
 from stepwell._adapters.spinning_threads import SpinWatch
@@ -21,6 +21,7 @@ from stepwell._buffers.tree import Tree
 from stepwell._errors import error_of
 from stepwell._pool.assembly import checked_factories
 from stepwell._pool.batch import Batch
+from stepwell._pool.in_process import InProcessPool
 from stepwell._pool.lenient import LenientPool
 from stepwell._pool.options import PoolOptions
 from stepwell._pool.pool import EnvFactory
@@ -70,6 +71,7 @@ class SubprocVecEnv(ClosingVecEnv):
 
     __module__ = "stepwell.sb3"
 
+    _pool_class: type[LenientPool] = LenientPool
     _taken: Batch | None = None
     """A step of a rollout, to be returned in place of a new one while it passes the wrappers."""
 
@@ -83,7 +85,7 @@ class SubprocVecEnv(ClosingVecEnv):
         factories = checked_factories(listed(env_fns))
         # A factory that is repeated stays one object, which is pickled once.
         adapted = {id(factory): Sb3Factory(factory) for factory in factories}
-        self.pool = pool = LenientPool([adapted[id(it)] for it in factories], **fixed)
+        self.pool = pool = self._pool_class([adapted[id(it)] for it in factories], **fixed)
         self._recording = direct_calls.option_that_records(fixed)
         require_kind(pool, False, "see stepwell.MultiAgentVectorEnv.agents_as_rows")
         self._spin_watch = SpinWatch(pool)
@@ -101,6 +103,11 @@ class SubprocVecEnv(ClosingVecEnv):
             raise
         if "render_fps" in pool.metadata:
             self.metadata["render_fps"] = pool.metadata["render_fps"]
+
+    @cached_property
+    def envs(self) -> list[Any]:
+        """A proxy for each environment, for code that was written for `DummyVecEnv`."""
+        return proxies(self.pool)
 
     @property
     def closed(self) -> bool:
@@ -207,3 +214,18 @@ class SubprocVecEnv(ClosingVecEnv):
                     last[key] = after.pop(key)
             self.reset_infos[row] = after
         return batch.obs, batch.rewards.astype(np.float32), dones, infos
+
+
+class _PoolInCaller(LenientPool, InProcessPool):
+    """Accepts what SB3 accepts, and passes values by reference."""
+
+
+class InCallerVecEnv(SubprocVecEnv):
+    """Steps environments in the calling process. As in `DummyVecEnv`, `envs` has the objects."""
+
+    pool: _PoolInCaller
+    _pool_class = _PoolInCaller
+
+    def __init__(self, env_fns: Iterable[EnvFactory]) -> None:
+        super().__init__(env_fns, workers=0)
+        self.envs = EnvList(list(self.pool.map(lambda env: env)), self.pool.replace)

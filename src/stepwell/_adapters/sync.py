@@ -1,12 +1,13 @@
 """A drop-in replacement for Gymnasium's `SyncVectorEnv`."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, Self
+from collections.abc import Iterable
+from typing import Any, Self
 
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
 from stepwell._adapters import direct_calls
+from stepwell._adapters.env_proxy import EnvList
 from stepwell._adapters.gymnasium import AsyncVectorEnv
 from stepwell._adapters.gymnasium_arguments import split_name
 from stepwell._pool.assembly import checked_factories
@@ -50,7 +51,7 @@ class SyncVectorEnv(AsyncVectorEnv):
         """The environment objects. One that is assigned to an index is stepped from then on."""
         if self._options.get("prefetch") and not self.pool.closed:
             self._objects[:] = self.pool.map(lambda env: env)  # The latest built may be a spare.
-        return _Envs(self._objects, self._replace)
+        return EnvList(self._objects, self._replace)
 
     @envs.setter
     def envs(self, envs: Iterable[Any]) -> None:
@@ -121,30 +122,3 @@ class _RecordingFactory:
         env = self._env_fn() if self._ready is None else self._ready
         self._objects[self._index], self._ready = env, None
         return env
-
-
-class _Envs(list[Any]):
-    """A list of environment objects that tells the pool when one is replaced."""
-
-    def __init__(self, objects: list[Any], replace: Callable[[int, Any], None]) -> None:
-        super().__init__(objects)
-        self._replace = replace
-
-    def __setitem__(self, where: Any, value: Any) -> None:
-        changed = list(self)
-        changed[where] = value
-        if len(changed) != len(self):
-            self._refuse()
-        for index, env in enumerate(changed):
-            if env is not self[index]:
-                self._replace(index, env)
-                super().__setitem__(index, env)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError("envs has a fixed length and order; assign to an index to replace one")
-
-    append = extend = insert = pop = remove = clear = sort = reverse = _refuse
-    __delitem__ = __iadd__ = __imul__ = _refuse

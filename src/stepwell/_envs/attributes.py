@@ -3,9 +3,14 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+UNWRAPPED = "unwrapped."
+"""Begins a name that is meant for the environment within the wrappers."""
+
 
 def get_attribute(env: Any, name: str) -> Any:
     """Return an attribute of the outermost layer that has it."""
+    if name.startswith(UNWRAPPED):
+        return get_attribute(core_of(env), name.removeprefix(UNWRAPPED))
     if hasattr(type(env), "get_wrapper_attr"):
         return env.get_wrapper_attr(name)
     return getattr(next((layer for layer in layers_of(env) if hasattr(layer, name)), env), name)
@@ -24,7 +29,9 @@ def call_function(env: Any, function: Callable[[Any], Any]) -> Any:
 
 def set_attribute(env: Any, name: str, value: Any) -> None:
     """Set an attribute on the layer that owns it."""
-    if hasattr(type(env), "set_wrapper_attr"):
+    if name.startswith(UNWRAPPED):
+        set_attribute(core_of(env), name.removeprefix(UNWRAPPED), value)
+    elif hasattr(type(env), "set_wrapper_attr"):
         env.set_wrapper_attr(name, value)
     else:
         # PettingZoo's wrappers forward reads, so the innermost that has it is the one to own it.

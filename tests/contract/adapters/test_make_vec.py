@@ -1,9 +1,13 @@
-"""`make_vec` builds what Gymnasium's does, in parallel by default."""
+"""`make_vec` builds what Gymnasium's does, in parallel where that is safe."""
 
 import copy
 import os
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -15,6 +19,7 @@ from tests.contract.adapters.peers import assert_caught_alike
 from tests.support.compare import assert_identical
 from tests.support.envs import Counter
 from tests.support.reference import assert_same_run, tour
+from tests.support.scripts import run_python
 
 COUNTER = EnvSpec("Counter-v0", entry_point=Counter)
 
@@ -23,12 +28,12 @@ def runs_in_the_caller(envs):
     return envs.call("run", lambda env: os.getpid())[0] == os.getpid()
 
 
-def test_the_default_is_parallel_even_for_an_id_with_a_native_vector_env():
+def test_the_default_is_parallel():
     with (
-        stepwell.make_vec("CartPole-v1", 3) as engine,
-        closing(gym.make_vec("CartPole-v1", 3, "sync")) as reference,
+        stepwell.make_vec("Acrobot-v1", 3) as engine,
+        closing(gym.make_vec("Acrobot-v1", 3)) as reference,
     ):
-        assert isinstance(engine, stepwell.AsyncVectorEnv)
+        assert type(engine) is stepwell.AsyncVectorEnv
         assert_same_run(engine, reference, tour(3, steps=30))
 
 
@@ -108,16 +113,109 @@ def test_an_id_with_only_a_native_vector_env_gets_that():
         assert_identical(ours.reset(seed=0), peer.reset(seed=0))
 
 
-def test_the_other_default_is_logged_once_and_only_where_gymnasium_has_it(caplog):
-    spec = EnvSpec("Both-v0", entry_point=Counter, vector_entry_point=NATIVE)
-    stepwell.make_vec(spec, 1, "sync").close()
-    stepwell.make_vec(spec, 1, vector_kwargs={"workers": 0}).close()
-    assert caplog.messages == []
-    for _ in range(2):
-        stepwell.make_vec(spec).close()
+def test_an_id_with_both_entry_points_gives_gymnasiums_numbers():
+    def run(make_vec):
+        with closing(make_vec("CartPole-v1", 3)) as envs:
+            return envs.reset(seed=0), [envs.step(np.ones(3, int))[0].copy() for _ in range(30)]
+
+    assert_identical(run(stepwell.make_vec), run(gym.make_vec))
+    with stepwell.make_vec("CartPole-v1", 3, vector_kwargs={"workers": 1}) as envs:
+        assert envs.pool.num_envs == 3
+
+
+@dataclass(frozen=True)
+class Settings:
+    value: object
+
+
+class Frozen(NamedTuple):
+    value: object
+
+
+def local_function():
+    return lambda env: env
+
+
+SHARED = {
+    "dict": {"level": 1},
+    "list in a tuple": (1, ["opponent"]),
+    "array": np.zeros(3),
+    "object": SimpleNamespace(level=1),
+    "bound method": {"level": 1}.get,
+    "closure": local_function(),
+    "partial of a list": partial(Counter, []),
+    "list in a frozen dataclass": Settings([]),
+}
+CONSTANT = {
+    "numbers and text": (1, 2.5, "a", b"b", None, np.float32(1), frozenset({1})),
+    "path, enum and dtype": (Path("maps"), VectorizeMode.SYNC, np.dtype(int), np.uint8),
+    "library's code": (Counter, partial(gym.wrappers.TimeLimit, max_episode_steps=3)),
+    "frozen records": (Settings(1), Frozen(2)),
+}
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_an_argument_that_can_change_is_not_copied(name, caplog):
+    options = {"autoreset_mode": "SameStep"}
+    with stepwell.make_vec(COUNTER, 2, None, options, index=0, length=SHARED[name]) as envs:
+        assert all(env.unwrapped.length is SHARED[name] for env in envs.envs)
     (message,) = caplog.messages
-    assert "Both-v0" in message
-    assert "vector_entry_point" in message
+    assert "'length'" in message
+    assert 'vectorization_mode="async"' in message
+
+
+def test_constant_arguments_go_to_workers(caplog):
+    with stepwell.make_vec(COUNTER, length=tuple(CONSTANT.values())) as envs:
+        assert not runs_in_the_caller(envs)
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("choice", [("async", None), (None, {"on_failure": "restart"})], ids=str)
+def test_a_mode_or_an_option_asks_for_workers(choice, caplog):
+    with stepwell.make_vec(COUNTER, 1, *choice, length=[]) as envs:
+        assert not runs_in_the_caller(envs)
+    assert not caplog.messages
+
+
+SCRIPT = """
+import functools, gymnasium as gym, numpy as np, stepwell
+from gymnasium.envs.registration import WrapperSpec
+from tests.support.envs import Counter
+
+PAY = 1.0
+
+class Mine(Counter):
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, PAY, *rest
+
+class Pays(gym.RewardWrapper):
+    def reward(self, reward):
+        return PAY
+
+def pay(_):
+    return PAY
+
+gym.register("Class-v0", Mine)
+gym.register("Name-v0", "__main__:Mine")
+gym.register("Kwargs-v0", Counter, kwargs={"pay": pay})
+gym.register("Wrapped-v0", Counter, additional_wrappers=(WrapperSpec("Pays", "__main__:Pays", {}),))
+gym.register("Plain-v0", Counter)
+transform = functools.partial(gym.wrappers.TransformReward, func=pay)
+cases = [(f"{name}-v0", {}) for name in ("Class", "Name", "Kwargs", "Wrapped")]
+cases += [("Plain-v0", {"wrappers": [it]}) for it in (Pays, transform)]
+cases += [("Plain-v0", {"pay": pay})]
+for name, arguments in cases:
+    PAY = 1.0
+    with stepwell.make_vec(name, 2, **arguments) as envs:
+        envs.reset()
+        PAY = 7.0
+        print(envs.step(np.zeros(2, int))[1].tolist())
+"""
+
+
+def test_code_of_the_script_sees_its_globals_change(tmp_path):
+    assert run_python("-c", SCRIPT, cwd=tmp_path) == ["[7.0, 7.0]"] * 7
 
 
 @pytest.mark.parametrize(

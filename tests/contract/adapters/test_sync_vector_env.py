@@ -69,13 +69,6 @@ def test_envs_are_the_objects_themselves_even_after_closing():
     assert envs.get_attr("t") == (2, 2, 2, 2)
 
 
-def test_the_parallel_class_says_where_envs_is():
-    with stepwell.AsyncVectorEnv(counters(), workers=0) as envs:
-        assert not hasattr(envs, "envs")
-        with pytest.raises(AttributeError, match="SyncVectorEnv"):
-            _ = envs.envs
-
-
 @pytest.mark.parametrize(
     "options", [{"on_failure": "restart"}, {"recycle_after": 1}, {"prefetch": 1}], ids=str
 )

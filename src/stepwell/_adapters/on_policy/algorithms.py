@@ -12,10 +12,12 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from stepwell._adapters.batched.wrapper import Sb3VecEnvWrapper
+from stepwell._adapters.make_vec import find_spec
 from stepwell._adapters.on_policy import experience, export
 from stepwell._adapters.on_policy.playback import Playback
 from stepwell._adapters.on_policy.wrapper_stack import WrapperStack
-from stepwell._adapters.sb3_subproc import SubprocVecEnv
+from stepwell._adapters.sb3_subproc import InCallerVecEnv, SubprocVecEnv
+from stepwell._adapters.shared_objects import must_stay_in_caller, named, parts_of
 from stepwell._errors import log
 
 RouteName = Literal["workers", "caller", "lock step"]
@@ -76,6 +78,8 @@ class _CollectsInPool(OnPolicyAlgorithm):
     def _route(self, stack: WrapperStack, buffer: RolloutBuffer, steps: int) -> _Route:
         if isinstance(stack.base, Sb3VecEnvWrapper):
             return _Route("lock step", "a batched simulator steps all its environments at once")
+        if isinstance(stack.base, InCallerVecEnv):
+            return _Route("lock step", "a callback may change what the environments share with it")
         if reason := stack.obstacle() or self._obstacle(buffer, steps):
             return _Route("lock step", reason, logging.WARNING)
         if reason := export.obstacle(self.policy):
@@ -133,12 +137,19 @@ def make_vec_env(
     monitor_kwargs: dict[str, Any] | None = None,
     wrapper_kwargs: dict[str, Any] | None = None,
 ) -> VecEnv:
-    """Do as SB3's `make_vec_env`, with Stepwell's `SubprocVecEnv` as the default class.
+    """Do as SB3's `make_vec_env`, but with Stepwell's `SubprocVecEnv` where that is safe.
 
-    The pool's options go in `vec_env_kwargs`:
+    If workers would get a copy of a mutable argument or of the script's code, the environments stay
+    in this process. Naming `vec_env_cls`, or any option of the pool, asks for workers regardless:
 
         make_vec_env("CartPole-v1", 8, vec_env_kwargs={"on_failure": "replay"})
     """
+    if not (vec_env_cls or vec_env_kwargs):
+        shared = parts_of(find_spec(env_id)) if isinstance(env_id, str) else {"env_id": env_id}
+        shared |= named("the argument", env_kwargs) | named("Monitor's argument", monitor_kwargs)
+        shared |= {"wrapper_class": wrapper_class} | named("the wrapper's argument", wrapper_kwargs)
+        if must_stay_in_caller(shared, 'vec_env_kwargs={"workers": "auto"}'):
+            vec_env_cls = InCallerVecEnv
     vec_env_cls = vec_env_cls or SubprocVecEnv
     return env_util.make_vec_env(
         *(env_id, n_envs, seed, start_index, monitor_dir, wrapper_class, env_kwargs),
