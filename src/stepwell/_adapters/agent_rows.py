@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from stepwell._adapters.restart_infos import LastInfos
 from stepwell._buffers import info_columns, packed_infos
 from stepwell._buffers.copying import copy_value
 from stepwell._buffers.tree import Tree
@@ -48,12 +49,13 @@ class AgentRows(VectorEnv[Any, Any, Any]):
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._observations = Tree(self.single_observation_space)
         self._actions = Tree(self.single_action_space)
+        self._last_infos = LastInfos.of(pool)
         self._obs, self._present = self._current()
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if "reset_mask" in (options or ()):
             raise ValueError("agents share their environment, so a row can't be reset alone")
-        batch = self.pool.reset(seed=seed, options=options)
+        batch = self._filled(self.pool.reset(seed=seed, options=options))
         self._obs, self._present = self._current()
         infos = self._columns(self._by_row(batch.info_list))
         return copy_value(self._obs), {**infos, "agent_present": self._present.copy()}
@@ -69,7 +71,7 @@ class AgentRows(VectorEnv[Any, Any, Any]):
         before, acted = self._obs, self._present
         if (self._join(batch.valid) & ~acted).any():
             raise ValueError("agents that take turns can't be rows, which act on every step")
-        outcomes = list(batch.by_env())
+        outcomes = list(self._filled(batch).by_env())
         each = self._with_new_episodes(batch, outcomes)
         self._obs, self._present = self._current()
         terminated, truncated = self._join(batch.terminated), self._join(batch.truncated)
@@ -101,12 +103,18 @@ class AgentRows(VectorEnv[Any, Any, Any]):
         self._obs, self._present = self._current()
         return copy_value(self._obs)
 
+    def _filled(self, batch: Any) -> Any:
+        if self._last_infos:
+            self._last_infos.fill(batch)
+        return batch
+
     def _with_new_episodes(self, batch: Any, outcomes: list[Any]) -> list[dict[Any, Any]]:
         """Return each environment's infos as under same-step autoreset, resetting it if need be."""
         each: list[dict[Any, Any]] = list(batch.info_list)
         if batch.ended.any() and self.pool.autoreset_mode is not AutoresetMode.SAME_STEP:
             ended = np.flatnonzero(batch.ended).tolist()
-            for env_id, new in zip(ended, self.pool.reset(ended).info_list, strict=True):
+            fresh = self._filled(self.pool.reset(ended)).info_list
+            for env_id, new in zip(ended, fresh, strict=True):
                 old = each[env_id]
                 own = {key: old[key] for key in _OF_THE_ENVIRONMENT if key in old}
                 each[env_id] = {**new, **own, "final_obs": outcomes[env_id].obs, "final_info": old}

@@ -19,6 +19,7 @@ from stepwell._adapters.gymnasium_arguments import (
     masked_ids,
     split_name,
 )
+from stepwell._adapters.restart_infos import LastInfos, columns_of
 from stepwell._buffers.info_columns import spread
 from stepwell._pool.batch import Batch
 from stepwell._pool.closing import log_all
@@ -118,6 +119,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         self._overdue = False
         self._call: PendingCall[tuple[Any, ...]]
         self._steps_in_halves = "step" in self._in_halves
+        self._last_infos = LastInfos.of(pool)
 
     @cached_property  # Unlike a property, it lets a subclass assign its own.
     def envs(self) -> list[Any]:
@@ -161,7 +163,8 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
             self.step_async(actions)
             return self.step_wait()
         batch = self.pool.step(actions)
-        return batch.obs, batch.rewards, batch.terminated, batch.truncated, batch.infos
+        infos = self._infos(batch) if self._last_infos else batch.infos
+        return batch.obs, batch.rewards, batch.terminated, batch.truncated, infos
 
     def step_async(self, actions: Any) -> None:
         """Start a step, whose results `step_wait` returns."""
@@ -280,11 +283,14 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
 
     def _infos(self, batch: Batch) -> dict[str, Any]:
         """Return infos with a row for every environment, built by `_add_info` if overridden."""
+        was_filled = self._last_infos and self._last_infos.fill(batch)
         if type(self)._add_info is not VectorEnv._add_info:
             infos: dict[str, Any] = {}
             for env_id, info in zip(batch.env_ids.tolist(), batch.info_list, strict=True):
                 infos = self._add_info(infos, info, env_id)
             return infos
+        if was_filled:
+            return batch.infos | columns_of(batch)
         if len(batch.env_ids) == self.num_envs:
             return batch.infos
         return spread(batch.infos, batch.env_ids, self.num_envs)

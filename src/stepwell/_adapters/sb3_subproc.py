@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 from stepwell._adapters import direct_calls
 from stepwell._adapters.env_proxy import EnvList, has_attribute, is_wrapped, proxies
 from stepwell._adapters.fixed_options import for_trainer, listed, require_kind
+from stepwell._adapters.restart_infos import LastInfos, answering_none
 from stepwell._adapters.sb3_factory import Sb3Factory
 from stepwell._adapters.spinning_threads import SpinWatch
 from stepwell._adapters.state.sb3_learn import is_resuming
@@ -89,6 +90,7 @@ class SubprocVecEnv(ClosingVecEnv):
         self._recording = direct_calls.option_that_records(fixed)
         require_kind(pool, False, "see stepwell.MultiAgentVectorEnv.agents_as_rows")
         self._spin_watch = SpinWatch(pool)
+        self._last_infos = LastInfos.of(pool)
         # The pool reports these beside a new episode's info, but they are about the old one.
         self._keys_of_ending = ["env_failure"] + ["episode"] * bool(options.get("record_episodes"))
         tree = Tree(pool.single_action_space)
@@ -127,7 +129,9 @@ class SubprocVecEnv(ClosingVecEnv):
         batch = self.pool.reset(seed=self._seeds, options=[own or None for own in self._options])
         self._reset_seeds()
         self._reset_options()
-        self.reset_infos = batch.info_list
+        if self._last_infos:
+            self._last_infos.fill(batch)
+        self.reset_infos = list(batch.info_list)
         return batch.obs
 
     def step(self, actions: np.ndarray[Any, Any]) -> VecEnvStepReturn:
@@ -200,11 +204,15 @@ class SubprocVecEnv(ClosingVecEnv):
 
     def _translate(self, batch: Batch) -> VecEnvStepReturn:
         """Return a step's results as SB3 has them: an ended row has its old episode's info."""
-        infos, dones = batch.info_list, batch.ended
+        if self._last_infos:
+            self._last_infos.fill(batch)
+        infos, dones = list(batch.info_list), batch.ended
         for info in infos:
             info["TimeLimit.truncated"] = False
         for row in dones.nonzero()[0].tolist():
             after = infos[row]
+            if "env_failure" in after and not batch.valid[row]:
+                after["final_info"] = answering_none(after["final_info"])
             last = infos[row] = after.pop("final_info")
             del after["TimeLimit.truncated"]
             last["TimeLimit.truncated"] = not batch.terminated[row]
