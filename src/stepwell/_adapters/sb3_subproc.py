@@ -15,7 +15,7 @@ from stepwell._adapters.env_proxy import EnvList, has_attribute, is_wrapped, pro
 from stepwell._adapters.fixed_options import for_trainer, listed, require_kind
 from stepwell._adapters.restart_infos import LastInfos, answering_none
 from stepwell._adapters.sb3_factory import Sb3Factory
-from stepwell._adapters.spinning_threads import SpinWatch
+from stepwell._adapters.spinning_threads import note_spinning
 from stepwell._adapters.state.sb3_learn import is_resuming
 from stepwell._buffers.actions import OnePerEnv
 from stepwell._buffers.tree import Tree
@@ -73,6 +73,8 @@ class SubprocVecEnv(ClosingVecEnv):
     __module__ = "stepwell.sb3"
 
     _pool_class: type[LenientPool] = LenientPool
+    _looks_at_threads = True
+    """Whether the next step does. Scripts set torch's threads as late as before `learn`."""
     _taken: Batch | None = None
     """A step of a rollout, to be returned in place of a new one while it passes the wrappers."""
 
@@ -89,7 +91,6 @@ class SubprocVecEnv(ClosingVecEnv):
         self.pool = pool = self._pool_class([adapted[id(it)] for it in factories], **fixed)
         self._recording = direct_calls.option_that_records(fixed)
         require_kind(pool, False, "see stepwell.MultiAgentVectorEnv.agents_as_rows")
-        self._spin_watch = SpinWatch(pool)
         self._last_infos = LastInfos.of(pool)
         # The pool reports these beside a new episode's info, but they are about the old one.
         self._keys_of_ending = ["env_failure"] + ["episode"] * bool(options.get("record_episodes"))
@@ -137,7 +138,7 @@ class SubprocVecEnv(ClosingVecEnv):
     def step(self, actions: np.ndarray[Any, Any]) -> VecEnvStepReturn:
         if self._steps_in_halves or self._taken is not None:
             return super().step(actions)
-        return self._translate(self._spin_watch.wait(self.pool.step, actions))
+        return self._translate(self.pool.step(actions))
 
     def step_async(self, actions: np.ndarray[Any, Any]) -> None:
         if self._taken is None:
@@ -147,7 +148,7 @@ class SubprocVecEnv(ClosingVecEnv):
         if self._taken is not None:
             return self._translate(self._taken)
         try:
-            batch = self._spin_watch.wait(self.pool.recv)
+            batch = self.pool.recv()
         except BaseException:
             self.pool.discard()
             raise
@@ -204,6 +205,9 @@ class SubprocVecEnv(ClosingVecEnv):
 
     def _translate(self, batch: Batch) -> VecEnvStepReturn:
         """Return a step's results as SB3 has them: an ended row has its old episode's info."""
+        if self._looks_at_threads:
+            self._looks_at_threads = False
+            note_spinning(self.pool)
         if self._last_infos:
             self._last_infos.fill(batch)
         infos, dones = list(batch.info_list), batch.ended

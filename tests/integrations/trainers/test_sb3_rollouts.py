@@ -22,6 +22,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import obs_as_tensor
 
 import stepwell.sb3
+from stepwell._adapters import spinning_threads
 from stepwell._adapters.on_policy.export import export
 from stepwell.sb3 import A2C, PPO, SubprocVecEnv
 from tests.support.compare import assert_identical
@@ -393,31 +394,19 @@ def test_a_torch_policy_may_take_and_return_tensors():
     np.testing.assert_allclose(rollout.state.numpy(), last, atol=1e-6)
 
 
-SPINS = """
-import os, sys, time, gymnasium, torch
-from stepwell._adapters import spinning_threads
-from stepwell.sb3 import SubprocVecEnv
-
-class Busy(gymnasium.Wrapper):
-    def step(self, action):
-        time.sleep(0.002)
-        return self.env.step(action)
-
-torch.set_num_threads(int(sys.argv[1]))
-spinning_threads.log.warning = lambda message, *values: print(message)
-spinning_threads._STEPS_BETWEEN_LOOKS = 0
-cores = spinning_threads.loky.cpu_count()
-with SubprocVecEnv([lambda: Busy(gymnasium.make("CartPole-v1"))] * cores, "fork") as envs:
-    envs.reset()
-    for _ in range(700):
-        torch.ones(100_000).tanh()
-        envs.step([0] * cores)
-"""
-
-
 @pytest.mark.parametrize(
     ("threads", "policy", "lines"), [(2, "active", 1), (2, "passive", 0), (1, "active", 0)]
 )
-def test_spinning_threads_are_reported_once_and_only_if_they_spin(threads, policy, lines, tmp_path):
-    printed = run_python("-c", SPINS, threads, cwd=tmp_path, variables={"OMP_WAIT_POLICY": policy})
-    assert ["torch.set_num_threads(1)" in line for line in printed] == [True] * lines
+def test_spinning_threads_are_reported_once_and_only_if_they_spin(
+    threads, policy, lines, monkeypatch, caplog, request
+):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    monkeypatch.setenv("OMP_WAIT_POLICY", policy)
+    monkeypatch.setattr(spinning_threads.loky, "cpu_count", lambda: 2)
+    spinning_threads._log_remedy.cache_clear()
+    for _ in range(2):
+        with SubprocVecEnv([partial(gym.make, "CartPole-v1")] * 2, workers=2) as envs:
+            torch.set_num_threads(threads)
+            envs.reset()
+            envs.step(np.zeros(2, int))
+    assert ["torch.set_num_threads(1)" in line for line in caplog.messages] == [True] * lines

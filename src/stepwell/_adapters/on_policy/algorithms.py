@@ -59,6 +59,8 @@ class _CollectsInPool(OnPolicyAlgorithm):
         if route != self._logged_route:
             self._logged_route = route
             log.log(route.level, "Rollouts are taken %s: %s.", _PLACES[route.name], route.reason)
+        if route.name != "lock step":
+            stack.base._looks_at_threads = False  # These routes keep them off the workers' cores.
         # Statistics can't be frozen for a rollout before there are any.
         if route.name == "lock step" or stack.lacks_statistics(n_rollout_steps * env.num_envs):
             return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
