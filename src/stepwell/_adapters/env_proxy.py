@@ -65,7 +65,7 @@ class EnvProxy(RemoteObject):
     def __repr__(self) -> str:
         return f"<environment {self._link.env_id} of {self._link.pool}>"
 
-    __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
     @property
     def _whole(self) -> Link:

@@ -111,8 +111,9 @@ class Link:
         if value.content is None:
             return RemoteObject(link)
         content = _map_items(partial(self._stand_in, reply=reply), value.content)
-        kind = _linked_class(type(content))
-        if type(content) is np.ndarray:
+        plain: Any = type(content)
+        kind = _linked_class(plain)
+        if plain is np.ndarray:
             container = content.copy().view(kind)
             container.flags.writeable = False  # A view or NumPy's `out=` would bypass the link.
         else:
@@ -167,8 +168,8 @@ class RemoteObject:
 
     __bool__, __len__ = partialmethod(_fetch, bool), partialmethod(_fetch, len)
     __contains__, __float__ = partialmethod(_fetch, operator.contains), partialmethod(_fetch, float)
-    __eq__, __hash__ = partialmethod(_fetch, operator.eq), partialmethod(_fetch, hash)  # type: ignore[assignment]
-    __repr__, __array__ = partialmethod(_fetch, repr), partialmethod(_fetch, np.array)  # type: ignore[assignment]
+    __eq__, __hash__ = partialmethod(_fetch, operator.eq), partialmethod(_fetch, hash)
+    __repr__, __array__ = partialmethod(_fetch, repr), partialmethod(_fetch, np.array)
 
 
 def copied(value: Any) -> Any:
@@ -186,12 +187,12 @@ class _Linked:
         if self._link is None:
             return getattr(super(), name)(*args, **kwargs)
         result = self._link.change(name, *args, **kwargs)
-        now, plain = self._link.run(_itself), super()
-        if isinstance(self, np.ndarray):
+        now, plain = self._link.run(_itself), type(self).__bases__[1]
+        if plain is np.ndarray:
             self.base[...] = now
         else:
-            plain.clear()
-            plain.__init__(now)
+            plain.clear(self)
+            plain.__init__(self, now)
         return self if name in _IN_PLACE else result
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:

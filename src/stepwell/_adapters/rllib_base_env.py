@@ -26,7 +26,7 @@ _Nested = dict[int, Any]
 class _SubEnv(EnvProxy):
     """A proxy that hides its environment's class, which RLlib looks at after every episode."""
 
-    __class__ = property(type)  # type: ignore[assignment]
+    __class__ = property(type)
 
 
 class PoolBaseEnv(BaseEnv):  # type: ignore[misc]

@@ -144,7 +144,7 @@ class _SingleAgent(AsyncVectorEnv):
 class _SubEnv(EnvProxy):
     """A proxy that answers what RLlib asks on every step without calling a worker."""
 
-    __class__ = property(type)  # type: ignore[assignment]
+    __class__ = property(type)
 
     @cached_property
     def possible_agents(self) -> list[Any]:

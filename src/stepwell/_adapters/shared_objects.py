@@ -43,7 +43,8 @@ def named(what: str, values: Mapping[str, Any] | None) -> dict[str, Any]:
 def parts_of(spec: EnvSpec) -> dict[str, Any]:
     """Return, by description, what `gymnasium.make` uses of a spec without copying it."""
     parts: dict[str, Any] = {}
-    for it in (spec, *spec.additional_wrappers):
+    layers: list[Any] = [spec, *spec.additional_wrappers]
+    for it in layers:
         entry = it.entry_point
         in_script = isinstance(entry, str) and entry.startswith("__main__:")
         parts[f"the entry point of {it.name}"] = sys.modules["__main__"] if in_script else entry
@@ -57,8 +58,10 @@ def parts_of(spec: EnvSpec) -> dict[str, Any]:
 def can_change(value: Any) -> bool:
     """Return whether a value may change later, as the script's code may through its globals."""
     if isinstance(value, type | FunctionType):
-        in_script = value.__module__ == "__main__" or value.__module__ not in sys.modules
-        return in_script or "<locals>" in value.__qualname__
+        script = sys.modules["__main__"]
+        return (
+            sys.modules.get(value.__module__, script) is script or "<locals>" in value.__qualname__
+        )
     if isinstance(value, partial):
         return can_change((value.func, value.args, *value.keywords.values()))
     if isinstance(value, tuple | frozenset):
