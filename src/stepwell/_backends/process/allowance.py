@@ -16,9 +16,11 @@ _MEMORY_FILES = [
 
 
 def usable_cores() -> int:
-    """Return the least of the cores that this process may run on, and of its CPU quotas."""
+    """Return the least of this process's cores, its CPU quotas and `PYTHON_CPU_COUNT`."""
     has_masks = hasattr(os, "sched_getaffinity")
     counts = [len(os.sched_getaffinity(0)) if has_masks else os.cpu_count() or 1]
+    if (chosen := os.environ.get("PYTHON_CPU_COUNT", "")).isdecimal():
+        counts.append(max(int(chosen), 1))
     for group in _groups("cpu"):
         for files in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
             with suppress(OSError, ValueError):  # No limit is "max", or in version 1 negative.
