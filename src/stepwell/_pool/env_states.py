@@ -34,7 +34,7 @@ class EnvStates:
         self.records = RecordReader()
         self.journals: Journals | None = None
         self._table: Table | None = None
-        self._restored_at = b""
+        self._restored_at, self._restores_a_run = b"", False
         self._overflowed_names: set[str] = set()
 
     @property
@@ -70,7 +70,7 @@ class EnvStates:
     ) -> None:
         """Record that these environments' episodes are being replaced by saved ones."""
         self.require_reset(env_ids)
-        self.unrestored = {}
+        self.unrestored, self._restores_a_run = {}, not keeps_histories
         for env_id, state in zip(env_ids, saved, strict=True):
             if keeps_histories:
                 self.histories[env_id].root_seed = state.history.root_seed
@@ -78,13 +78,12 @@ class EnvStates:
                 self.histories[env_id] = state.history.copy()
 
     def end_restoring(self) -> None:
-        self._restored_at = self._position()
+        self._restored_at = self._position() if self._restores_a_run else b""
 
-    def is_as_restored(self) -> bool:
-        """Return whether saved episodes were restored, and none has been stepped or reset since."""
-        return bool(
-            self._restored_at and not self.need_reset and self._restored_at == self._position()
-        )
+    def claim_restored(self) -> bool:
+        """Return, only once, whether a run was restored and has not been stepped or reset since."""
+        restored_at, self._restored_at = self._restored_at, b""
+        return bool(restored_at and not self.need_reset and restored_at == self._position())
 
     def state_of(self, env_id: int, steppable: bool, replays: bool) -> EnvState:
         """Return an environment's state for a worker that has its row of the table already."""

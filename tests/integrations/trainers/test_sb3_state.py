@@ -206,11 +206,20 @@ def test_learn_goes_on_without_a_reset(algorithm, build, tmp_path):
 
 
 @pytest.mark.parametrize("wrap", [lambda envs: envs, vec_env.VecNormalize])
-def test_a_reset_by_the_user_still_resets(wrap):
+def test_only_the_first_reset_after_a_restore_goes_on(wrap):
     envs = wrap(SubprocVecEnv([partial(gym.make, "CartPole-v1")], workers=0, journal=True))
     envs.reset()
     obs = stepwell.load_state_dict(envs, stepwell.state_dict(envs))
+    assert (envs.reset() == obs).all()
     assert (envs.reset() != obs).all()
+    stepwell.load_state_dict(envs, stepwell.state_dict(envs))
+    envs.step([0])
+    stepped = envs.pool.observe()
+    envs.reset()
+    assert (envs.pool.observe() != stepped).all()
+    branched = envs.pool.load_snapshot(envs.pool.snapshot(0)).obs
+    envs.reset()
+    assert (envs.pool.observe() != branched).all()
     envs.close()
 
 

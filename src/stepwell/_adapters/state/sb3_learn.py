@@ -1,6 +1,5 @@
 """Lets SB3's `learn` go on from restored episodes, although it begins with a `reset`."""
 
-import sys
 from functools import partial
 from typing import Any
 
@@ -9,16 +8,8 @@ from stepwell._pool.pool import Pool
 
 
 def is_resuming(pool: Pool) -> bool:
-    """Return whether the `reset` that asks is the one of `learn`, on a pool that is as restored.
-
-    A reset that the user calls must still reset, so the caller is looked up in the stack.
-    """
-    if pool.closed or not pool._states.is_as_restored():
-        return False
-    frame: Any = sys._getframe(2)
-    while frame and frame.f_code.co_name == "reset":
-        frame = frame.f_back
-    return bool(frame) and frame.f_code.co_name == "_setup_learn"
+    """Return whether the `reset` that asks is the first since a restore, with no step between."""
+    return not pool.closed and pool._states.claim_restored()
 
 
 class ResetOfResumed:
