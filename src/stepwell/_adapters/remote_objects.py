@@ -187,7 +187,8 @@ class _Linked:
         if self._link is None:
             return getattr(super(), name)(*args, **kwargs)
         result = self._link.change(name, *args, **kwargs)
-        now, plain = self._link.run(_itself), type(self).__bases__[1]
+        now = self._link.run(_itself)
+        plain: Any = type(self).__bases__[1]
         if plain is np.ndarray:
             self.base[...] = now
         else:
