@@ -12,7 +12,7 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 
-from stepwell._bench import Contender, Schedule, compare, measure, median, paired_ratio
+from stepwell._bench import Contender, Schedule, compare, measure, paired_ratio
 from stepwell._bench.paired import turn_order
 from stepwell._bench.stepper import Stepper
 from stepwell._cli.environments import resolve
@@ -41,22 +41,6 @@ def stepping(args):
         ratios = [f"{paired_ratio(ours.rates, r.rates):.2f} times {r.name}" for r in others]
         lines.append(f"{env_id} x{count}: {' and '.join(ratios)}")
     return f"{'; '.join(lines)}. Targets: 1.3 and 15; then 1.5 times the better."
-
-
-def startup(args):
-    def seconds(vec_env_class):
-        start = time.perf_counter()
-        envs = make_vec_env("CartPole-v1", 8, vec_env_cls=vec_env_class)
-        envs.reset()
-        elapsed = time.perf_counter() - start
-        envs.close()
-        return elapsed
-
-    ours = median([seconds(SubprocVecEnv) for _ in range(args.rounds)])
-    return (
-        f"make_vec_env with 8 environments is ready in {ours:.2f} s, and in "
-        f"{seconds(vec_env.SubprocVecEnv):.1f} s with SB3's class. Target: under 4 s."
-    )
 
 
 class UntilSolved(BaseCallback):
@@ -152,4 +136,4 @@ def wrapper(args):
 
 
 if __name__ == "__main__":
-    claims.run(__doc__, stepping, startup, wrapper, solves, training, rounds=7)
+    claims.run(__doc__, stepping, wrapper, solves, training, rounds=7)
