@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import Space
 from numpy.typing import NDArray
 
+from stepwell._backends.process.allowance import usable_cores
 from stepwell._errors import error_of
 
 
@@ -57,6 +58,4 @@ def capped_workers(max_concurrency: Any, options: dict[str, Any]) -> Any:
     if options.get("backend") == "ray":
         return limit  # This machine's cores say nothing about the cluster's.
 
-    import loky  # Slow to import, and of no use to the workers.
-
-    return min(limit, loky.cpu_count())
+    return min(limit, usable_cores())

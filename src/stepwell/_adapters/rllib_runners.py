@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, Unpack, cast
 
-import loky
 from gymnasium import Space
 from gymnasium.spaces import Dict
 from gymnasium.vector import AutoresetMode
@@ -19,6 +18,7 @@ from ray.rllib.env.vector.vector_multi_agent_env import VectorMultiAgentEnv
 from stepwell._adapters.env_proxy import EnvProxy
 from stepwell._adapters.fixed_options import for_trainer
 from stepwell._adapters.gymnasium import AsyncVectorEnv
+from stepwell._backends.process.allowance import usable_cores
 from stepwell._pool.options import PoolOptions, resolve
 from stepwell._pool.pool import EnvFactory, Pool
 
@@ -70,7 +70,7 @@ class _OnPool:
         config, (env_fn, options) = self.config, self.recipe
         self.num_envs = config.num_envs_per_env_runner
         runners = max(config.num_env_runners, 1)
-        cores = max(loky.cpu_count() // runners, int(config.num_cpus_per_env_runner), 1)
+        cores = max(usable_cores() // runners, int(config.num_cpus_per_env_runner), 1)
         context = config.env_config
         if not isinstance(context, EnvContext):
             context = EnvContext(

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
-import loky
 import torch
 
+from stepwell._backends.process.allowance import usable_cores
 from stepwell._errors import log
 from stepwell._pool.pool import Pool
 
@@ -22,7 +22,7 @@ def _local_workers(pool: Pool) -> int:
 
 def spare_cores(pool: Pool) -> int:
     """Return how many of this machine's cores have none of the pool's workers."""
-    spare: int = loky.cpu_count() - _local_workers(pool)
+    spare = usable_cores() - _local_workers(pool)
     return max(spare, 0)
 
 

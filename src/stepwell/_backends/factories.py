@@ -78,7 +78,7 @@ class _LargeArray:
         return _LargeArray, (self.array,)
 
     def _present_checksum(self) -> int:
-        return zlib.crc32(self.array.ravel("K").view(np.uint8))
+        return zlib.crc32(self.array.ravel("K").view(np.uint8).data)
 
 
 class Sender:

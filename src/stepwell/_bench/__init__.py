@@ -4,7 +4,8 @@ A `Workload` says what to step, and a `Contender` how. `measure` builds each con
 processes of its own, lets them take turns and relates their rates to the limit, round by round.
 """
 
-from stepwell._bench.contenders import Contender, stepwell_contender, usable_cores
+from stepwell._backends.process.allowance import usable_cores
+from stepwell._bench.contenders import Contender, stepwell_contender
 from stepwell._bench.costs import Costs, measure_costs
 from stepwell._bench.faults import one_line
 from stepwell._bench.host import ContenderError

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import loky
 from gymnasium.vector import AutoresetMode
 from threadpoolctl import threadpool_limits
 
 import stepwell
+from stepwell._backends.process.allowance import usable_cores
 from stepwell._bench.loopback_ray import keep_ray_on_loopback
 from stepwell._bench.stepper import Stepper
 from stepwell._bench.workload import Workload
@@ -46,11 +46,6 @@ class Contender:
     required: bool = False
     different_code: bool = False
     own_deadlines: bool = False
-
-
-def usable_cores() -> int:
-    """Return how many cores CPU affinity and container quotas leave to this process."""
-    return int(loky.cpu_count())
 
 
 def limit_contender(num_envs: int, *, waits: bool = False, flaky: bool = False) -> Contender:

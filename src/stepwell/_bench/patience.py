@@ -3,8 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import loky
-
+from stepwell._backends.process.allowance import usable_cores
 from stepwell._bench.faults import Fault
 from stepwell._policies.deadlines import Deadlines
 
@@ -39,7 +38,7 @@ class Patience:
         """Return a pool's timeouts, with room for workers that start together on too few cores."""
         if workers == 0:
             return {}
-        crowd = max(workers / loky.cpu_count() - 1, 0) if isinstance(workers, int) else 0
+        crowd = max(workers / usable_cores() - 1, 0) if isinstance(workers, int) else 0
         reset_timeout = round(self.reset_timeout + 2 * crowd * self.start_up, 1)
         return {
             "step_timeout": self.step_timeout,
@@ -48,7 +47,7 @@ class Patience:
 
     def for_building(self, instances: int, processes: int) -> float:
         """Return the seconds to allow for building this many instances in this many processes."""
-        starting = 4 * self.start_up * max(processes / int(loky.cpu_count()), 1)
+        starting = 4 * self.start_up * max(processes / usable_cores(), 1)
         return self.reset_timeout + starting + _MARGIN * instances * self.construction
 
     def for_batch(self, num_envs: int, own_deadlines: bool) -> float:

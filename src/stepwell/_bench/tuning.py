@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from stepwell._bench.contenders import MOST_PROCESSES, RESTARTING, build_stepwell, usable_cores
+from stepwell._backends.process.allowance import usable_cores
+from stepwell._bench.contenders import MOST_PROCESSES, RESTARTING, build_stepwell
 from stepwell._bench.costs import THREADS_ARE_ENOUGH, WAITING_CPU_SHARE, Costs
 from stepwell._bench.faults import fault_of
 from stepwell._bench.host import Host

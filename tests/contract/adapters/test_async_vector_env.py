@@ -6,7 +6,6 @@ from contextlib import closing
 from functools import partial
 
 import gymnasium as gym
-import loky
 import numpy as np
 import pytest
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
@@ -14,6 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import stepwell
 from stepwell import AsyncVectorEnv, MOAsyncVectorEnv, Pool
+from stepwell._backends.process.allowance import usable_cores
 from tests.contract.adapters.peers import forked
 from tests.support.envs import Counter, T, counters, noop, staggered, wait_for
 from tests.support.reference import assert_same_run, tour
@@ -265,7 +265,7 @@ def test_the_multi_objective_class_gives_mo_gymnasiums_results(mode):
 def test_max_concurrency_never_raises_the_number_of_workers(limit, workers, monkeypatch):
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "2")
     with AsyncVectorEnv(counters(6), context="fork", max_concurrency=limit) as envs:
-        assert len(set(envs.pool.worker_of)) == min(workers, loky.cpu_count())
+        assert len(set(envs.pool.worker_of)) == min(workers, usable_cores())
         assert envs.max_concurrency == limit
 
 

@@ -402,7 +402,7 @@ def test_spinning_threads_are_reported_once_and_only_if_they_spin(
 ):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     monkeypatch.setenv("OMP_WAIT_POLICY", policy)
-    monkeypatch.setattr(spinning_threads.loky, "cpu_count", lambda: 2)
+    monkeypatch.setattr(spinning_threads, "usable_cores", lambda: 2)
     spinning_threads._log_remedy.cache_clear()
     for _ in range(2):
         with SubprocVecEnv([partial(gym.make, "CartPole-v1")] * 2, workers=2) as envs:

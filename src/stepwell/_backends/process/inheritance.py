@@ -38,7 +38,7 @@ def held_by(roots: list[Any], is_wanted: Callable[[Any], bool], depth: int = 4) 
     """Return the wanted objects among `roots` and what they hold, short of modules and classes."""
     modules = [it for it in list(sys.modules.values()) if issubclass(type(it), ModuleType)]
     seen = {id(namespace_of(module)) for module in modules}
-    found = []
+    found: list[Any] = []
     for _ in range(depth):
         level = {id(it): it for it in roots if gc.is_tracked(it) and id(it) not in seen}
         seen.update(level)
