@@ -1,6 +1,7 @@
 """`state_dict` and `load_state_dict`, through Gymnasium's vector wrappers."""
 
 import json
+import threading
 
 import gymnasium as gym
 import numpy as np
@@ -120,16 +121,44 @@ def test_a_state_of_another_kind_changes_nothing(theirs, message, build):
 
 
 class Mine(VectorWrapper):
-    pass
+    """Pays the mean of the rewards so far."""
+
+    def __init__(self, envs):
+        super().__init__(envs)
+        self.seen = {"total": np.zeros(envs.num_envs), "count": 0}
+
+    def step(self, actions):
+        obs, rewards, *rest = self.env.step(actions)
+        self.seen["total"] += rewards
+        self.seen["count"] += 1
+        return obs, self.seen["total"] / self.seen["count"], *rest
 
 
-def test_an_unknown_wrapper_is_named_once(build):
-    envs = build([*RECORDED, Mine])
+class Growing(vector.NormalizeReward):
+    scale = 0
+
+    def step(self, actions):
+        obs, rewards, *rest = super().step(actions)
+        self.scale += 1
+        return obs, rewards * self.scale, *rest
+
+
+@pytest.mark.parametrize("wrappers", [[Mine, *RECORDED, Mine], [Growing]])
+def test_the_users_own_wrappers_go_on_alike(wrappers, build):
+    envs, other = build(wrappers), build(wrappers)
+    steps(envs, 7, seed=0)
+    stepwell.load_state_dict(other, stepwell.state_dict(envs))
+    assert_identical(steps(other, 9), steps(envs, 9))
+
+
+def test_an_attribute_that_is_no_data_is_named_once(build):
+    envs = build([Mine])
+    envs.lock = threading.Lock()
     envs.reset(seed=0)
-    with pytest.warns(stepwell.StateWarning, match="vector wrapper Mine") as caught:
-        state = stepwell.state_dict(envs)
+    with pytest.warns(stepwell.StateWarning, match=r"leaves out Mine\.lock") as caught:
+        stepwell.state_dict(envs)
     assert (len(caught), caught[0].filename) == (1, __file__)
-    assert stepwell.load_state_dict(envs, state) is None
+    assert stepwell.load_state_dict(envs, stepwell.state_dict(envs)) is None
 
 
 def test_every_vector_wrapper_of_gymnasium_that_has_state_is_known():

@@ -22,7 +22,7 @@ _PARTS = "pool", "wrappers"
 def state_dict(envs: Any) -> dict[str, str]:
     """Return all that `load_state_dict` needs to go on from here. Needs `journal=True`.
 
-    That is what `Pool.save` writes, and the state of the vector wrappers of Gymnasium and SB3. It
+    That is what `Pool.save` writes, and the state of the vector wrappers, yours included. It
     holds only strings, so `torch.load(weights_only=True)` and JSON accept it:
 
         torch.save({"model": model.state_dict(), "envs": stepwell.state_dict(envs)}, path)
@@ -36,7 +36,8 @@ def state_dict(envs: Any) -> dict[str, str]:
     stored = [[wrapper.name, wrapper.store()] for wrapper in wrappers if wrapper.has_state]
     is_cut = bool(pool.in_flight) or signals.has_cut_into(pool._guard)
     missed = is_cut and any(wrapper.follows_episodes for wrapper in wrappers)
-    archive.write(files["wrappers"], "wrappers", {"wrappers": stored, "missed_a_step": missed})
+    content = {"wrappers": stored, "own": _own_values(wrappers, pool), "missed_a_step": missed}
+    archive.write(files["wrappers"], "wrappers", content)
     return {part: base64.b64encode(file.getvalue()).decode() for part, file in files.items()}
 
 
@@ -93,15 +94,29 @@ def _layers_of(envs: Any, function: str) -> tuple[list[KnownWrapper], Any, Pool]
         wrappers.insert(0, KnownWrapper(layer))
         layer = inner
     pool._require_journal(function)
-    unknown = ", ".join(wrapper.name for wrapper in wrappers if not wrapper.is_known)
-    if unknown and pool._group.carry_log.is_new(unknown):
-        message = (
-            f"The state leaves out the vector wrapper {unknown}, which Stepwell does not know. "
-            "Save what it keeps, and the observations that it last returned, in your checkpoint; "
-            "in SB3, load the model with force_reset=False."
-        )
-        warn_user(StateWarning(message))
     return wrappers, layer, pool
+
+
+def _by_title(wrappers: list[KnownWrapper]) -> dict[tuple[str, int], KnownWrapper]:
+    """Key each wrapper by its name, and by how many of that name are within it."""
+    names = [wrapper.name for wrapper in wrappers]
+    return {(it.name, names[:index].count(it.name)): it for index, it in enumerate(wrappers)}
+
+
+def _own_values(wrappers: list[KnownWrapper], pool: Pool) -> dict[Any, Any]:
+    """Return what the user's own wrappers keep, and warn once of what is no data."""
+    stored = {}
+    for title, wrapper in _by_title(wrappers).items():
+        found, lacking = wrapper.own_values()
+        stored |= {title: found} if found else {}
+        names = ", ".join(f"{wrapper.name}.{name}" for name in lacking)
+        if names and pool._group.carry_log.is_new(names):
+            message = (
+                f"The state leaves out {names}, which is not plain data, an array or an object "
+                "of such. If it changes as the run goes on, save it in your checkpoint."
+            )
+            warn_user(StateWarning(message))
+    return stored
 
 
 def _own_pool(layer: Any) -> Pool | None:
@@ -126,7 +141,9 @@ def _prepare(wrappers: list[KnownWrapper], content: Any) -> list[Callable[[], No
     pairs = [(wrapper, own) for wrapper, (_, own) in zip(ours, theirs, strict=True)]
     pairs += [(it, recorders[it.name]) for it in wrappers if it.name in recorders]
     with archive.blaming(_NAME, "does not fit these vector wrappers"):
-        return [wrapper.prepare(own) for wrapper, own in pairs]
+        added, titled = typed(content.get("own", {}), dict), _by_title(wrappers)
+        loads = [titled[title].prepare_own(added[title]) for title in added if title in titled]
+        return loads + [wrapper.prepare(own) for wrapper, own in pairs]
 
 
 def _run(loads: list[Callable[[], None]]) -> None:

@@ -3,19 +3,33 @@
 Classes are known by name, so that no library has to be imported.
 """
 
+import copy
+import inspect
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+from gymnasium import Space
 from gymnasium.vector import VectorObservationWrapper
 
 from stepwell._envs.attributes import own_attribute
 from stepwell._envs.carry import files, layers, values
 from stepwell._envs.carry.known import library_of
 from stepwell._pool.storage import carried
+from stepwell._pool.storage.plain_data import typed
 from stepwell._protocol.carried import Log, Values
 
 _START_TIMES = "episode_start_times"
+_SETTINGS = "training", "norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon"
+_MAY_BE_ABSENT = *_SETTINGS, "old_obs", "_prev_dones", "has_autoreset"
+"""What an earlier version did not have or store, or what comes only with the first reset."""
+_OF_THE_BASE_CLASSES = frozenset(
+    {"env", "venv", "num_envs", "metadata", "_metadata", "render_mode", "spec", "closed", "reset"}
+    | {"class_attributes", "reset_infos", "_seeds", "_options", "autoreset_mode", "_autoreset_mode"}
+    | {"obs_spaces", "t_start", "results_writer", "stacked_obs", "_saved_kwargs", "_cached_spec"}
+)
 
 
 class _Kind(NamedTuple):
@@ -75,7 +89,7 @@ _KINDS = {
     "RecordVideo": _Kind(("episode_id", "step_id", "has_autoreset"), only_records=True),
     "ArrayConversion": _Kind(show=_unless_hidden(_converted)),
     "VecNormalize": _Kind(
-        ("obs_rms", "ret_rms", "returns", "old_obs", "old_reward"),
+        ("obs_rms", "ret_rms", "returns", "old_obs", "old_reward", *_SETTINGS),
         _normalised_by_sb3,
     ),
     "VecMonitor": _Kind(
@@ -96,7 +110,7 @@ class KnownWrapper:
 
     Attributes:
         name: That of its class, or of the known class that it derives from.
-        is_known: If not, it is taken to have no state, and to hide the observations.
+        is_known: If not, it hides the observations, and all its state is in `own_values`.
     """
 
     def __init__(self, wrapper: Any) -> None:
@@ -130,16 +144,18 @@ class KnownWrapper:
         """Check what `store` returned, and return the function that loads it."""
         loaded, own = carried.load_values(stored["values"]), self._values()
         records, logs = carried.load_values(stored["records"]), carried.load_logs(stored["logs"])
-        for label in loaded.keys() | own.keys():
+        for label, (holder, name) in self._holders().items():
             theirs, ours = loaded.get(label), own.get(label)
-            if not (values.fits(theirs, ours) and values.fits(ours, theirs)) or _differ(
-                theirs, ours
-            ):
+            if not self._fits(name, theirs, ours):
                 raise ValueError(f"{label} has another form or shape")
+            values.fill(copy.deepcopy(own_attribute(holder, name)), theirs, in_place=False)
+        if self.name == "VecMonitor":
+            typed(records[f"{self.name}.t_start"], float)
+            typed(records[f"{self.name}.path"], str, None)
 
         def load() -> None:
             for label, (holder, name) in self._holders().items():
-                if label in loaded:
+                if loaded.get(label) is not None:
                     value = values.fill(own_attribute(holder, name), loaded[label], in_place=False)
                     setattr(
                         holder, name, time.perf_counter() - value if name == _START_TIMES else value
@@ -151,6 +167,31 @@ class KnownWrapper:
 
         return load
 
+    def own_values(self) -> tuple[Values, list[str]]:
+        """Return the attributes that the user's class adds, and the names of any left out."""
+        found, lacking = {}, []
+        for name, value in self._own_attributes().items():
+            try:
+                found[name] = values.flatten(value)
+            except values.CannotCarryError:
+                lacking.append(name)
+        return found, lacking
+
+    def prepare_own(self, stored: Any) -> Callable[[], None]:
+        """Check what `own_values` returned, and return the function that loads it."""
+        values.check(stored)
+        present, (copies, _) = self._own_attributes(), self.own_values()
+        for name, flat in stored.items():
+            if name.startswith("__") or name in _OF_THE_BASE_CLASSES:
+                raise ValueError(f"no wrapper keeps {name!r}")
+            values.fill(copy.deepcopy(present[name]) if name in copies else None, flat, False)
+
+        def load() -> None:
+            for name, flat in stored.items():
+                setattr(self._wrapper, name, values.fill(present.get(name), flat, in_place=True))
+
+        return load
+
     def show(self, obs: Any) -> Any:
         """Return what the wrapper makes of the inner observations. `None` means not known."""
         if self._kind:
@@ -159,6 +200,29 @@ class KnownWrapper:
             return None
         is_transform = isinstance(self._wrapper, VectorObservationWrapper)
         return self._wrapper.observations(obs) if is_transform else obs
+
+    def _own_attributes(self) -> dict[str, Any]:
+        known = self._kind.attributes if self._kind else ()
+        held = {} if _is_from_a_library(type(self._wrapper)) else values.attributes(self._wrapper)
+        return {
+            name: value
+            for name, value in held.items()
+            if not (name in known or name in _OF_THE_BASE_CLASSES)
+            and not (inspect.isroutine(value) or isinstance(value, Space | type | partial))
+        }
+
+    def _fits(self, name: str, theirs: Any, ours: Any) -> bool:
+        """Return whether the wrapper can go on with a stored value in place of its own."""
+        if theirs is None or ours is None:
+            return theirs is ours or name in _MAY_BE_ABSENT
+        if name in ("old_obs", "old_reward"):  # They are only for users to read.
+            return True
+        if type(ours) is type(theirs) is np.ndarray and theirs.ndim > ours.ndim and not ours.any():
+            # Some totals get their shape from the first reset.
+            objectives = getattr(self._wrapper, "reward_dim", None)
+            shapes = (self._wrapper.num_envs,), (self._wrapper.num_envs, objectives)
+            return theirs.dtype.kind in "biuf" and theirs.shape in shapes
+        return carried.has_form_of(theirs, ours)
 
     def _holders(self) -> dict[str, tuple[Any, str]]:
         """Return, by label, each object that holds some of the state, and its attribute."""
@@ -186,13 +250,3 @@ class KnownWrapper:
 
 def _is_from_a_library(kind: type) -> bool:
     return bool(library_of(kind)) or kind.__module__.partition(".")[0] == "stepwell"
-
-
-def _differ(flat: Any, own: Any) -> bool:
-    """Return whether two copies hold arrays of different shapes. Some wrappers start with none."""
-    if type(flat) is type(own) is tuple:
-        return _differ(flat[1], own[1])
-    if type(flat) is type(own) is dict:
-        return flat.keys() != own.keys() or any(_differ(flat[key], own[key]) for key in flat)
-    shapes = [it.shape for it in (flat, own) if getattr(it, "ndim", 0) and it.size]
-    return len(set(shapes)) > 1

@@ -18,6 +18,10 @@ File: TypeAlias = FilePath | IO[bytes]
 VERSION = 2
 MAX_BYTES = 1 << 30
 
+_MEMORY_FOR_ANY_FILE, _MEMORY_PER_BYTE = 64 << 20, 200
+"""What reading may take. That is enough for any file as it was written, without compression."""
+
+_REPACK = "if you have repacked it, do that without compression"
 _MANIFEST, _DATA = "manifest.json", "data.bin"
 _KINDS = {
     "checkpoint": "a checkpoint, for pool.restore",
@@ -74,10 +78,18 @@ def read(source: File, kind: str) -> Any:
     """
     path = name_of(source)
     with _opened(source) as file:
-        if file.seek(0, os.SEEK_END) > MAX_BYTES:
+        if (size := file.seek(0, os.SEEK_END)) > MAX_BYTES:
             raise ValueError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes")
+        allowance = _MEMORY_FOR_ANY_FILE + _MEMORY_PER_BYTE * size
+
+        def spend(nbytes: int) -> None:
+            nonlocal allowance
+            if (allowance := allowance - nbytes) < 0:
+                raise ValueError(f"it would take too much memory for its size; {_REPACK}")
+
         with blaming(path, "is no Stepwell file, or is cut short or damaged"):
             archive = zipfile.ZipFile(file)
+            spend(64 * archive.getinfo(_MANIFEST).file_size)  # JSON's objects, and their copies.
             manifest = json.loads(_member(archive, _MANIFEST))
             version = int(manifest["version"]) if manifest["format"] == "stepwell" else 0
             if version < 1:
@@ -89,7 +101,8 @@ def read(source: File, kind: str) -> Any:
             )
         with blaming(path):
             found = _KINDS[manifest["kind"]]
-            content = Decoder(_member(archive, _DATA)).decode(manifest["content"])
+            spend(3 * archive.getinfo(_DATA).file_size)
+            content = Decoder(_member(archive, _DATA), spend).decode(manifest["content"])
     if manifest["kind"] != kind:
         raise ValueError(f"{path} holds {found}")
     return content
@@ -132,8 +145,13 @@ def _pack(file: IO[bytes], manifest: str, data: bytearray) -> None:
 def _member(archive: zipfile.ZipFile, name: str) -> bytes:
     """Return the bytes of one member of the ZIP.
 
-    People unpack and repack such files, so compression is accepted within the limit on size.
+    People unpack and repack such files, so the usual compression is accepted. `zipfile` can't
+    limit what the others unpack to.
     """
-    if archive.getinfo(name).file_size > MAX_BYTES:
+    info = archive.getinfo(name)
+    if info.file_size > MAX_BYTES:
         raise ValueError(f"{name} is larger than the limit of {MAX_BYTES:,} bytes")
-    return archive.read(name)
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError(f"{name} has an unusual compression; {_REPACK}")
+    with archive.open(info) as member:
+        return member.read(info.file_size + 1)

@@ -12,7 +12,7 @@ from stepwell._buffers.table import Schema
 from stepwell._buffers.tree import Tree
 from stepwell._errors import ReplayError, name_environments
 from stepwell._pool.storage import archive, carried, doubts, episodes
-from stepwell._pool.storage.plain_data import NotPlainError
+from stepwell._pool.storage.plain_data import NotPlainError, typed, whole
 from stepwell._pool.worker_group import WorkerGroup
 from stepwell._protocol.carried import Carried
 from stepwell._protocol.payloads import ByReference
@@ -34,7 +34,7 @@ def save(file: archive.File, group: WorkerGroup, schema: Schema) -> None:
             stored.append(_store(env_id, history, episode, group, schema))
         except NotPlainError as error:
             raise TypeError(f"environment {env_id} can't be saved: {error}") from None
-        stored[-1]["id"] = id_of(group.descriptions[env_id])
+        stored[-1] |= identity_of(group.descriptions[env_id])
         if cause := states.need_reset.get(env_id):
             episode = f"a failure has ended them ({cause})"
         expected[env_id] = None if stored[-1]["cut_short"] else episode
@@ -58,7 +58,7 @@ def load(file: archive.File, group: WorkerGroup, schema: Schema) -> list[EnvStat
             for env_id, stored in numbered
             if stored.get("carried")
         ]
-        problems += [other_id(it.get("id"), group.descriptions[env_id]) for env_id, it in numbered]
+        problems += [other_identity(it, group.descriptions[env_id]) for env_id, it in numbered]
     for problem in filter(None, problems):
         raise ValueError(f"{name} {problem}")
     return states
@@ -73,16 +73,44 @@ def require_outline(name: str, content: Any, ours: dict[str, Any]) -> None:
         raise ValueError(f"{name} is of a pool with {key} {theirs[key]}, not {ours[key]}")
 
 
-def id_of(description: Description) -> str | None:
-    """Return the id under which an environment is registered, if it is."""
-    name = getattr(description.spec, "id", None)
-    return name if type(name) is str else None
+def identity_of(description: Description) -> dict[str, Any]:
+    """Return the id under which an environment is registered, and the arguments of its task.
+
+    A replay can't tell another task where the steps so far would have been the same. Arguments that
+    can change in place are not compared, nor paths and addresses, which a new job has anew. An
+    empty list stands for those.
+    """
+    spec = description.spec
+    if type(name := getattr(spec, "id", None)) is not str or spec is None:
+        return {"id": None, "arguments": None}
+    given = {**getattr(spec, "kwargs", {}), "max_episode_steps": description.max_episode_steps}
+    given.pop("render_mode", None)
+    return {
+        "id": name,
+        "arguments": {key: it if _is_constant(it) else [] for key, it in given.items()},
+    }
 
 
-def other_id(stored: str | None, description: Description) -> str | None:
-    """Return words for a stored id that is not this environment's, if both have one."""
-    own = id_of(description)
-    return f"is of {stored}, not {own}" if stored and own and stored != own else None
+def other_identity(stored: Any, description: Description) -> str | None:
+    """Return words for a stored id or argument that is not this environment's."""
+    own, name = identity_of(description), typed(stored.get("id"), str, None)
+    if name and own["id"] and name != own["id"]:
+        return f"is of {name}, not {own['id']}"
+    theirs, ours = typed(stored.get("arguments"), dict, None), own["arguments"]
+    for key in theirs | ours if theirs and ours else ():
+        one, other = (f"{key}={it[key]!r}" if key in it else f"no {key}" for it in (theirs, ours))
+        values = [it[key] for it in (theirs, ours) if key in it]
+        if one != other and list not in map(type, values) and values[:1] != values[1:]:
+            return f"is of {name} built with {one}, and this has {other}; build it as before"
+    return None
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    if type(value) is str:
+        return not any(mark in value for mark in "/\\:")
+    return value is None or type(value) in (bool, int, float) or isinstance(value, np.number)
 
 
 def carries(env_id: int, group: WorkerGroup) -> Carried | None:
@@ -157,22 +185,25 @@ def _store(
 def _load(stored: Any, env_id: int, group: WorkerGroup, schema: Schema) -> EnvState:
     """Check what `_store` returned for one environment, and turn it into an `EnvState`."""
     wrap, settings = group.backend.wrap, Settings()
-    older = len(stored["settings"]) - stored.get("recent_settings", len(stored["settings"]))
-    for index, setting in enumerate(stored["settings"]):
-        settings.add(episodes.load_setting(setting, wrap))
+    each = episodes.load_settings(stored["settings"], wrap)
+    older = len(each) - whole(stored.get("recent_settings", len(each)), len(each))
+    for index, setting in enumerate(each):
+        settings.add(setting)
         if index < older:
             settings.mark()
     settings.add(reset_options_setting(episodes.load_options(stored["reset_options"], wrap)))
     row = load_totals(stored["totals"], group, schema)
-    row["episode"] = np.array(episodes.whole(stored["episode_number"]), np.int64)
+    row["episode"] = np.array(whole(stored["episode_number"]), np.int64)
     state = carried.load(stored.get("carried"), group.carry_log.initial[env_id])
-    history = History(episodes.whole(stored["root_seed"]), settings, state)
-    if (cut_short := stored["cut_short"]) and history.root_seed is not None:
+    history = History(episodes.load_seed(stored["root_seed"]), settings, state)
+    if (cut_short := typed(stored["cut_short"], dict, None)) and history.root_seed is not None:
         Replayer(schema).buffers.observations.write(0, cut_short["observation"])  # Does it fit?
-        row |= {name: np.array(bool(cut_short[name])) for name in ("terminated", "truncated")}
+        row |= {
+            name: np.array(typed(cut_short[name], bool)) for name in ("terminated", "truncated")
+        }
         return EnvState(history, True, None, row, [cut_short["observation"]])
     if stored["episode"] is None:
-        obstacle = str(stored["obstacle"]) if stored["obstacle"] else None
+        obstacle = typed(stored["obstacle"], str, None)
         return EnvState(history, obstacle is not None, obstacle, row)
     episode = episodes.load_episode(stored["episode"], wrap)
     if history.root_seed is None or episode.digest is None:
@@ -194,8 +225,11 @@ def load_totals(stored: Any, group: WorkerGroup, schema: Schema) -> dict[str, An
     columns = group.states.table.columns
     if schema.with_totals:
         stored = {**stored, "start_time": time.time() - stored["elapsed"]}
+        whole(int(np.max(stored["length"])))
     return {
-        name: np.array(stored[name], columns[name].dtype).reshape(columns[name].shape[1:])
+        name: np.array(stored[name])
+        .astype(columns[name].dtype, casting="same_kind")
+        .reshape(columns[name].shape[1:])
         for name in _names_of_totals(schema)
     }
 

@@ -1,15 +1,17 @@
 """Converts settings and episodes to the plain data that files hold, and back."""
 
-import operator
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from stepwell._pool.storage.carried import load_values
-from stepwell._pool.storage.plain_data import Encoder, NotPlainError
+from stepwell._pool.storage.plain_data import Encoder, NotPlainError, typed, whole
 from stepwell._protocol.carried import Borrowed
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.settings import Setting, call_setting
-from stepwell._protocol.state import Episode, Start
+from stepwell._protocol.state import Episode, GeneratorState, Start
 
 Wrap = Callable[[Any], Payload]
 
@@ -25,7 +27,7 @@ def store_value(payload: Payload | None, what: str) -> Any:
 
 
 def load_options(stored: Any, wrap: Wrap) -> Payload | None:
-    return None if stored is None else wrap(dict(stored))
+    return None if stored is None else wrap(typed(stored, dict))
 
 
 def store_settings(settings: Iterable[Setting]) -> list[Any]:
@@ -35,7 +37,11 @@ def store_settings(settings: Iterable[Setting]) -> list[Any]:
     ]
 
 
-def load_setting(stored: Any, wrap: Wrap) -> Setting:
+def load_settings(stored: Any, wrap: Wrap) -> list[Setting]:
+    return [_load_setting(setting, wrap) for setting in typed(stored, list)]
+
+
+def _load_setting(stored: Any, wrap: Wrap) -> Setting:
     """Return a stored setting, and refuse one that names a special method or attribute."""
     method, name, value = stored
     if method not in ("set_attr", "call") or name.startswith("__"):
@@ -43,7 +49,7 @@ def load_setting(stored: Any, wrap: Wrap) -> Setting:
     if method == "set_attr":
         return Setting(method, name, wrap(value))
     args, kwargs = value
-    return call_setting(name, args, kwargs, wrap)
+    return call_setting(name, typed(args, tuple, list), typed(kwargs, dict), wrap)
 
 
 def store_episode(episode: Episode) -> dict[str, Any]:
@@ -61,20 +67,27 @@ def store_episode(episode: Episode) -> dict[str, Any]:
 
 
 def load_episode(stored: Any, wrap: Wrap) -> Episode:
-    seed, generator, digest = stored["seed"], stored["generator"], stored["digest"]
-    borrowed = stored.get("borrowed")
+    actions, borrowed = typed(stored["actions"], list), typed(stored.get("borrowed"), list, None)
+    options = load_options(stored["options"], wrap)
+    changes = typed(stored["changes"], list)
     return Episode(
-        Start(whole(seed), generator and dict(generator), load_options(stored["options"], wrap)),
-        [load_setting(setting, wrap) for setting in stored["settings"]],
-        [(operator.index(steps), load_setting(it, wrap)) for steps, it in stored["changes"]],
-        list(stored["actions"]),
-        whole(digest),
-        Borrowed(load_values(borrowed[0]), bool(borrowed[1])) if borrowed else None,
+        Start(load_seed(stored["seed"]), _load_generator(stored["generator"]), options),
+        load_settings(stored["settings"], wrap),
+        [(whole(steps, len(actions)), _load_setting(it, wrap)) for steps, it in changes],
+        actions,
+        None if stored["digest"] is None else whole(stored["digest"], 2**64 - 1),
+        None if borrowed is None else Borrowed(load_values(borrowed[0]), typed(borrowed[1], bool)),
     )
 
 
-def whole(stored: Any) -> int | None:
-    """Return a stored value if it is `None` or a non-negative int, and raise otherwise."""
-    if stored is not None and (type(stored) is not int or stored < 0):
-        raise ValueError(f"{stored!r} is no whole number")
-    return stored
+def load_seed(stored: Any) -> int | None:
+    return None if stored is None else whole(stored, math.inf)
+
+
+def _load_generator(stored: Any) -> GeneratorState:
+    if stored is not None:
+        kinds: Any = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
+        generator = kinds[stored["bit_generator"]](0)
+        generator.state = stored
+        whole(generator.state.get("has_uint32", 0), 1)
+    return stored and generator.state

@@ -14,7 +14,7 @@ from stepwell._errors import EnvExitError, EnvTimeoutError, WorkerDiedError
 from stepwell._policies.deadlines import Deadlines
 from stepwell._pool.options import PoolOptions
 from stepwell._pool.storage import archive, carried, episodes
-from stepwell._pool.storage.plain_data import NotPlainError
+from stepwell._pool.storage.plain_data import NotPlainError, typed
 from stepwell._pool.storage.replay_command import NamedCall, command_for, find_source
 from stepwell._protocol.payloads import ByReference
 from stepwell._protocol.replies import Description, Failure
@@ -96,18 +96,18 @@ def read(path: archive.FilePath) -> FailureFile:
     with archive.blaming(path):
         reproducer = Reproducer(
             episodes.load_episode(content["episode"], ByReference),
-            list(content["actions"]),
-            bool(content["resets"]),
+            typed(content["actions"], list),
+            typed(content["resets"], bool),
             episodes.load_options(content["reset_options"], ByReference),
             carried.load_values(content.get("carried", {})),
         )
-        recipe = content["recipe"]
+        recipe = typed(content["recipe"], dict, None)
         return FailureFile(
             reproducer,
-            str(content["cause"]),
-            bool(content["raised"]),
-            bool(content["vector_rewards"]),
-            recipe and _load_recipe(recipe),
+            typed(content["cause"], str),
+            typed(content["raised"], bool),
+            typed(content["vector_rewards"], bool),
+            None if recipe is None else _load_recipe(recipe),
             _load_call(content["factory"]) if content.get("factory") else None,
             [_load_call(wrapper) for wrapper in content.get("wrappers", ())],
             Deadlines(
@@ -117,12 +117,13 @@ def read(path: archive.FilePath) -> FailureFile:
 
 
 def _load_recipe(stored: Any) -> Recipe:
-    kwargs, wrappers = dict(stored["kwargs"]), list(stored["wrappers"])
-    return Recipe(str(stored["id"]), kwargs, wrappers, bool(stored.get("checked")))
+    kwargs, wrappers = typed(stored["kwargs"], dict), typed(stored["wrappers"], list)
+    return Recipe(typed(stored["id"], str), kwargs, wrappers, bool(stored.get("checked")))
 
 
 def _load_call(stored: Any) -> NamedCall:
-    return NamedCall(str(stored["name"]), list(stored["args"]), dict(stored["kwargs"]))
+    args, kwargs = typed(stored["args"], list), typed(stored["kwargs"], dict)
+    return NamedCall(typed(stored["name"], str), args, kwargs)
 
 
 def _seconds(stored: Any) -> float | None:

@@ -1,11 +1,13 @@
 """Turns plain data and arrays into JSON and one run of bytes, and back. Nothing is executed."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 _NUMERIC = "biufc"
+_BYTES_OF_A_ROW = 104
 
 
 class NotPlainError(TypeError):
@@ -49,11 +51,13 @@ class Encoder:
 class Decoder:
     """Rebuilds the values that an `Encoder` encoded, in the same order.
 
-    It raises `ValueError`, `TypeError` or `LookupError` for what no `Encoder` wrote.
+    It raises `ValueError`, `TypeError` or `LookupError` for what no `Encoder` wrote. `spend` is
+    told the bytes that a list of rows will take, and may raise.
     """
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, spend: Callable[[int], None]) -> None:
         self._data = data
+        self._spend = spend
         self._used = 0
 
     def decode(self, node: Any) -> Any:
@@ -69,14 +73,14 @@ class Decoder:
         if tag == "float":
             return float(content)
         array = self._array(*content)
-        if tag == "rows" and not array.size:
-            raise ValueError("a list of empty rows")
+        if tag == "rows":
+            self._spend(len(array) * (_BYTES_OF_A_ROW + 16 * array.ndim))
         convert = {"array": np.asarray, "scalar": lambda it: it[()], "rows": list, "bytes": bytes}
         return convert[tag](array)  # type: ignore[operator]
 
     def _array(self, dtype_name: str, shape: list[int], offset: int) -> np.ndarray[Any, Any]:
         dtype = np.dtype(str(dtype_name))
-        # No byte serves twice, so a small file can't ask for much memory.
+        # No byte serves twice, so arrays take no more memory than the data.
         if dtype.kind not in _NUMERIC + "SU" or offset < self._used or min(shape, default=0) < 0:
             raise ValueError("an array is out of place")
         flat = np.frombuffer(self._data, dtype, math.prod(map(int, shape)), offset)
@@ -90,6 +94,13 @@ def typed(value: Any, *kinds: type | None) -> Any:
         names = " or ".join(kind.__name__ if kind else "None" for kind in kinds)
         raise ValueError(f"a {type(value).__name__} stands in place of a {names}")
     return value
+
+
+def whole(value: Any, limit: float = 2**62) -> int:
+    """Return a stored value if it is an int from 0 to `limit`."""
+    if not 0 <= typed(value, int) <= limit:
+        raise ValueError(f"{value} is out of range")
+    return int(value)
 
 
 def _is_array(value: Any) -> bool:

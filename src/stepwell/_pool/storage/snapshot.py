@@ -48,7 +48,7 @@ def take(env_id: int, group: WorkerGroup, schema: Schema) -> Snapshot:
         content = {
             "pool": _outline(group, schema),
             "episode": episodes.store_episode(replace(episode, borrowed=borrowed)),
-            "id": checkpoint.id_of(group.descriptions[env_id]),
+            **checkpoint.identity_of(group.descriptions[env_id]),
             "totals": checkpoint.store_totals(env_id, group, schema),
         }
         archive.write(file, "snapshot", content)
@@ -71,12 +71,16 @@ def load(
     checkpoint.require_outline(NAME, content, _outline(group, schema))
     with archive.blaming(NAME):
         episode = episodes.load_episode(content["episode"], group.backend.wrap)
-        assert episode.borrowed is not None
+        if episode.borrowed is None or episode.digest is None:
+            raise ValueError("its episode lacks its carried values or its digest")
         totals = checkpoint.load_totals(content["totals"], group, schema)
     states = []
     for env_id in env_ids:
-        problem = carried.mismatch(episode.borrowed.values, checkpoint.carries(env_id, group))
-        if problem := problem or checkpoint.other_id(content.get("id"), group.descriptions[env_id]):
+        values, initial = episode.borrowed.values, checkpoint.carries(env_id, group)
+        with archive.blaming(NAME):
+            carried.require_fixed_forms(values, initial)
+            problem = checkpoint.other_identity(content, group.descriptions[env_id])
+        if problem := carried.mismatch(values, initial) or problem:
             raise ValueError(f"{NAME} {problem}")
         root_seed = group.states.histories[env_id].root_seed
         history = History(secrets.randbits(63) if root_seed is None else root_seed)
