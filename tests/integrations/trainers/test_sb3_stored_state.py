@@ -7,7 +7,7 @@ import pytest
 
 pytest.importorskip("stable_baselines3")
 
-from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecMonitor, VecNormalize
 
 import stepwell
 from stepwell.sb3 import SubprocVecEnv
@@ -39,6 +39,30 @@ def test_a_normaliser_goes_on_as_it_was_set(change):
     vars(envs.venv).update(change)
     stepwell.load_state_dict(other, stepwell.state_dict(envs))
     assert_identical(steps(other, 7), steps(envs, 7))
+    envs.close()
+    other.close()
+
+
+class Counting(VecEnvWrapper):
+    steps = 0
+
+    def reset(self):
+        return self.venv.reset()
+
+    def step_wait(self):
+        self.steps += 1
+        return self.venv.step_wait()
+
+
+def test_behind_the_users_wrapper_a_reset_begins_whole_episodes():
+    envs, other = Counting(stack()), Counting(stack())
+    envs.reset()
+    steps(envs, 3)
+    assert stepwell.load_state_dict(other, stepwell.state_dict(envs)) is None
+    other.reset()
+    steps(other, 4)
+    assert other.step(torques(0, 2))[3][0]["episode"]["l"] == 5
+    assert other.steps == 8
     envs.close()
     other.close()
 

@@ -69,13 +69,16 @@ def load_state_dict(envs: Any, state: Mapping[str, Any]) -> Any:
         raise
     _run(loads)
     obs = base._go_on_from(batch) if hasattr(type(base), "_go_on_from") else batch.obs
+    is_sb3 = hasattr(type(envs), "env_is_wrapped")
     if missed_a_step:
         log.warning("The state was taken in the middle of a step, so its episodes begin anew.")
-        pool._states.require_reset(range(pool.num_envs))
-        return envs.reset() if hasattr(type(envs), "env_is_wrapped") else envs.reset()[0]
+        pool._states.claim_restored()
+        return envs.reset() if is_sb3 else envs.reset()[0]
     for wrapper in wrappers:
         obs = wrapper.show(obs)
-    if wrappers and obs is not None and hasattr(type(envs), "env_is_wrapped"):
+    if obs is None:  # A reset would clear the wrappers, so it must begin new episodes too.
+        pool._states.claim_restored()
+    elif wrappers and is_sb3:
         envs.reset = ResetOfResumed(envs, base, obs)
     return obs
 
@@ -105,7 +108,7 @@ def _by_title(wrappers: list[KnownWrapper]) -> dict[tuple[str, int], KnownWrappe
 
 def _own_values(wrappers: list[KnownWrapper], pool: Pool) -> dict[Any, Any]:
     """Return what the user's own wrappers keep, and warn once of what is no data."""
-    stored = {}
+    stored: dict[Any, Any] = {}
     for title, wrapper in _by_title(wrappers).items():
         found, lacking = wrapper.own_values()
         stored |= {title: found} if found else {}

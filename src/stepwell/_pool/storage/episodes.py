@@ -85,9 +85,10 @@ def load_seed(stored: Any) -> int | None:
 
 
 def _load_generator(stored: Any) -> GeneratorState:
-    if stored is not None:
-        kinds: Any = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
-        generator = kinds[stored["bit_generator"]](0)
-        generator.state = stored
-        whole(generator.state.get("has_uint32", 0), 1)
-    return stored and generator.state
+    if stored is None:
+        return None
+    kinds: Any = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
+    generator = kinds[stored["bit_generator"]](0)
+    generator.state = stored
+    whole(generator.state.get("has_uint32", 0), 1)
+    return dict(generator.state)
