@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -58,10 +59,11 @@ def build_async(factory: Callable[[], Any]) -> Any:
 
 
 def close_unused(env: Any) -> None:
-    """Close an async environment that was built without a loop, as far as that can be done."""
+    """Close an async environment that was built without a loop. Errors are ignored."""
     with suppress(Exception):
         if inspect.iscoroutine(closing := env.close()):
-            try:
+            if asyncio._get_running_loop():  # As in a notebook. A thread can't run two.
+                with ThreadPoolExecutor(1) as other_thread:
+                    other_thread.submit(asyncio.run, closing).result()
+            else:
                 asyncio.run(closing)
-            finally:
-                closing.close()  # It has not run if this thread has a running loop.

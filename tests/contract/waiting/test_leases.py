@@ -12,11 +12,11 @@ import pytest
 from gymnasium import spaces
 from gymnasium.error import ClosedEnvironmentError, ResetNeeded
 
-from stepwell import aio
+from stepwell import Pool, aio
 from tests.support.compare import assert_identical
 from tests.support.envs import Counter, SimulatorError, break_down, counters, log_to
 from tests.support.scripts import run_python
-from tests.support.talk import alone, at, pause, talks, until
+from tests.support.talk import AsyncTalk, alone, at, pause, talks, until
 from tests.support.transports import QUICK_CONTEXT
 
 TWO = {"workers": 2, "context": QUICK_CONTEXT}
@@ -297,3 +297,10 @@ async def main():
 pool = asyncio.run(main())
 """
     assert run_python("-c", program, cwd=tmp_path) == ["closed"] * 2
+
+
+async def test_the_instance_that_shows_a_factory_to_be_async_is_closed_beside_a_running_loop():
+    built, closed = [], []
+    with Pool([lambda: AsyncTalk(on_init=built.append, on_close=closed.append)], workers=0):
+        assert closed == built[:1]
+    assert closed == built
