@@ -27,7 +27,7 @@ class WholeGamesFactory(partial[Any]):
     As a `partial`, it lets a pool see which factory it holds.
     """
 
-    def __call__(self, /) -> Any:  # type: ignore[override]
+    def __call__(self, /) -> Any:
         env = super().__call__()
         sb3 = sys.modules.get("stable_baselines3.common.monitor")
         monitors = RecordEpisodeStatistics, getattr(sb3, "Monitor", ())

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import sys
 import threading
 import weakref
 from functools import partial
@@ -78,6 +79,20 @@ def test_weights_at_the_top_of_a_module_count(path, monkeypatch):
     monkeypatch.setitem(globals(), "GAIN", GAIN * 2)
     with pytest.raises(ValueError, match="not known to be these"):
         run(path, by_global)
+
+
+def test_code_in_no_module_and_the_command_line_count(path, monkeypatch):
+    def policy(sign):
+        return eval(f"lambda obs, *_: {sign}obs * float(sys.argv[1])", {"sys": sys})
+
+    monkeypatch.setattr(sys, "argv", ["run.py", "0.3"])
+    run(path, policy("-"))
+    assert run(path, policy("-")).resumed == 4
+    with pytest.raises(ValueError, match="not known to be these"):
+        run(path, policy("+"))
+    sys.argv[1] = "0.4"
+    with pytest.raises(ValueError, match="not known to be these"):
+        run(path, policy("-"))
 
 
 def test_a_policy_stays_the_same_through_what_an_evaluation_does_to_it(path):

@@ -97,7 +97,8 @@ def _parts_of(value: Any) -> list[Any] | None:
 
 
 def _is_users(namespace: dict[str, Any]) -> bool:
-    return namespace.get("__name__") == "__main__" or is_own(namespace.get("__file__"))
+    is_imported = namespace.get("__spec__") and namespace.get("__name__") != "__main__"
+    return not is_imported or is_own(namespace.get("__file__"))
 
 
 def _is_sb3(kind: type, module: str, name: str) -> bool:
@@ -121,6 +122,8 @@ def _used(namespace: dict[str, Any], names: set[str], within: tuple[Any, ...]) -
     """Return the values that have these names, in a namespace and in the user's modules in it."""
     used = {name: namespace[name] for name in sorted(names & namespace.keys())}
     for name, value in used.items():
-        if type(value) is ModuleType and _is_users(vars(value)):
+        if value is sys and "argv" in names:
+            used[name] = sys.argv[1:]
+        elif type(value) is ModuleType and _is_users(vars(value)):
             used[name] = None if value in within else _used(vars(value), names, (*within, value))
     return used
