@@ -1,13 +1,15 @@
 """Simulators of which a process can hold only one get a process each, with the real libraries."""
 
+import importlib
 import os
 from functools import partial
 
 import numpy as np
 import pytest
 
-from stepwell import PackingWarning, Pool
+from stepwell import Pool
 from tests.support import simulators
+from tests.support.envs import counters
 from tests.support.transports import TRANSPORTS
 
 BACKEND = {"backend": TRANSPORTS[-1].get("backend", "local")}
@@ -16,7 +18,7 @@ HEIGHTS = 8.0, 7.0, 6.0, 5.0
 
 @pytest.fixture(autouse=True)
 def _two_cores_and_egl(monkeypatch):
-    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "2")
+    monkeypatch.setenv("PYTHON_CPU_COUNT", "2")
     monkeypatch.setenv("MUJOCO_GL", "egl")
     monkeypatch.setenv("PYOPENGL_PLATFORM", "egl")
 
@@ -37,23 +39,25 @@ def balls(kind):
 
 @pytest.mark.needs(package="pybullet")
 @pytest.mark.parametrize(
-    ("kind", "processes"),
-    [(simulators.Ball, 4), (simulators.BallWithClient, 2), (simulators.BallWithId, 2)],
+    "kind", [simulators.Ball, simulators.BallWithClient, simulators.BallWithId, simulators.LateBall]
 )
-def test_pybullet_gives_the_right_physics(kind, processes, caplog):
+def test_pybullet_gives_the_right_physics(kind, caplog):
     heights, used = run(balls(kind))
     fallen = 9.8 / 2 * (20 / 240) ** 2
     assert heights[:, 0] == pytest.approx(np.array(HEIGHTS) - fallen, abs=0.005)
-    assert used == processes
-    assert ["PyBullet's default client" in line for line in caplog.messages] == [True] * (used == 4)
+    assert used == 4
+    assert ["PyBullet" in line for line in caplog.messages] == [True]
 
 
 @pytest.mark.needs(package="pybullet")
-@pytest.mark.parametrize(("kind", "workers"), [(simulators.Ball, 2), (simulators.LateBall, "auto")])
-def test_pybullet_warns_where_it_stays_packed(kind, workers):
-    with pytest.warns(PackingWarning, match=r"PyBullet.*workers=len\(env_fns\)") as caught:
-        run(balls(kind), workers=workers)
-    assert len(caught) == 1
+def test_pybullet_gets_a_process_each_with_threads_too():
+    assert run(balls(simulators.Ball), threads=True)[1] == 4
+
+
+@pytest.mark.needs(package="pybullet")
+def test_others_stay_packed_where_the_caller_has_imported_pybullet():
+    importlib.import_module("pybullet")
+    assert run(counters())[1] == 2
 
 
 @pytest.mark.needs(package="mujoco")

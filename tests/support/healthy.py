@@ -1,14 +1,14 @@
 """The check that a healthy run stays packed and says nothing."""
 
+import os
 import warnings
 
-import loky
-
 import stepwell
+from stepwell._backends.process.allowance import usable_cores
 
 
 def assert_packed_and_silent(env_fn, caplog, **options):
-    cores = loky.cpu_count()
+    cores = usable_cores()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")  # The environment's own are not our concern.
         warnings.simplefilter("always", stepwell.PackingWarning)
@@ -17,6 +17,6 @@ def assert_packed_and_silent(env_fn, caplog, **options):
             pool.reset(seed=0)
             for _ in range(40):
                 pool.step(pool.action_space.sample())
-            assert len(set(pool.worker_of)) == cores
+            assert len(set(pool.map(lambda env: os.getpid()))) == cores
     assert [str(each.message) for each in caught] == []
     assert [it.getMessage() for it in caplog.records if it.name == "stepwell"] == []

@@ -1,5 +1,6 @@
 """Digests of a module's values are equal where the values are, and only there."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,7 +10,9 @@ from types import ModuleType
 import numpy as np
 import pytest
 
-from stepwell._envs.sharing.module_values import digests
+import stepwell
+from stepwell._envs.sharing.digests import Digester
+from stepwell._envs.sharing.module_values import is_own, values_of
 
 SOURCE = """
 import collections, dataclasses, enum, itertools, logging, re, threading
@@ -40,6 +43,11 @@ CYCLE = [1]
 CYCLE.append({"again": CYCLE})
 PAIR = [[1.5, "some text"]] * 2
 """
+
+
+def digests(module: ModuleType) -> dict[str, bytes]:
+    digest = Digester()
+    return {name: digest(value) for name, value in values_of(vars(module))}
 
 
 def _digests(then: str = "") -> dict[str, bytes]:
@@ -87,7 +95,7 @@ def test_the_global_generators_do_not_count():
 
 def test_other_hash_seeds_give_the_same_digests():
     script = (
-        f"{SOURCE}\nimport sys\nfrom stepwell._envs.sharing.module_values import digests\n"
+        f"{SOURCE}\nimport sys\nfrom tests.unit.test_digests import digests\n"
         "print(sorted(digests(sys.modules[__name__]).items()))"
     )
     one, other = (
@@ -97,6 +105,22 @@ def test_other_hash_seeds_give_the_same_digests():
         for seed in "12"
     )
     assert one == other
+
+
+def test_a_lazy_object_is_not_woken():
+    class Lazy:
+        def __getattribute__(self, name):
+            touched.append(name)
+
+    touched = []
+    Digester()(Lazy())
+    assert touched == []
+
+
+def test_only_the_users_source_files_are_their_own():
+    assert is_own(__file__)
+    others = json.__file__, np.__file__, stepwell.__file__, "/home/fast.so", None
+    assert [file for file in others if is_own(file)] == []
 
 
 def test_a_large_array_is_not_copied():

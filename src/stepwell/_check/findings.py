@@ -53,7 +53,9 @@ def examine(subject: Subject, steps: int) -> Iterator[Finding]:
     repeats = seeding.status not in ("failed", "unknown")
     unknown = partial(Finding, status="unknown", detail="can't be told until seeding repeats")
     if generator := _first(call.global_generator for call in first.items):
-        yield _shared(f"it draws from the global generator of {generator}")
+        remedy = "Draw from self.np_random, which a replay and SyncVectorEnv keep apart too."
+        evidence = f"it draws from the global generator of {generator}"
+        yield Finding("shared state", "failed", evidence, remedy)
     elif not repeats:
         yield unknown("shared state")
     else:
@@ -62,10 +64,9 @@ def examine(subject: Subject, steps: int) -> Iterator[Finding]:
         evidence = found and found.describe("alone", "beside another instance")
         yield _as_far_as(_shared(evidence), first, company)
 
-    with warnings.catch_warnings(action="ignore", category=stepwell.PackingWarning):
-        yield _same_numbers(subject, steps, compare)
-        yield _prefetch(subject, steps, compare) if repeats else unknown("prefetch")
-        yield _replay(subject, steps)
+    yield _same_numbers(subject, steps, compare)
+    yield _prefetch(subject, steps, compare) if repeats else unknown("prefetch")
+    yield _replay(subject, steps)
     if subject.log.faults:
         yield _errors(subject)
 

@@ -3,19 +3,18 @@
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
-from copy import copy as shallow_copy
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from stepwell._envs.attributes import (
     core_of,
     layers_of,
 )
 from stepwell._envs.carry.files import Outputs, going_on_with
-from stepwell._envs.global_generators import Generators
+from stepwell._envs.global_generators import GlobalGenerators, Stream
 from stepwell._envs.instance import LocalInstance
-from stepwell._protocol.payloads import ByReference, Payload
+from stepwell._protocol.payloads import Payload
 
 
 class NeedsEventLoopError(Exception):
@@ -23,6 +22,10 @@ class NeedsEventLoopError(Exception):
 
     def __str__(self) -> str:
         return "the environment is async, and needs an event loop"
+
+
+class SameInstanceError(ValueError):
+    """Says that two factories have returned one environment object."""
 
 
 def is_async(layer: Any) -> bool:
@@ -53,31 +56,19 @@ class Copies:
 class Builder:
     """Runs factories in this process, and refuses to let two instances share an environment object.
 
-    `generators`, `clone` and `on_built` are `None` in the caller's process, whose state Stepwell
-    must not change. `clone` copies a factory, and `on_built` is given each new environment's
-    layers.
+    `streams` is `None` in the caller's process, whose state Stepwell must not change.
+
+    Attributes:
+        on_built: Is given each new environment's layers.
     """
 
-    def __init__(
-        self,
-        vector_rewards: bool,
-        generators: Generators | None = None,
-        clone: Callable[[Any], Any] | None = None,
-        on_built: Callable[[Sequence[Any]], None] | None = None,
-    ) -> None:
+    def __init__(self, vector_rewards: bool, streams: GlobalGenerators | None = None) -> None:
+        self.on_built: Callable[[Sequence[Any]], None] | None = None
         self._vector_rewards = vector_rewards
-        self._generators = generators
-        self._clone = clone
-        self._on_built = on_built
+        self._streams = streams
         self._owners: weakref.WeakValueDictionary[int, LocalInstance] = (
             weakref.WeakValueDictionary()
         )
-
-    def with_generators(self, generators: Generators | None) -> Self:
-        """Return a builder with other generators, that knows of the same environment objects."""
-        other = shallow_copy(self)
-        other._generators = generators
-        return other
 
     def __call__(
         self, env_id: int, factory: Payload, copy: int, goes_on_with: Outputs = Outputs.NONE
@@ -87,27 +78,28 @@ class Builder:
         `goes_on_with` says which files an earlier instance has written.
         """
         place = env_id, copy
-        env = self._run(_opened(factory), copy, goes_on_with)
-        if self._other_owner(env, place) and self._clone and isinstance(factory, ByReference):
-            # A fork's factories were never pickled, so `[lambda: env] * n` still holds one `env`.
-            with suppress(Exception):
-                env = self._run(self._clone(factory.open()), copy, goes_on_with)
+        if self._streams:
+            self._streams.spare.activate()  # An import may seed.
+        opened = _opened(factory)
+        stream = self._streams.new() if self._streams else None
+        env = self._run(opened, copy, goes_on_with, stream)
         if other := self._other_owner(env, place):
             pair = f"environments {other[0]} and {env_id}"
             if other[0] == env_id:
                 pair = f"environment {env_id} and its spare"
-            raise ValueError(f"{pair} are the same instance; each factory must build a new one")
-        instance = LocalInstance(env, place, self._vector_rewards, self._generators, self._plain)
+            raise SameInstanceError(
+                f"{pair} are the same instance; each factory must build a new one"
+            )
+        instance = LocalInstance(env, place, self._vector_rewards, stream, self._plain)
         self._owners[id(core_of(env))] = instance
-        if self._on_built:
-            self._on_built(list(layers_of(env)))
+        if self.on_built:
+            self.on_built(list(layers_of(env)))
         return instance
 
-    def _run(self, factory: Callable[[], Any], copy: int, goes_on_with: Outputs) -> Any:
-        with (
-            going_on_with(goes_on_with),
-            self._generators.constructing() if self._generators else nullcontext(),
-        ):
+    def _run(
+        self, factory: Callable[[], Any], copy: int, goes_on_with: Outputs, stream: Stream | None
+    ) -> Any:
+        with going_on_with(goes_on_with), stream.constructing() if stream else nullcontext():
             env = self._call(factory.factories[copy] if isinstance(factory, Copies) else factory)
         if isinstance(env, type) or not (hasattr(env, "step") and hasattr(env, "reset")):
             raise TypeError(f"the factory returned {env!r}, which is no environment")

@@ -1,148 +1,168 @@
-"""Seeds `random` and `numpy.random` in Stepwell's own processes, and detects their use."""
+"""Gives each environment its own stream of the global generators of `random`, NumPy and torch.
+
+A stream is put into the generators before each call of its environment, so it makes no difference
+which environments share a process, or when they first draw. The caller's are never touched.
+"""
 
 import random
 import sys
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple, Protocol
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-_State = tuple[tuple[int, ...], int]
-"""A Mersenne Twister's key and position."""
+from stepwell._envs import generator_memory
+from stepwell._native import fastest
 
-# Subworkers replace the functions of both modules.
-_get_python_state, _get_numpy_state = random.getstate, np.random.get_state
+RANDOM, NUMPY, TORCH = _ALL = range(3)
 
-# A factory that leaves the generator further along than this is taken to have seeded it.
+_STATE_BYTES = 8192
+_TWISTER_WORDS = 624
+# A factory that leaves a generator further along than this is taken to have seeded it.
 _SEARCH_CHUNKS, _CHUNK = 16, 1 << 16
 
 
-class _Generator(NamedTuple):
-    """Holds the functions that seed and read one global generator."""
-
-    name: str
-    seed: Callable[[Any], None]
-    state: Callable[[], _State]
-
-
-def _python_state() -> _State:
-    words = _get_python_state()[1]
-    return words[:-1], words[-1]
-
-
-def _numpy_state() -> _State:
-    state: Any = _get_numpy_state(legacy=False)["state"]
-    return (tuple(state["key"].tolist()), state["pos"]) if "key" in state else ((), 0)
-
-
-_GENERATORS = (
-    _Generator("random", random.seed, _python_state),
-    _Generator("numpy.random", np.random.seed, _numpy_state),
-)
-
-
-def global_states() -> list[_State]:
-    """Return the state of the generator of `random`, and of that of `numpy.random`."""
-    return [generator.state() for generator in _GENERATORS]
-
-
-def global_seeds(seed: int, env_id: int) -> list[int]:
-    """Derive a seed for each of the two, on streams that no environment is given."""
-    words = np.random.SeedSequence([seed, env_id, 0x57E9]).generate_state(len(_GENERATORS))
-    return [int(word) for word in words]
-
-
-class Generators(Protocol):
-    """Looks after the generators that an environment gets from `random` and `numpy.random`."""
-
-    def constructing(self) -> AbstractContextManager[None]: ...
-
-    def follow(self, seed: int, env_id: int) -> None: ...
-
-
 class GlobalGenerators:
-    """Makes the global generators differ between workers, and repeat in a seeded run.
+    """Owns this process's global generators, for environments that run one after another."""
 
-    One that a factory seeds is left alone. `used` is right only if `watched` is true, which costs
-    time at every seeded reset.
+    def __init__(self) -> None:
+        self._each: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self._switch = fastest(generator_memory.Switch)(_new_state(), random._inst, self._add_torch)  # type: ignore[attr-defined]
+        self._numpy = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+        self._switch.regions.extend([*generator_memory.of_random(), *generator_memory.of_numpy()])
+        self._switch.awaited = "torch"
+        self._knows_torch = True
+        self.spare = self.new()
+        """For what belongs to no environment, such as the imports of a factory's module."""
+
+    def new(self) -> "Stream":
+        """Return a stream that nothing else has, and make it the active one."""
+        self._each.add(stream := Stream(self))
+        stream.seed(np.random.SeedSequence())
+        return stream
+
+    def activate(self, stream: "Stream") -> None:
+        self._switch.activate(stream.state)
+
+    def bind(self, stream: "Stream", function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Return a function of one argument that activates the stream first."""
+        return partial(self._switch.call, stream.state, function)
+
+    def seed(self, index: int, word: int) -> None:
+        """Seed one generator of the active stream."""
+        if index != TORCH:
+            (random, np.random)[index].seed(word)
+        elif torch := imported_torch():
+            torch.default_generator.manual_seed(word)
+
+    def mark(self, index: int) -> Any:
+        """Return what `_was_seeded` needs to know of one generator of the active stream."""
+        if index == TORCH:
+            return imported_torch() and imported_torch().initial_seed()
+        if index == RANDOM:
+            return random.getstate()[1]
+        state: Any = np.random.get_state(legacy=False)["state"]
+        return (*state["key"].tolist(), state["pos"]) if "key" in state else ()
+
+    def obstacle(self) -> str | None:
+        """Return why environments can't be given streams here, as the end of a sentence."""
+        now = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+        if now is not self._numpy or not isinstance(now, np.random.MT19937):
+            return "use a bit generator of their own for `numpy.random`"
+        return None if self._knows_torch else "have a torch whose generator can't be switched"
+
+    def _add_torch(self) -> None:
+        """Give every stream a part for torch, now that it has been imported."""
+        if (torch := imported_torch()) is None:
+            return
+        switch, generator = self._switch, torch.default_generator
+        start, found = sum(map(len, switch.regions)), generator_memory.of_torch()
+        switch.awaited, self._knows_torch = None, bool(found)
+        for region in found:
+            of_active = bytes(region)
+            for stream in self._each:
+                generator.manual_seed(stream.words[TORCH])
+                stream.state[0][start : start + len(region)] = region
+            region[:] = of_active
+            switch.regions.append(region)
+
+
+class Stream:
+    """One state of the three generators. It differs from all others, and repeats in a seeded run.
+
+    A generator that the environment's factory seeds is left alone from then on.
     """
 
-    def __init__(self, watched: bool = False) -> None:
-        self._detects_use = watched
-        self._ours_to_seed = list(_GENERATORS)
-        self._used: str | None = None
-        self._fresh = False
-        self.overlooks_next_change = False
-        self._remember()
+    words: list[int]
+    """The latest seed of each generator."""
+
+    def __init__(self, streams: GlobalGenerators) -> None:
+        self.state = _new_state()
+        self.activate = partial(streams.activate, self)
+        self.bind = partial(streams.bind, self)
+        self._streams = streams
+        self._ours_to_seed = list(_ALL)
+
+    def follow(self, seed: int, env_id: int, purpose: int = 0) -> None:
+        """Activate the stream, and seed it for a reset with `seed`."""
+        self.seed(np.random.SeedSequence([seed, env_id, 0x57E9 + purpose]))
+
+    def seed(self, sequence: np.random.SeedSequence) -> None:
+        self.words = sequence.generate_state(len(_ALL)).tolist()
+        self.activate()
+        for index in self._ours_to_seed:
+            self._streams.seed(index, self.words[index])
+
+    def seed_torch(self, seed: int) -> None:
+        """Seed torch's generator alone, in the active stream."""
+        self._streams.seed(TORCH, seed)
 
     @contextmanager
     def constructing(self) -> Iterator[None]:
         """Wrap the call of a factory, and stop seeding any generator that it seeds."""
-        if not self._fresh:
-            # A fork starts with its parent's state, and the factory's imports may have seeded.
-            for generator in _GENERATORS:
-                generator.seed(None)
-            self._fresh = True
-            self._remember()
-        self.used()
-        before = self._states
-        try:
-            yield
-        finally:
-            self._remember()
-            self._ours_to_seed = [
-                generator
-                for generator in self._ours_to_seed
-                if _only_drew(before[generator.name], self._states[generator.name])
-            ]
-
-    def follow(self, seed: int, env_id: int) -> None:
-        """Seed the generators for a reset with `seed`."""
-        if self._detects_use:
-            self.used()
-        for generator, word in zip(_GENERATORS, global_seeds(seed, env_id), strict=True):
-            if generator in self._ours_to_seed:
-                generator.seed(word)
-        if self._detects_use:
-            self._remember()
-
-    def used(self) -> str | None:
-        """Return the name of a generator that an environment has used since it was built."""
-        known, modules = self._states, self._modules
-        self._remember()
-        if self.overlooks_next_change:
-            known, self.overlooks_next_change = self._states, False
-        for name, state in self._states.items():
-            # Importing torch draws too. An environment that draws will be seen to do so again.
-            if state != known[name] and modules == self._modules:
-                self._used = name
-        return self._used
-
-    def _remember(self) -> None:
-        self._states = {generator.name: generator.state() for generator in _GENERATORS}
-        self._modules = len(sys.modules)
+        self.activate()
+        before = list(map(self._streams.mark, _ALL))
+        yield
+        after = list(map(self._streams.mark, _ALL))
+        self._ours_to_seed = [it for it in _ALL if not _was_seeded(it, before[it], after[it])]
+        if after[TORCH] is not None and before[TORCH] is None and TORCH in self._ours_to_seed:
+            self.seed_torch(self.words[TORCH])
 
 
-def _only_drew(before: _State, after: _State) -> bool:
-    """Return whether a generator got from one state to the other without being seeded.
+def _new_state() -> list[Any]:
+    """Return a state of zeros, which is fit to use once it has been seeded."""
+    return [bytearray(_STATE_BYTES), None]
 
-    Drawing leaves a generator further along its stream; seeding puts it on another.
+
+def imported_torch() -> Any:
+    """Return torch, if it has been imported to the end."""
+    torch = sys.modules.get("torch")
+    return None if torch is None or getattr(torch.__spec__, "_initializing", False) else torch
+
+
+def _was_seeded(index: int, before: Any, after: Any) -> bool:
+    """Return whether a generator got from one mark to the other by more than drawing.
+
+    Drawing leaves a twister further along its stream; seeding puts it on another.
     """
-    if before[0] == after[0]:
-        return True
-    if not after[0]:
-        return False
+    if index == TORCH:
+        # If the factory imported it: torch seeds itself with 53 random bits, and people with fewer.
+        return after is not None and after != before and (before is not None or after < 1 << 32)
+    if before[:_TWISTER_WORDS] == after[:_TWISTER_WORDS] or not (before and after):
+        return not after
     target = _twister(after).random_raw(4).tobytes()
     stream, seen = _twister(before), b""
     for _ in range(_SEARCH_CHUNKS):
         seen = seen[-len(target) :] + stream.random_raw(_CHUNK).tobytes()
         if target in seen:
-            return True
-    return False
+            return False
+    return True
 
 
-def _twister(state: _State) -> Any:
+def _twister(mark: tuple[int, ...]) -> Any:
     twister: Any = np.random.MT19937(0)
-    twister.state = {"bit_generator": "MT19937", "state": {"key": state[0], "pos": state[1]}}
+    twister.state = {"bit_generator": "MT19937", "state": {"key": mark[:-1], "pos": mark[-1]}}
     return twister

@@ -19,7 +19,7 @@ from stepwell._envs.attributes import (
     set_attribute,
 )
 from stepwell._envs.carry.originals import Originals
-from stepwell._envs.global_generators import Generators
+from stepwell._envs.global_generators import Stream
 from stepwell._envs.parallel_agents import ParallelEnvAdapter
 from stepwell._envs.turn_based import TurnBasedAdapter
 from stepwell._protocol.payloads import Payload
@@ -70,7 +70,7 @@ class LocalInstance:
         env: Any,
         place: tuple[int, int],
         vector_rewards: bool,
-        generators: Generators | None,
+        stream: Stream | None,
         plain: Callable[[Callable[..., Any]], Callable[..., Any]],
     ) -> None:
         """`plain` is applied to every function that may be one of the environment's own."""
@@ -80,12 +80,15 @@ class LocalInstance:
             agents = adapter(env, vector_rewards, plain)
         self.place = place
         self.step: Callable[[Any], Any] = agents.step if agents else plain(env.step)
+        if stream:
+            self.step = stream.bind(self.step)
         self._reset: Callable[..., Any] = agents.reset if agents else plain(env.reset)
         self._agents = agents
         self._plain = plain
         self._env = env
         self._core = core_of(env)
-        self._generators = generators
+        self._stream = stream
+        self._activate: Callable[[], object] = stream.activate if stream else bool
         self._originals = Originals(place[0])
         mujoco_rendering.register(self._core)
 
@@ -114,11 +117,12 @@ class LocalInstance:
         )
 
     def reset(self, seed: int | None, options: Payload | None) -> tuple[Any, Any]:
+        self._activate()
         if seed is None and options is None:
             observation, info = self._reset()
         else:
-            if seed is not None and self._generators:
-                self._generators.follow(seed, self.place[0])
+            if seed is not None and self._stream:
+                self._stream.follow(seed, self.place[0])
             given = {"seed": seed, "options": options and options.open()}
             if not isinstance(self._env, Env):  # Its `reset` may lack one of them.
                 given = {name: value for name, value in given.items() if value is not None}
@@ -126,12 +130,14 @@ class LocalInstance:
         return observation, info
 
     def run(self, function: Callable[[Any, Any], Any], argument: Payload) -> Any:
+        self._activate()
         return self._plain(function)(self._env, argument.open())
 
     def carry(self, function: Callable[[Any, Any, Originals], Any], request: Any) -> Any:
         return function(self._env, request, self._originals)
 
     def apply(self, setting: Setting) -> Any:
+        self._activate()
         if setting.method == "call":
             args, kwargs = setting.payload.open()
             return self._plain(call_attribute)(self._env, (setting.name, args, kwargs))
@@ -150,6 +156,7 @@ class LocalInstance:
             self._core.np_random.bit_generator.state = state
 
     def close(self) -> None:
+        self._activate()
         self._originals.release()
         if hasattr(self._env, "close"):
             with mujoco_rendering.closing(self._core):

@@ -7,6 +7,7 @@
 | `read_endings`, `add_final_columns` | `_buffers/finals.py`           |
 | `Channel`                           | `_backends/process/channel.py` |
 | `swap_handlers`                     | `_backends/signals.py`         |
+| `Switch`                            | `_envs/generator_memory.py`    |
 """
 
 import os

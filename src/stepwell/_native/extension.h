@@ -17,6 +17,7 @@ int add_record_columns(PyObject *module);
 int add_finals(PyObject *module);
 int add_channel(PyObject *module);
 int add_signals(PyObject *module);
+int add_switch(PyObject *module);
 
 /* For a file's struct `names`, which holds the strings that it uses as keys or attributes. */
 #define DECLARE_NAME(name) PyObject *name;

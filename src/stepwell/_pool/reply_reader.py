@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell._backends.base import CUT_SHORT
 from stepwell._backends.handle import Future
-from stepwell._errors import PackingWarning, warn_user
 from stepwell._policies.failures import FailureAction
 from stepwell._pool.rollouts.future import RolloutFuture
 from stepwell._protocol.commands import Reset, Restore
@@ -34,14 +33,13 @@ class ReplyReader:
 
     Attributes:
         needs_loop: Whether an environment has turned out to be async.
-        process_wide: Why each environment needs a process, if a worker has found that it does.
+        problem: Why each environment needs a worker, if one has found that as it built them.
     """
 
     def __init__(self, group: "WorkerGroup") -> None:
         self.needs_loop = False
-        self.process_wide: str | None = None
+        self.problem: SharingProblem | None = None
         self._group = group
-        self._has_warned_of_sharing = False
 
     def read(self, future: Future, message: Any) -> None:
         """Take in the reply to a command."""
@@ -68,10 +66,7 @@ class ReplyReader:
             reply = Reply(None, [Failure(None, None, error)])
         future.take(reply.result)
         for event in reply.events:
-            try:
-                self._on_event(future, event)
-            except Warning as warning:  # The user's filter has made it an error.
-                future.error = future.error or warning
+            self._on_event(future, event)
         return reply.events
 
     def read_partial_replies(self, future: RolloutFuture, number: int) -> None:
@@ -113,15 +108,15 @@ class ReplyReader:
                 )
                 for notice in overflow:
                     self._group.backend.listener(notice)
+                future.error = future.error or self._group.backend.listener.settings.error
             case NeedsEventLoop():
                 self.needs_loop = True
             case SharingProblem():
                 self.note_sharing_problem(event)
 
     def note_sharing_problem(self, problem: SharingProblem) -> None:
-        """Ask for a process for each environment if that is allowed, or else warn once."""
-        if problem.is_certain and self._group.config.may_split_workers:
-            self.process_wide = problem.reason
-        elif not self._has_warned_of_sharing:
-            self._has_warned_of_sharing = True
-            warn_user(PackingWarning(f"Environments {problem.reason}. {problem.remedy}"))
+        """Ask for a worker for each environment, or note that one has found another way."""
+        if problem.separated is None:
+            self.problem = problem
+        else:
+            self._group.note_separated(problem)

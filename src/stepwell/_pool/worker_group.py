@@ -12,8 +12,11 @@ from gymnasium.error import ClosedEnvironmentError
 
 from stepwell._backends.base import Backend
 from stepwell._backends.handle import Future, WorkerHandle
+from stepwell._backends.process.allowance import available_memory
+from stepwell._backends.process.backend import ProcessBackend
 from stepwell._backends.wakeup import Wakeup
 from stepwell._buffers.table import Schema
+from stepwell._envs.sharing.check import check_room, no_room_error
 from stepwell._errors import log
 from stepwell._pool.carry_log import CarryLog
 from stepwell._pool.closing import end_workers, log_all
@@ -26,12 +29,12 @@ from stepwell._pool.supervisor import Supervisor
 from stepwell._protocol.commands import Attach, Build, Command, Reset
 from stepwell._protocol.config import WorkerConfig, WorkerSpec
 from stepwell._protocol.payloads import Payload
-from stepwell._protocol.replies import (
-    Description,
-)
+from stepwell._protocol.replies import Description, SharingProblem
 
 if TYPE_CHECKING:
     from stepwell._backends.subworkers.backend import SubworkerBackend
+
+_PROCESS_EACH = "Each environment gets a process of its own, since they %s."
 
 _groups_with_processes: "weakref.WeakSet[WorkerGroup]" = weakref.WeakSet()
 
@@ -92,23 +95,29 @@ class WorkerGroup:
         distinct = {id(factory): factory for factory in factories}
         payloads = {key: self.backend.wrap_factory(each) for key, each in distinct.items()}
         each = [payloads[id(factory)] for factory in factories]
-        descriptions = self._start_and_build(each)
+        self._start(each)
+        descriptions = self._build_all()
         if self.replies.needs_loop:
             if self.config.prefetch:
                 raise ValueError("prefetch can't be used with async environments")
             log_all(end_workers(self, None))
             self.config = replace(self.config, subworkers="tasks")
-            descriptions = self._start_and_build(each)
-        elif reason := self.replies.process_wide:
-            log.warning("Each environment gets a process of its own, since they %s.", reason)
-            log_all(end_workers(self, None))
-            self.backend.split_workers(self.partition.worker_of)
-            self.partition = self.real_partition = Partition(len(each), len(each))
-            descriptions = self._start_and_build(each)
+            self.replies.problem = None
+            self._start(each)
+            descriptions = self._build_all()
+        if problem := self.replies.problem:
+            descriptions = self._build_apart(each, problem)
         self.backend.listener.settings.compare()
         self.carry_log.check_built(self.config)
         self.descriptions = descriptions
         return descriptions
+
+    def note_separated(self, problem: SharingProblem) -> None:
+        """Have the replacements of a worker give each instance a process, as it has done."""
+        assert problem.separated is not None
+        if not self.config.separated:
+            log.warning(_PROCESS_EACH, problem.reason)
+        self.config = replace(self.config, separated=self.config.separated | {problem.separated})
 
     def attach(self, schema: Schema) -> None:
         """Allocate the table, and give it to the workers."""
@@ -126,7 +135,8 @@ class WorkerGroup:
         self.partition, self.subworkers = self.real_partition, None
 
     def start_worker(self, index: int) -> WorkerHandle:
-        handle = WorkerHandle(self.backend.start(index, self._specs[index]), self.replies.read)
+        spec = replace(self._specs[index], config=self.config)
+        handle = WorkerHandle(self.backend.start(index, spec), self.replies.read)
         handle.reports_empty_replies = self.config.journal
         return handle
 
@@ -180,6 +190,8 @@ class WorkerGroup:
             now = monotonic()
             if now >= self._supervisor.next_inspection or (slept and not progressed):
                 self._supervisor.inspect(now)
+            if error := self.backend.listener.settings.error:
+                raise error
             if satisfied():
                 return
             if now >= deadline and slept:
@@ -221,7 +233,7 @@ class WorkerGroup:
             self.replies.note_sharing_problem(subworkers.problems.pop())
         return [self.handles[index] for index in subworkers.with_replies()]
 
-    def _start_and_build(self, factories: list[Payload]) -> list[Description]:
+    def _start(self, factories: list[Payload]) -> None:
         def specs() -> list[WorkerSpec]:
             blocks = self.partition.blocks
             return [WorkerSpec(it, factories[it.start : it.stop], self.config) for it in blocks]
@@ -234,6 +246,22 @@ class WorkerGroup:
         self._specs, self.failures.blocks = specs(), self.partition.blocks
         for index in range(len(self._specs)):
             self.handles.append(self.start_worker(index))
+
+    def _build_apart(self, factories: list[Payload], problem: SharingProblem) -> list[Description]:
+        """End the workers, and start one for each environment."""
+        log_all(end_workers(self, None))
+        try:
+            if isinstance(self.backend, ProcessBackend):  # Ray's workers are on other machines.
+                check_room(problem, len(factories), available_memory())
+            log.warning(_PROCESS_EACH, problem.reason)
+            self.backend.split_workers(self.partition.worker_of)
+            self.partition = self.real_partition = Partition(len(factories), len(factories))
+            self._start(factories)
+        except (MemoryError, OSError) as obstacle:
+            raise no_room_error(problem, obstacle) from None
+        return self._build_all()
+
+    def _build_all(self) -> list[Description]:
         return [each for future in self._tell_all(Build()) for each in future.result]
 
     def _tell_all(self, command: Command) -> list[Future]:

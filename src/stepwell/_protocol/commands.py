@@ -63,6 +63,8 @@ class PolicySource:
     inputs: Any
     state: Any
     agents: Agents | None
+    torch_seed: int | None = None
+    """A number that the caller has drawn from torch's global generator."""
 
 
 @dataclass(slots=True)

@@ -28,6 +28,8 @@ class WorkerConfig:
     pin_workers: bool = True
     may_split_workers: bool = False
     """Whether the pool gives each environment a worker if they turn out to need one."""
+    separated: frozenset[range] = frozenset()
+    """The blocks whose workers have found that each instance needs a process."""
     carry: tuple[str, ...] = ()
     subworkers: Literal["threads", "tasks"] | None = None
     """What each environment runs on within its worker, if they do not run one after another."""
@@ -40,7 +42,7 @@ class WorkerConfig:
     def isolates(self, block: range) -> bool:
         """Return whether a worker gives each instance of this block a further process."""
         recycles = self.recycle_after is not None and len(block) == 1
-        return not self.subworkers and (self.prefetch > 0 or recycles)
+        return not self.subworkers and (self.prefetch > 0 or recycles or block in self.separated)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
@@ -111,14 +111,15 @@ def cause_of(error: BaseException) -> str:
     return f"{type(error).__name__}: {summary}"
 
 
-@dataclass(frozen=True)
-class SharingProblem:
-    """This worker's environments should not share a process."""
+class SharingProblem(NamedTuple):
+    """This worker's environments must not share a process."""
 
     reason: str
-    is_certain: bool = False
-    """Whether their simulator is known to be process-wide."""
-    remedy: str = "To give each a process, pass workers=len(env_fns)."
+    """Ends a sentence that goes "..., since they"."""
+    nbytes: int
+    """The memory that a process is likely to need."""
+    separated: range | None = None
+    """The worker's block, if it has given each instance a process itself."""
 
 
 @dataclass(frozen=True)

@@ -52,11 +52,20 @@ class Actor(Protocol):
     def act(self, step: int) -> PackedActions: ...
 
 
-def actor_for(command: Collect, schema: Schema, buffers: Buffers, where: Rows) -> Actor:
-    """Return the actor of a command, whose environments are the rows `where` of `buffers`."""
-    if isinstance(command.source, PolicySource):
-        return _PolicyActor(command.source, command.steps.start, schema, buffers, where)
-    return _GivenActions(command.source)
+def actor_for(
+    command: Collect,
+    schema: Schema,
+    buffers: Buffers,
+    where: Rows,
+    before_policy: Callable[[int | None], None] | None = None,
+) -> Actor:
+    """Return the actor of a command, whose environments are the rows `where` of `buffers`.
+
+    `before_policy` comes before each call of a policy. The first time, it gets any seed for torch.
+    """
+    if isinstance(source := command.source, PolicySource):
+        return _PolicyActor(source, command.steps.start, schema, buffers, where, before_policy)
+    return _GivenActions(source)
 
 
 def open_policy(source: PolicySource, first_step: int) -> Callable[..., Any]:
@@ -88,8 +97,17 @@ class _PolicyActor:
     """Shows the user's policy its rows, and checks what it returns."""
 
     def __init__(
-        self, source: PolicySource, first_step: int, schema: Schema, buffers: Buffers, where: Rows
+        self,
+        source: PolicySource,
+        first_step: int,
+        schema: Schema,
+        buffers: Buffers,
+        where: Rows,
+        before: Callable[[int | None], None] | None,
     ) -> None:
+        self._before, self._torch_seed = before, None
+        if source.torch_seed is not None:
+            self._torch_seed = generators.derived(source.torch_seed, source.env_ids[0], first_step)
         self.record: dict[str, NDArray[Any]] | None = None
         self.state = source.state
         self._source, self._first_step = source, first_step
@@ -112,6 +130,9 @@ class _PolicyActor:
         if self.state is not None:
             keywords["state"] = self.state
         policy = self._policy or self._open()
+        if self._before:
+            self._before(self._torch_seed)
+            self._torch_seed = None
         output = policy(obs, self._env_ids, self._read_starts(), **keywords)
 
         actions, record, state = output, None, None

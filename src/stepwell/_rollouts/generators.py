@@ -24,12 +24,21 @@ def draw_seed(generator: Any) -> int:
         return int.from_bytes(generator.bytes(8))
     if isinstance(generator, random.Random):
         return generator.getrandbits(64)
-    return int(sys.modules["torch"].empty((), dtype=int).random_(generator=generator))
+    return int(
+        sys.modules["torch"]
+        .empty((), dtype=int, device=generator.device)
+        .random_(generator=generator)
+    )
+
+
+def derived(seed: int, env_id: int, step: int) -> int:
+    """Return a seed that depends on all three numbers."""
+    return int(np.random.SeedSequence([seed, env_id, step]).generate_state(1, np.uint64)[0])
 
 
 def reseed(generator: Any, seed: int, env_id: int, step: int) -> None:
     """Put a copy of a generator on a stream that depends on all three numbers."""
-    own = int(np.random.SeedSequence([seed, env_id, step]).generate_state(1, np.uint64)[0])
+    own = derived(seed, env_id, step)
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(own).state
     elif isinstance(generator, np.random.RandomState):

@@ -6,13 +6,11 @@ from stepwell._blocks.episode_stats import EpisodeStatsBlock
 from stepwell._blocks.journaled import JournaledBlock
 from stepwell._blocks.profiled import ProfiledBlock
 from stepwell._blocks.serial import SerialBlock
-from stepwell._blocks.sharing_checked import SharingCheckedBlock
 from stepwell._blocks.writer import BufferWriter
 from stepwell._buffers.actions import ActionCodec
 from stepwell._buffers.episode_totals import EpisodeTotals
 from stepwell._buffers.table import Schema, Table
 from stepwell._envs.managed import ManagedEnv
-from stepwell._envs.sharing.check import SharingCheck
 from stepwell._policies.failures import FailureState
 from stepwell._protocol.commands import Restore
 from stepwell._protocol.config import WorkerSpec
@@ -40,7 +38,6 @@ class Attachment:
         memory: memoryview,
         status: Status,
         events: list[Event],
-        sharing_check: SharingCheck | None,
     ) -> None:
         # The table has either the whole pool's rows or, on Ray, those of this block alone.
         rows = range(len(envs)) if schema.num_envs == len(envs) else spec.block
@@ -65,8 +62,7 @@ class Attachment:
             block = EpisodeStatsBlock(block, totals, schema.agent_spaces)
         if schema.with_backup or config.journal:
             block = BackedUpBlock(block, table, status, journal)
-        block = ProfiledBlock(block, table)
-        self.block = SharingCheckedBlock(block, sharing_check, events) if sharing_check else block
+        self.block = ProfiledBlock(block, table)
 
     def restore(self, command: Restore) -> Overflow:
         """Bring each environment to its state, by replaying its episode."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from stepwell._envs.exits import as_failure
 from stepwell._policies.failures import FailureAction
-from stepwell._protocol.commands import Collect, PolicySource, Step
+from stepwell._protocol.commands import Collect, Step
 from stepwell._protocol.config import WorkerConfig
 from stepwell._protocol.replies import (
     Event,
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 def run_rollout(
     command: Collect,
     step_block: Callable[[Step], Overflow | None],
+    before_policy: Callable[[int | None], None],
     attachment: Attachment,
     config: WorkerConfig,
     host: "WorkerHost",
@@ -41,10 +42,9 @@ def run_rollout(
     assert host.answer_partly is not None
     schema, table, rows = attachment.schema, attachment.table, command.rows
     where = rows or slice(None)
-    actor = actor_for(command, schema, table.buffers, where)
+    actor = actor_for(command, schema, table.buffers, where, before_policy)
     recorder = Recorder(schema, table, where, command.steps.start)
     words, is_due, keeps_every_step = host.status.words, False, config.keeps_state
-    check = host.sharing_check if isinstance(command.source, PolicySource) else None
     for step in command.steps:
         if words[STOP_ROLLOUTS]:
             break
@@ -55,8 +55,6 @@ def run_rollout(
                 recorder.clear()
                 events.clear()
             words[ACTIVITY] = IN_POLICY
-            if check:
-                check.note_policy()
             actions = actor.act(step)
             if config.writes_failure_files:
                 host.answer_partly(Reply(None, [NextActions(actions)]))

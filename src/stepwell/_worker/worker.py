@@ -11,6 +11,7 @@ from stepwell._envs.builder import NeedsEventLoopError
 from stepwell._envs.carry.carrier import Carrier
 from stepwell._envs.carry.files import Outputs
 from stepwell._envs.exits import Interrupted, as_failure, ended_its_process
+from stepwell._envs.global_generators import GlobalGenerators, Stream
 from stepwell._envs.instance import Instance
 from stepwell._envs.managed import ManagedEnv
 from stepwell._envs.prefetch import PrefetchingEnv
@@ -51,6 +52,7 @@ class WorkerHost:
     build: Callable[[int, Payload, int, Outputs], Instance]
     """Builds an instance from the arguments that a `Builder` takes."""
     open_table: Callable[[Any], memoryview]
+    streams: GlobalGenerators | None = None
     sharing_check: SharingCheck | None = None
     answer_partly: Callable[[Reply], None] | None = None
     """Sends part of the current command's answer, which outlives the worker. `None` in the caller's
@@ -65,6 +67,10 @@ class Worker:
         self._spec = spec
         self._host = host
         self._events: list[Event] = []
+        self._check = host.sharing_check
+        self._step = self._first_step if self._check else self._plain_step
+        self._seeded_reset: tuple[int, int] | None = None
+        """The seed and the environment of a reset that the policy's stream has yet to follow."""
         self._behind: set[PrefetchingEnv] = set()
         self._with_news: set[int] = set()
         """The rows whose carriers have something to tell the pool."""
@@ -86,6 +92,8 @@ class Worker:
             result: Any = self._step(command)
         else:
             result = self._run(command)
+            if self._check and not isinstance(command, Build | Close):
+                self._conclude(self._check)
             self._top_up_spares()
             if isinstance(command, Build | Reset | Play | Restore | Rebuild):
                 self._pass_on_news(getattr(command, "rows", None))
@@ -95,7 +103,18 @@ class Worker:
             return Reply(result, events)
         return None if result is None else Reply(result)
 
-    def _step(self, command: Step) -> Overflow | None:
+    def _first_step(self, command: Step) -> Overflow | None:
+        overflow = self._plain_step(command)
+        if self._check:
+            self._conclude(self._check)
+        return overflow
+
+    def _conclude(self, check: SharingCheck) -> None:
+        self._events += check.after_command()
+        if check.is_over:
+            self._check, self._step = None, self._plain_step
+
+    def _plain_step(self, command: Step) -> Overflow | None:
         out = self.attachment.out
         self.attachment.block.step(command, out, None)
         overflow = out.overflow(command.rows)
@@ -121,15 +140,31 @@ class Worker:
 
     @cached_property
     def _player(self) -> Player:
-        host, first = self._host, self._spec.block.start
-        before_policy = host.sharing_check.note_policy if host.sharing_check else lambda: None
-        return Player(self.attachment, first, host.status, self._events, before_policy)
+        first, status = self._spec.block.start, self._host.status
+        return Player(self.attachment, first, status, self._events, self._before_policy)
+
+    @cached_property
+    def _policy_stream(self) -> Stream | None:
+        return self._host.streams.new() if self._host.streams else None
+
+    def _before_policy(self, torch_seed: int | None = None) -> None:
+        """Give the global generators to the policy, on a stream that no environment has."""
+        if self._check:
+            self._check.note_policy()
+        if stream := self._policy_stream:
+            if self._seeded_reset:
+                stream.follow(*self._seeded_reset, purpose=1)
+                self._seeded_reset = None
+            stream.activate()
+            if torch_seed is not None:
+                stream.seed_torch(torch_seed)
 
     def _run(self, command: Command) -> Any:
         match command:
             case Step():
                 return self._step(command)
             case Play():
+                self._before_imports()
                 return self._player.play(command)
             case Build():
                 return self._build()
@@ -137,15 +172,19 @@ class Worker:
                 host = self._host
                 self.attachment = Attachment(
                     *(self._spec, self.envs, schema, host.open_table(handle)),
-                    *(host.status, self._events, host.sharing_check),
+                    *(host.status, self._events),
                 )
                 return None
             case Reset():
+                for row, seed in zip(self._rows(command.rows), command.seeds, strict=True):
+                    if seed is not None:
+                        self._seeded_reset = seed, self.envs[row].env_id
                 self.attachment.block.reset(command, self.attachment.out, None)
                 return self.attachment.out.overflow(command.rows)
             case Collect():
                 surroundings = self.attachment, self._spec.config, self._host, self._events
-                return run_rollout(command, self._step, *surroundings)
+                self._before_imports()
+                return run_rollout(command, self._step, self._before_policy, *surroundings)
             case Restore():
                 return self.attachment.restore(command)
             case Call():
@@ -162,10 +201,15 @@ class Worker:
             case _:
                 assert_never(command)
 
+    def _before_imports(self) -> None:
+        """Keep a policy's module from seeding a stream that matters, as it is imported."""
+        if self._host.streams:
+            self._host.streams.spare.activate()
+
     def _build(self) -> list[Description]:
         """Build the environments, up to the first failure. The rest would usually repeat it."""
         descriptions: list[Description] = []
-        check = self._host.sharing_check
+        check = self._check
         for env in self.envs:
             description = self._first_build(env)
             if description is None:
@@ -173,10 +217,11 @@ class Worker:
             # Repeats of one object are pickled once, which counts with thousands of environments.
             alike = descriptions and _alike(descriptions[0], description)
             descriptions.append(descriptions[0] if alike else description)
-            if check and check.simulator and self._spec.config.may_split_workers:
+            if check and check.problem:
                 break
-        if check and (problem := check.after_build()):
-            self._events.append(problem)
+        if check:
+            check.look()
+            self._events += [check.problem] if check.problem else []
         return descriptions
 
     def _first_build(self, env: ManagedEnv) -> Description | None:
@@ -201,7 +246,7 @@ class Worker:
         self._host.status.begin(row, command.stage)
         answer = instance.run(command.function, command.argument)
         # The next environment may fill the same array before the reply is sent.
-        return copy_arrays(answer) if self._host.sharing_check else answer
+        return copy_arrays(answer) if len(self.envs) > 1 and self._host.streams else answer
 
     def _apply(self, row: int, setting: Setting) -> Any:
         before = copy.copy(self.envs[row].history.settings)

@@ -1,23 +1,20 @@
-"""Sharing a process either does environments no harm, or is not silent about it."""
+"""Sharing a process does environments no harm."""
 
 import importlib
 import pickle
 import random
 import sys
 import threading
-import time
-import warnings
 
 import gymnasium as gym
 import numpy as np
 import pytest
 
-from stepwell import PackingWarning, Pool
+from stepwell import Pool
 from tests.support import process_state
 from tests.support.envs import Counter, T, counters, log_to, noop
 
 GLOBAL_DRAWS = {"random": lambda env: random.random(), "numpy": lambda env: np.random.random()}
-HAZARDS = {**GLOBAL_DRAWS, "waiting": lambda env: time.sleep(0.002)}
 
 
 @pytest.fixture(params=GLOBAL_DRAWS)
@@ -46,44 +43,6 @@ def test_without_workers_a_captured_environment_is_one_instance():
         Pool([lambda: env] * 2, workers=0)
 
 
-def warnings_from_a_run(env_fns, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", PackingWarning)
-        with Pool(env_fns, **options) as pool:
-            pool.reset(seed=0)
-            for _ in range(150):
-                pool.step(noop())
-    return [warning.message for warning in caught]
-
-
-@pytest.mark.parametrize("hazard", HAZARDS)
-def test_a_hazard_causes_one_warning_that_names_the_remedy(hazard):
-    env_fns = counters(length=50, on_step=HAZARDS[hazard])
-    (warning,) = warnings_from_a_run(env_fns, workers=2, context="fork")
-    assert isinstance(warning, PackingWarning)
-    assert "workers=len(env_fns)" in str(warning)
-
-
-def test_a_global_generator_used_only_in_resets_is_noticed(draw):
-    (warning,) = warnings_from_a_run(counters(on_reset=draw), workers=2, context="fork")
-    assert isinstance(warning, PackingWarning)
-
-
-@pytest.mark.parametrize("hazard", HAZARDS)
-def test_a_worker_each_needs_no_warning(hazard):
-    env_fns = counters(length=50, on_step=HAZARDS[hazard])
-    assert warnings_from_a_run(env_fns, workers=4, context="fork") == []
-
-
-def test_the_calling_process_needs_no_warning(draw):
-    assert warnings_from_a_run(counters(on_step=draw), workers=0) == []
-
-
-def test_busy_environments_with_their_own_generators_need_no_warning():
-    env_fns = counters(on_step=lambda env: env.np_random.random(100_000))
-    assert warnings_from_a_run(env_fns, workers=2, context="fork") == []
-
-
 class Importing:
     """A factory whose unpickling imports a module, as any that refers to one does."""
 
@@ -93,21 +52,11 @@ class Importing:
 
     def __setstate__(self, state):
         vars(self).update(state)
-        self.load()
-
-    def __call__(self):
-        return Counter(**self.config)
-
-    def load(self):
         sys.path.append(str(self.folder))
         importlib.import_module("eager")
 
-
-def test_an_import_that_draws_needs_no_warning(tmp_path):
-    factory = Importing(tmp_path, "random.random(), numpy.random.random()")
-    assert warnings_from_a_run([factory] * 4, workers=2) == []
-    lazy = counters(on_reset=lambda env: factory.load())
-    assert warnings_from_a_run(lazy, workers=2, context="fork") == []
+    def __call__(self):
+        return Counter(**self.config)
 
 
 def test_an_import_that_seeds_does_not_make_workers_alike(draw, tmp_path):
@@ -136,19 +85,6 @@ def test_global_generators_repeat_in_a_seeded_run(draw):
 @pytest.mark.parametrize("seeds", [(None, None), (0, 100)], ids=["unseeded", "other seed"])
 def test_global_generators_differ_between_other_runs(draw, seeds):
     assert np.unique([draws(draw, seed) for seed in seeds]).size == 12
-
-
-@pytest.mark.parametrize(
-    ("name", "on_init", "generator"),
-    [
-        ("random", lambda env: random.seed(40 + env.index), random.Random),
-        ("numpy", lambda env: np.random.seed(40 + env.index), np.random.RandomState),
-    ],
-    ids=GLOBAL_DRAWS,
-)
-def test_a_factory_keeps_its_own_seeding(name, on_init, generator):
-    expected = [[own.random() for _ in range(3)] for own in map(generator, (40, 41))]
-    assert draws(GLOBAL_DRAWS[name], seed=0, on_init=on_init).tolist() == expected
 
 
 def test_the_global_generators_of_the_caller_are_never_touched(transport):

@@ -1,4 +1,4 @@
-"""State that block-mates share is copied in time, or causes one warning."""
+"""State that block-mates share is copied in time, and they keep every core."""
 
 import importlib
 import os
@@ -6,43 +6,18 @@ import subprocess
 import sys
 import threading
 import time
-import warnings
 
 import numpy as np
 import pytest
 
-from stepwell import EnvTimeoutError, PackingWarning, Pool
+from stepwell import EnvTimeoutError, Pool
 from tests.support.envs import SimulatorError, break_down, counters, noop, when
 from tests.support.faults import sleep_for_ever
-from tests.support.scripts import run_python
 
 SOURCE = """
 import numpy as np
-from tests.support.envs import Counter
 
-level, instances, STATE, CACHE, INFO, ALL = None, 0, {"x": 0}, {}, {}, []
-FRAME = np.zeros(3, np.float32)
-
-class World:
-    _clock = 0
-
-def load_level(env):
-    global level
-    level = env.index
-
-def tick(env):
-    World._clock += 1
-
-def move(env):
-    STATE["x"] += 1
-
-def count(env):
-    global instances
-    instances += 1
-    ALL.append(env.index)
-
-def remember(env):
-    CACHE[env.index, env.t] = 1
+INFO, FRAME = {}, np.zeros(3, np.float32)
 
 def refill_info(env):
     INFO.update(name=f"env {env.index}", at=[env.index, env.t])
@@ -60,62 +35,6 @@ def world(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     yield importlib.import_module("world")
     del sys.modules["world"]
-
-
-def warnings_of(env_fns, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", PackingWarning)
-        with Pool(env_fns, **{"workers": 2, "context": "fork"} | options) as pool:
-            pool.reset()
-            for _ in range(20):
-                pool.step(noop())
-    return [str(each.message) for each in caught]
-
-
-@pytest.mark.parametrize(
-    ("hook", "function", "name"),
-    [
-        ("on_init", "load_level", "world.level"),
-        ("on_reset", "load_level", "world.level"),
-        ("on_step", "tick", "world.World._clock"),
-        ("on_step", "move", "world.STATE['x']"),
-    ],
-)
-def test_a_changed_global_causes_one_warning(world, hook, function, name):
-    env_fns = counters(**{hook: getattr(world, function)})
-    (warning,) = warnings_of(env_fns)
-    assert name in warning
-    assert "workers=len(env_fns)" in warning
-    assert warnings_of(env_fns, workers=4) == []
-
-
-def test_counts_of_instances_caches_and_reused_results_cause_none(world):
-    hooks = {"on_init": world.count, "on_step": world.remember}
-    assert (
-        warnings_of(counters(inform=world.refill_info, observe=world.refill_frame, **hooks)) == []
-    )
-
-
-def test_a_global_of_the_script_is_watched_too(tmp_path):
-    code = """
-import warnings, stepwell
-from tests.support.envs import Counter
-
-position = 0
-
-class Walker(Counter):
-    def step(self, action):
-        global position
-        position += 1
-        return super().step(action)
-
-with warnings.catch_warnings(record=True) as caught, stepwell.Pool([Walker] * 2, workers=1) as pool:
-    pool.reset()
-    pool.step([0, 0])
-print(*[each.message for each in caught])
-"""
-    (line,) = run_python("-c", code, cwd=tmp_path)
-    assert "__main__.position (from 0 to " in line
 
 
 def test_a_dict_that_all_refill_is_copied_in_time(world, quick_transport, mode):

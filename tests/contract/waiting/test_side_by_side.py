@@ -3,11 +3,8 @@
 import asyncio
 import os
 import random
-import sys
 import threading
-from contextlib import nullcontext
 from functools import partial
-from random import random as imported_early
 
 import gymnasium
 import numpy as np
@@ -16,7 +13,7 @@ from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import NormalizeObservation, RecordEpisodeStatistics, TimeLimit
 
 import stepwell
-from stepwell import PackingWarning, Pool
+from stepwell import Pool
 from tests.support.compare import assert_identical
 from tests.support.envs import Counter, counters, log_to, noop, sample_observation, staggered
 from tests.support.reference import assert_matches_sync, assert_same_run, tour
@@ -245,20 +242,6 @@ for options in {"threads": True, "workers": 1}, {"workers": 3}:
     assert run_python("-c", program, cwd=tmp_path) == ["True", "True"]
 
 
-@pytest.mark.needs(package="torch")
-@pytest.mark.parametrize("draws", [False, True])
-def test_sharing_torchs_seeded_generator_is_warned_of(draws):
-    def on_reset(env):
-        sys.modules["torch"].manual_seed(env.seed)
-        if draws:
-            sys.modules["torch"].rand(1)
-
-    env_fns, _ = talks("threads", 2, on_init=lambda env: __import__("torch"), on_reset=on_reset)
-    warning = pytest.warns(PackingWarning, match="torch.Generator") if draws else nullcontext()
-    with Pool(env_fns, threads=True, workers=1) as pool, warning:
-        assert len(pool.reset(seed=5)) == 2
-
-
 def test_every_instance_is_closed_even_one_that_only_showed_it_is_async(tmp_path):
     hooks = {f"on_{it}": log_to(tmp_path / it, lambda env: "") for it in ("init", "close")}
     Pool([lambda: AsyncTalk(**hooks)] * 4, **TWO).close()
@@ -288,15 +271,6 @@ def test_global_generators_give_what_a_process_for_each_would():
             return pool.step_many([noop(3)] * 6).rewards
 
     assert_identical(run(workers=1, threads=True), run(workers=3))
-
-
-@pytest.mark.skipif(QUICK_CONTEXT is None, reason="only a fork has imported the name already")
-def test_a_draw_that_misses_an_environments_own_generator_is_warned_of():
-    env_fns, options = talks("threads", on_step=lambda env: imported_early())
-    with Pool(env_fns, **options, **TWO) as pool:
-        pool.reset(seed=0)
-        with pytest.warns(PackingWarning, match="seed `random`"):
-            pool.step(["a"] * 4)
 
 
 def test_an_environment_needs_no_options_close_or_spaces():

@@ -4,10 +4,9 @@ import atexit
 from dataclasses import dataclass
 from functools import partial
 
-from stepwell._backends import pickling, wire
+from stepwell._backends import wire
 from stepwell._backends.context import outbox
-from stepwell._backends.context.state import CallerState
-from stepwell._backends.process.features import has_fast_link
+from stepwell._backends.process.allowance import available_memory
 from stepwell._backends.process.instance_processes import InstanceProcesses
 from stepwell._backends.process.launch import Launcher
 from stepwell._backends.process.link import ServerEnd
@@ -16,7 +15,7 @@ from stepwell._backends.wakeup import Wakeup
 from stepwell._envs.builder import Builder
 from stepwell._envs.global_generators import GlobalGenerators
 from stepwell._envs.sharing.check import SharingCheck
-from stepwell._protocol.config import WorkerSpec
+from stepwell._protocol.config import WorkerConfig, WorkerSpec
 from stepwell._protocol.replies import Reply
 from stepwell._protocol.status import NUDGED, REQUEST, Status
 from stepwell._worker.worker import Worker, WorkerHost
@@ -41,21 +40,33 @@ class WorkerProgram:
             link.answer_partly(wire.encode_reply(reply))
 
         host = partial(WorkerHost, status, open_table=link.open_table, answer_partly=answer_partly)
-        if self.spec.config.isolates(self.spec.block):
-            # Where there is no fast link, as on macOS, system libraries may not survive a fork.
-            state = None if has_fast_link() else CallerState.installed
-            launcher = Launcher(None if state else "fork", state)
-            atexit.register(launcher.close)
-            instances = InstanceProcesses(self.spec.config, launcher, outbox.pass_on)
-            return Worker(self.spec, host(instances)).handle
+        config, block = self.spec.config, self.spec.block
+        if config.isolates(block):
+            instances = _OwnProcesses(config)
+            return Worker(self.spec, host(instances, streams=GlobalGenerators())).handle
+        apart = _OwnProcesses(config) if config.may_split_workers and len(block) > 1 else None
         if self.core is not None:
             link.wait_on(self.core)
-        shares_process = len(self.spec.block) > 1
-        generators = GlobalGenerators(watched=shares_process)
-        check = SharingCheck(generators) if shares_process else None
-        on_built = check.after_construction if check else None
-        build = Builder(self.spec.config.vector_rewards, generators, pickling.clone, on_built)
-        return Worker(self.spec, host(build, sharing_check=check)).handle
+        streams = GlobalGenerators()
+        builder = Builder(config.vector_rewards, streams)
+        check = apart and SharingCheck(block, builder, streams, apart, status)
+        build = check.build if check else builder
+        return Worker(self.spec, host(build, streams=streams, sharing_check=check)).handle
+
+
+class _OwnProcesses(InstanceProcesses):
+    """Starts processes with the modules as they are now, until it is closed or the worker ends."""
+
+    available_memory = staticmethod(available_memory)
+
+    def __init__(self, config: WorkerConfig) -> None:
+        super().__init__(config, launcher := Launcher.within_worker(), outbox.pass_on)
+        atexit.register(launcher.close)
+        launcher.prepare()
+
+    def close(self) -> None:
+        atexit.unregister(self._launcher.close)
+        self._launcher.close()
 
 
 def _wait_for_news(link: ServerEnd, status: Status, wakeup: Wakeup, seconds: float) -> bool:

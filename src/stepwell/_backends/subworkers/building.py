@@ -4,14 +4,15 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from stepwell._backends import pickling
 from stepwell._backends.instance_threads import on_thread
 from stepwell._backends.subworkers.labels import LabelledInstance, labelled
 from stepwell._envs.builder import Builder, NeedsEventLoopError
 from stepwell._envs.carry.files import Outputs
+from stepwell._envs.global_generators import GlobalGenerators
 from stepwell._envs.instance import Instance
-from stepwell._envs.own_generators import OwnGenerators, SharedGenerators, TorchWatch
+from stepwell._envs.sharing.check import problem_of
 from stepwell._envs.sharing.process_wide import ProcessWideCheck
+from stepwell._envs.thread_generators import ThreadGenerators
 from stepwell._policies.deadlines import Stage
 from stepwell._protocol.config import WorkerConfig
 from stepwell._protocol.payloads import Payload
@@ -23,7 +24,7 @@ _LOOK_SECONDS = 0.1
 
 
 class SubworkerBuilder:
-    """Builds instances side by side, and looks for signs that they should not share a process.
+    """Builds instances side by side, and looks for a simulator that can't share a process.
 
     On threads the first is built alone. It does the imports and registrations, which are often
     not written for threads, and shows whether the environments are async.
@@ -35,11 +36,15 @@ class SubworkerBuilder:
         kind = Builder
         if not self._on_threads:
             from stepwell._envs.async_envs import AsyncBuilder as kind
-        self._shared = SharedGenerators() if owns_process else None
-        self._simulators = ProcessWideCheck() if count > 1 else None
-        self._torch = TorchWatch() if owns_process and count > 1 else None
-        clone = pickling.clone if owns_process else None
-        self._builder = kind(config.vector_rewards, None, clone, self._inspect)
+        self.streams: GlobalGenerators | None = None
+        if owns_process:
+            self.streams = (
+                ThreadGenerators() if count > 1 or config.prefetch else GlobalGenerators()
+            )
+        self._builder = kind(config.vector_rewards, self.streams)
+        self._simulators = ProcessWideCheck()
+        if config.may_split_workers and count > 1:
+            self._builder.on_built = self._inspect
         self._first: dict[str, Any] = {}
         self._first_is_over = threading.Event()
         self._needs_loop = self._has_reported = False
@@ -58,10 +63,8 @@ class SubworkerBuilder:
 
     def _build(self, env_id: int, factory: Payload, copy: int, goes_on_with: Outputs) -> Instance:
         """Build an instance, on the thread or task that is to use it."""
-        generators = OwnGenerators(self._shared) if self._shared else None
-        builder = self._builder.with_generators(generators)
         try:
-            build = labelled(builder, env_id, Stage.CONSTRUCTION)
+            build = labelled(self._builder, env_id, Stage.CONSTRUCTION)
             instance: Instance = build(env_id, factory, copy, goes_on_with)
         except NeedsEventLoopError:
             self._needs_loop = True
@@ -72,21 +75,10 @@ class SubworkerBuilder:
 
     def new_problem(self) -> SharingProblem | None:
         """Return the first problem that has shown, once."""
-        if self._has_reported:
+        if self._has_reported or not self._reason:
             return None
-        if not self._reason and self._shared and (name := self._shared.missed_seeding()):
-            self._reason = (
-                f"seed `{name}`, which gives each its own generator on a thread or task, but "
-                "something draws from the one that they share, so a seeded run may not repeat; "
-                "draw from `self.np_random` instead"
-            )
-        if not self._reason and self._torch and self._torch.is_seeded_and_drawn_from():
-            self._reason = (
-                "seed and draw from torch's global generator, which they share, so a seeded run "
-                "may not repeat; give each a `torch.Generator` instead"
-            )
-        self._has_reported = self._reason is not None
-        return SharingProblem(self._reason) if self._reason else None
+        self._has_reported = True
+        return problem_of(self._reason)
 
     def _wait_for_first(self, status: Status) -> None:
         while not (self._first_is_over.is_set() or self._first["status"].is_abandoned):
@@ -98,5 +90,5 @@ class SubworkerBuilder:
 
     def _inspect(self, layers: Sequence[Any]) -> None:
         self._builds += 1
-        if self._simulators and self._builds <= _INSPECTED_BUILDS:
+        if self._builds <= _INSPECTED_BUILDS:
             self._reason = self._reason or self._simulators.reason(layers)

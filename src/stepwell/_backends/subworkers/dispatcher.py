@@ -103,7 +103,9 @@ class Dispatcher:
         spec, scheduler = self._spec, self._scheduler
         factory = spec.factories[env_id - spec.block.start]
         own = replace(spec, block=range(env_id, env_id + 1), factories=[factory])
-        subworker = Subworker(key, own, self._build, scheduler.sleep, self._codec, self._send)
+        subworker = Subworker(
+            key, own, self._build, scheduler.sleep, self._codec, self._send, self._build.streams
+        )
         stopwatch = Stopwatch(self._deadlines.longest_gap)
         self._watched[key] = _Watched(scheduler.start(subworker), stopwatch)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, get_args
 from stepwell._backends import wire
 from stepwell._envs.carry.files import Outputs
 from stepwell._envs.exits import Interrupted, as_exit_error
+from stepwell._envs.global_generators import GlobalGenerators
 from stepwell._envs.instance import Instance
 from stepwell._policies.deadlines import Stage
 from stepwell._protocol.commands import Attach, Close, WritesRows
@@ -67,13 +68,18 @@ class Subworker:
         sleep: Callable[[float], None],
         codec: Codec,
         send: Callable[[Item], None],
+        streams: GlobalGenerators | None,
     ) -> None:
         self.key, self.env_id = key, spec.block.start
         self.status = _Status(sleep)
         self._codec, self._send = codec, send
         self._table = bytearray()
         host = WorkerHost(
-            self.status, partial(build, self.status), memoryview, answer_partly=self._answer_partly
+            self.status,
+            partial(build, self.status),
+            memoryview,
+            streams,
+            answer_partly=self._answer_partly,
         )
         self._worker = Worker(spec, host)
 

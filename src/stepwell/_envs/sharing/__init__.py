@@ -1,1 +1,1 @@
-"""Detects environments that go wrong, or run slowly, when they share a process."""
+"""Finds environments that would go wrong if they shared a process, and separates them."""

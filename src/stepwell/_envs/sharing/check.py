@@ -1,134 +1,237 @@
-"""Looks for signs that environments should not share a process, as they are built and used."""
+"""Watches a worker's environments up to their first step, and separates them if they share state.
 
-import os
-import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+What shows while they are first built is left to the pool, which starts a worker for each. After
+that the pool may have work in flight, so this worker stays, and gives each instance a process. It
+builds them anew there from untouched modules, and repeats the few calls that they have had.
+"""
+
+import secrets
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from time import process_time
+from typing import Any, Protocol
 
 import psutil
 
+from stepwell._envs.builder import Builder, SameInstanceError
+from stepwell._envs.carry.files import Outputs
 from stepwell._envs.global_generators import GlobalGenerators
+from stepwell._envs.instance import Instance
+from stepwell._envs.sharing.module_watch import ModuleWatch
 from stepwell._envs.sharing.process_wide import ProcessWideCheck
-from stepwell._envs.sharing.shared_globals import SharedGlobals
-from stepwell._protocol.replies import SharingProblem
+from stepwell._envs.sharing.recorded import FixedFactory, RecordedInstance, fix_entropy
+from stepwell._policies.deadlines import Stage
+from stepwell._protocol.payloads import Payload
+from stepwell._protocol.replies import Event, Failure, SharingProblem
+from stepwell._protocol.status import ACTIVITY, Status
 
-_FIRST_SAMPLES = 16
-_SAMPLES_OF_GLOBALS = 1, 2, 3, 8, _FIRST_SAMPLES  # A large program's are slow to read.
-_LONGEST_GAP = 4096
-_EVIDENCE_SECONDS = 0.05
-_EVIDENCE_SAMPLES = 3
-
-
-def cpu_seconds() -> float:
-    """Return the CPU time of this process and its finished subprocesses.
-
-    Those count because a process that waits for one is not idle.
-    """
-    return time.process_time() + _children_seconds()
+_CALLS_LOOKED_AFTER = 4
+"""Two calls may undo each other's change, so the first of each kind are followed by a look."""
 
 
-def _children_seconds() -> float:
-    times = os.times()
-    return times.children_user + times.children_system
+class Processes(Protocol):
+    """Builds instances in processes of their own, which start as this worker did."""
+
+    def __call__(
+        self, env_id: int, factory: Payload, copy: int, goes_on_with: Outputs
+    ) -> Instance: ...
+
+    def available_memory(self) -> int: ...
+
+    def close(self) -> None: ...
+
+
+def problem_of(reason: str) -> SharingProblem:
+    """Return the event for a reason, with this process's own memory as what another would need."""
+    return SharingProblem(reason, psutil.Process().memory_full_info().uss)
+
+
+def check_room(problem: SharingProblem, count: int, available: int) -> None:
+    """Raise unless there is memory for `count` more processes."""
+    if count * problem.nbytes > available:
+        needed = f"they need about {count * problem.nbytes / 1e9:.1f} GB more"
+        raise MemoryError(f"{needed}, and {available / 1e9:.1f} GB are free")
+
+
+def no_room_error(problem: SharingProblem, obstacle: Exception) -> RuntimeError:
+    return RuntimeError(
+        f"each environment needs a process of its own, since they {problem.reason}; but so many "
+        f"don't fit: {obstacle}. Use fewer environments, or if sharing a process does them no "
+        "harm, say so with workers=n."
+    )
 
 
 class SharingCheck:
-    """Finds reasons why one worker's environments should each have a process.
+    """Builds the instances of a worker that has several, under `workers="auto"`.
 
-    It looks for simulators of which a process can hold only one, for shared globals and global
-    generators, and for steps that mostly wait.
+    Attributes:
+        problem: Why they can't share this process, once that is known.
+        is_over: Whether the watching has ended.
     """
 
-    def __init__(self, generators: GlobalGenerators) -> None:
-        self._generators = generators
-        self._process = psutil.Process()
-        self._samples = 0
-        self._waiting_samples = 0
-        self._waited = 0.0
-        self._simulators = ProcessWideCheck()
-        self._globals = SharedGlobals()
-        self._global_change: str | None = None
-        self._first_layers: Sequence[Any] = ()
-        self._resets = 0
-        self._policy_has_run = False
-        self.simulator: str | None = None
-        """Why the environments built so far can't share a process, if that is known of them."""
+    def __init__(
+        self,
+        block: range,
+        builder: Builder,
+        streams: GlobalGenerators,
+        apart: Processes,
+        status: Status,
+    ) -> None:
+        self.problem: SharingProblem | None = None
+        self.is_over = False
+        self._block, self._streams, self._apart, self._status = block, streams, apart, status
+        self._build: Callable[..., Instance] = builder
+        builder.on_built = self._note_layers
+        self._modules, self._simulators = ModuleWatch(), ProcessWideCheck()
+        self._instances: list[RecordedInstance] = []
+        self._layers: Sequence[Any] = ()
+        self._calls: Counter[str] = Counter()
+        self._look_is_due = self._policy_has_run = False
+        self._events: list[Event] = []
+        self._obstacle: Exception | None = None
 
-    def after_construction(self, layers: Sequence[Any]) -> None:
-        """Inspect a new environment's layers, unless the worker has begun to reset or step."""
-        if not (self._resets or self._samples):
-            self._first_layers = self._first_layers or layers
-            self.simulator = self.simulator or self._simulators.reason(layers)
-            self._global_change = self._globals.after_construction(layers) or self._global_change
+    def build(self, env_id: int, factory: Payload, copy: int, goes_on_with: Outputs) -> Instance:
+        if self.is_over:
+            return self._build(env_id, factory, copy, goes_on_with)
+        seed = secrets.randbits(64)
+        fixed = FixedFactory(factory, seed, self._note_factory)
+        try:
+            inner = self._build(env_id, fixed, copy, goes_on_with)
+        except ValueError as error:
+            if not self._is_from_sharing(error):
+                raise
+            self._separate()
+            return self._build(env_id, factory, copy, goes_on_with)
+        finally:
+            fix_entropy(None, None)
+        self._look_after("build")
 
-    def after_build(self) -> SharingProblem | None:
-        """Return any problem that showed while the environments were built."""
-        self._globals.start_again()
-        if self.simulator:
-            return SharingProblem(self.simulator, is_certain=True)
-        return _shared(self._global_change)
+        def rebuild(build: Processes) -> Instance:
+            return build(env_id, FixedFactory(factory, seed), copy, goes_on_with)
 
-    def after_reset(self, results: Iterable[Any]) -> SharingProblem | None:
-        """Return any problem that a reset showed. `results` are its observations and infos."""
-        self._resets += 1
-        layers, self._first_layers = self._first_layers, ()
-        # Some start their simulator only in their first reset.
-        if layers and (reason := self._simulators.reason(layers)):
-            return SharingProblem(reason)
-        looks = self._resets <= 2 and not self._policy_has_run
-        return _shared(self._globals.change(results)) if looks else None
+        self._instances.append(instance := RecordedInstance(env_id, inner, rebuild, self._watch))
+        return instance
 
     def note_policy(self) -> None:
-        """Overlook the changes up to the next look, since a rollout's policy may use globals."""
-        self._policy_has_run = self._generators.overlooks_next_change = True
+        """Overlook the changes until the next step, as they are the work of a rollout's policy."""
+        self.look()
+        self._policy_has_run = True
 
-    @property
-    def gap(self) -> int:
-        """Return the steps until the next sample: 1 at first, then more, so it costs little."""
-        return min(1 << min(max(self._samples - _FIRST_SAMPLES, 0), 16), _LONGEST_GAP)
+    def look(self, is_thorough: bool = True) -> None:
+        """Look for a problem, if anything has been called since the last thorough look."""
+        if self._look_is_due and not (self.problem or self.is_over):
+            self._look_is_due = not is_thorough
+            reason = self._layers and self._simulators.reason(self._layers)
+            if not reason and (name := self._modules.change(is_thorough)):
+                reason = f"change {name}, which all in one process would share"
+            if reason := reason or self._streams.obstacle():
+                self.problem = problem_of(reason)
 
-    @contextmanager
-    def sampling(self, env_count: int) -> Iterator[None]:
-        """Time one step of the block, and note whether it mostly waited."""
-        self._generators.used()
-        if self._policy_has_run and self._samples + 1 in _SAMPLES_OF_GLOBALS:
+    def after_command(self) -> list[Event]:
+        """Check the results of a command before they are sent. Return what the pool must know."""
+        self._conclude(ends=bool(self._calls["step"]))
+        events, self._events = self._events, []
+        return events
+
+    def _note_factory(self, factory: Any) -> None:
+        if not self._calls["build"]:
+            self._modules.follow(factory)
+            self._modules.change(True)
+
+    def _note_layers(self, layers: Sequence[Any]) -> None:
+        if not self.is_over:
+            self._layers = layers
+            self._modules.add(layers)
+            if not self.problem and (reason := self._simulators.reason(layers)):
+                self.problem = problem_of(reason)
+
+    def _watch(self, instance: RecordedInstance, method: str, *arguments: Any) -> Any:
+        """Make one call of an instance, and make it again in a process if it shows a problem."""
+        is_first = method not in instance.done
+        if self.problem or (method == "step" and not is_first):
+            self._conclude(ends=True)
+            return getattr(instance, method)(*arguments)
+        if self._policy_has_run and method == "step":
             self._policy_has_run = False
-            self._globals.start_again()
-        switches = self._process.num_ctx_switches().voluntary
-        wall, cpu, children = time.perf_counter(), cpu_seconds(), _children_seconds()
-        yield
-        wall, cpu = time.perf_counter() - wall, cpu_seconds() - cpu
-        # A process that lacks a core is slow too, but does not give the core up of its own will.
-        slept = self._process.num_ctx_switches().voluntary - switches >= env_count
-        # Nor is it idle while it waits for a subprocess that computes, and that lacks a core.
-        delegated = _children_seconds() - children > wall / 20
-        self._samples += 1
-        if slept and cpu < wall / 2 and not delegated:
-            self._waiting_samples += 1
-            self._waited += wall - cpu
+            self._modules.change(True)
+        try:
+            result = instance.record(method, arguments)
+        except ValueError as error:
+            if not self._is_from_sharing(error):
+                raise
+        else:
+            if is_first and method in ("reset", "step"):
+                self._look_after(method)
+            if not self.problem:
+                return result
+        return self._watch(instance, method, *instance.take_back())
 
-    def after_step(self, results: Iterable[Any]) -> SharingProblem | None:
-        """Return any problem that the steps sampled so far have shown."""
-        if self._samples in _SAMPLES_OF_GLOBALS and (change := self._globals.change(results)):
-            return _shared(change)
-        if name := self._generators.used():
-            return SharingProblem(
-                f"use the global generator of `{name}`, so their numbers depend on which of them "
-                "share a worker; draw from `self.np_random` instead"
-            )
-        enough = max(_EVIDENCE_SAMPLES, self._samples / 2)
-        if self._waiting_samples >= enough and self._waited >= _EVIDENCE_SECONDS:
-            return SharingProblem(
-                "mostly wait, and those that share a worker wait one after another",
-                remedy="To give each a thread, pass threads=True, or for a process, "
-                "workers=len(env_fns).",
-            )
-        return None
+    def _is_from_sharing(self, error: ValueError) -> bool:
+        if isinstance(error, SameInstanceError):
+            self.problem = problem_of("are one object, which all in one process would share")
+        elif "read-only" in str(error):
+            self.problem = problem_of("write to a large array that their factories share")
+        return self.problem is not None
+
+    def _look_after(self, kind: str) -> None:
+        self._calls[kind] += 1
+        self._look_is_due = True
+        if self._calls[kind] <= _CALLS_LOOKED_AFTER:
+            self.look(is_thorough=self._calls[kind] == 1 and kind != "build")
+
+    def _conclude(self, ends: bool) -> None:
+        self.look()
+        if self.problem and not self.is_over:
+            self._separate()
+        elif ends and not self.is_over:
+            self._end()
+            self._apart.close()
+
+    def _separate(self) -> None:
+        """Put an instance that has a process in the place of each, and in the same state."""
+        assert self.problem is not None
+        if self._obstacle:
+            raise no_room_error(self.problem, self._obstacle)
+        instances = [it for it in self._instances if not it.is_closed]
+        others: list[Instance] = []
+        try:
+            check_room(self.problem, len(self._block), self._apart.available_memory())
+            others.extend(it.rebuild(self._apart) for it in instances)
+        except (MemoryError, OSError) as obstacle:
+            self._obstacle = obstacle
+            for other in others:
+                other.close()
+            raise no_room_error(self.problem, obstacle) from None
+        self._events.append(self.problem._replace(separated=self._block))
+        activity = self._status.words[ACTIVITY]
+        for instance, other in zip(instances, others, strict=True):
+            self._status.begin(instance.env_id - self._block.start, Stage.CLOSE)
+            with suppress(Exception):
+                instance.inner.close()
+            instance.inner = other
+        for instance in instances:
+            self._status.begin(instance.env_id - self._block.start, Stage.CONSTRUCTION)
+            try:
+                instance.inner.describe()
+                if not instance.repeat():
+                    raise RuntimeError(
+                        f"each environment needs a process of its own, since they "
+                        f"{self.problem.reason}; but this one did not repeat its results there. "
+                        "Reset it, or pass workers=len(env_fns) to have one each from the start."
+                    )
+            except Exception as error:
+                self._events.append(Failure(instance.env_id, None, error, streak=1))
+        self._status.words[ACTIVITY] = activity
+        self._build = self._apart
+        self._end()
+
+    def _end(self) -> None:
+        for instance in self._instances:
+            instance.release()
+        self.is_over, self._instances, self._layers = True, [], ()
 
 
-def _shared(change: str | None) -> SharingProblem | None:
-    """Return the problem that a change of a global amounts to, if there was a change."""
-    if change is None:
-        return None
-    return SharingProblem(f"{change}, which those in one worker share; keep such state on `self`")
+def cpu_seconds() -> float:
+    """Return the CPU time of this process and its finished subprocesses."""
+    return process_time() + sum(psutil.Process().cpu_times()[2:4])

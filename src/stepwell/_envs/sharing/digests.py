@@ -33,10 +33,14 @@ class Digester:
 
     With `hidden`, what a pickle leaves out counts too: a function's closure, defaults and cache,
     and how far a generator has come.
+
+    Attributes:
+        modules: The names of the modules that the values so far refer to, or take code from.
     """
 
-    def __init__(self, hidden: bool = False) -> None:
-        self._hidden = hidden
+    def __init__(self, hidden: bool = False, reads_arrays: bool = True) -> None:
+        self.modules: set[Any] = set()
+        self._hidden, self._reads_arrays = hidden, reads_arrays
         of_torch = getattr(sys.modules.get("torch"), "default_generator", None)
         generators = random._inst, np.random.mtrand._rand, of_torch  # type: ignore[attr-defined]
         self._known = {id(it): (_name(type(it)), it) for it in generators if it is not None}
@@ -49,8 +53,15 @@ class Digester:
     def __call__(self, value: Any) -> bytes:
         """Return the digest of a value, or of its type if it can't be pickled."""
         kind, key = type(value), id(value)
-        if issubclass(kind, type) or (kind is FunctionType and not self._hidden):
-            return _name(value)
+        if kind in _SCALARS and kind is not bytes:
+            return _hash(marshal.dumps(value, _NO_SHARING))
+        if issubclass(kind, ModuleType):
+            self.modules.add(name := object.__getattribute__(value, "__dict__").get("__name__"))
+            return self(name)
+        if kind is FunctionType or issubclass(kind, type):
+            self.modules.add(str(getattr(value, "__module__", None)))
+            if not (self._hidden and kind is FunctionType and any(_state_of(value))):
+                return _name(value)
         if known := self._known.get(key):
             return known[0]
         if key in self._open or key in self._in_cycles:
@@ -72,16 +83,12 @@ class Digester:
     def _digest(self, kind: type, value: Any) -> bytes:
         if kind is bytes or kind in _BUFFERS:
             return _hash(b"bytes", value)
-        if kind in _SCALARS:
-            return _hash(marshal.dumps(value, _NO_SHARING))
         if kind is list or kind is tuple:
             return _hash(_name(kind), self._in_order(value))
         if kind is set or kind is frozenset:
             return _hash(b"set", *sorted(map(self, list(value))))
         if kind is dict:
             return _hash(b"dict", *sorted([self._in_order(it) for it in value.copy().items()]))
-        if issubclass(kind, ModuleType):
-            return self(object.__getattribute__(value, "__dict__").get("__name__"))
         if kind is np.ndarray or kind is np.memmap:
             return self._array(value)
         if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
@@ -89,15 +96,16 @@ class Digester:
             flat = value.detach().cpu().reshape(-1).view(sys.modules["torch"].uint8)
             return self((str(value.dtype), tuple(value.shape), flat.numpy()))
         if kind is FunctionType:
-            cells = gc.get_referents(*value.__closure__ or ())
-            state = cells, value.__defaults__, value.__kwdefaults__, vars(value)
-            return _hash(_name(value), *[self(it) for it in state if it])
+            cells, *others = _state_of(value)
+            return self([_name(value), gc.get_referents(*cells or ()), *others])
         if self._hidden and (kind is _CACHE or kind is GeneratorType):
             return self(gc.get_referents(value))
         if kind in _READERS and not value.writable():
             return self((value.name, value.tell()))
         if kind is itertools.count:
             return self(repr(value))  # Python has stopped pickling these.
+        if type(kind.__getattribute__) is FunctionType:
+            return _name(kind)  # It may load itself at the first touch.
         reduce: Any = copyreg.dispatch_table.get(kind)
         parts = reduce(value) if reduce else kind.__reduce_ex__(value, 5)  # type: ignore[call-arg, arg-type]
         if type(parts) is str:
@@ -115,11 +123,15 @@ class Digester:
             digest.update(f"{array.filename}{array.offset}".encode())
         elif array.dtype.hasobject:
             digest.update(self(array.tolist()))
-        else:
+        elif self._reads_arrays:
             flags: Any = ["external_loop", "buffered", "zerosize_ok"]
             for chunk in np.nditer(array, flags, order="C", buffersize=_CHUNK):
                 digest.update(np.ascontiguousarray(chunk).view(np.uint8).data)
         return digest.digest()
+
+
+def _state_of(function: FunctionType) -> tuple[Any, ...]:
+    return function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function)
 
 
 def _name(value: Any) -> bytes:

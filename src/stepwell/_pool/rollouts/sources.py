@@ -1,6 +1,7 @@
 """Checks the arguments of a rollout, and divides its policy or its actions between the workers."""
 
 import pickle
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -35,12 +36,15 @@ def policy_sources(
     if state is not None:
         state = checked(state, (len(subset.env_ids),), "state", "envs")
     payload, seeds = _pickled(policy) if travels else (ByReference((policy, [])), [])
+    # A policy that is sent its noise leaves the caller's generator as it is.
+    torch = sys.modules.get("torch") if travels and inputs is None else None
+    torch_seed = generators.draw_seed(torch.default_generator) if torch else None
     return [
         PolicySource(
             *(payload, seeds, part.env_ids),
             _copy_of(inputs, slice(None), list(part.positions)),
             _copy_of(state, list(part.positions)),
-            agents,
+            *(agents, torch_seed),
         )
         for part in subset.parts
     ]

@@ -1,0 +1,94 @@
+"""Finds the memory that holds the state of each global generator, and switches what is in it.
+
+The libraries' own functions take about 100 µs to get and set these states, which is too long for
+every step. Each place is confirmed by a known value before it is used.
+"""
+
+import _random
+import ctypes
+import random
+import struct
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+_TWISTER_BYTES = 625 * 4  # 624 words, and a position.
+_TORCH_BYTES = 2544  # A twister with its seed, then a spare normal float and a spare double.
+_MARK = 0x5EED_5EED_0BAD_CAFE
+
+
+def of_random() -> list[memoryview]:
+    header = object.__basicsize__
+    return [_at(id(random._inst) + header, _random.Random.__basicsize__ - header)]  # type: ignore[attr-defined]
+
+
+def of_numpy() -> list[memoryview]:
+    """Return the twister and the spare normal number, or nothing for another bit generator."""
+    twister, kind = np.random.get_bit_generator(), np.random.RandomState  # type: ignore[no-untyped-call]
+    if not isinstance(twister, np.random.MT19937):
+        return []
+    probe = kind(0)
+    probe.set_state((*probe.get_state()[:3], 1, float(_MARK)))  # type: ignore[index]
+    spare = bytes(_at(id(probe), kind.__basicsize__)).index(struct.pack("d", _MARK))
+    return [
+        _at(twister.ctypes.state_address, _TWISTER_BYTES),
+        _at(id(np.random.mtrand._rand) + spare - 8, 16),  # A flag comes before the number.
+    ]
+
+
+def of_torch() -> list[memoryview]:
+    """Return the state of torch's generator for the CPU, or nothing if it is laid out otherwise."""
+    torch = sys.modules["torch"]
+    probe = torch.Generator().manual_seed(_MARK)
+    spare = torch.empty(2, dtype=torch.float64, device="cpu").normal_(generator=probe)[1].item()
+    torch.empty(1, dtype=torch.float64, device="cpu").normal_(generator=probe.manual_seed(_MARK))
+    start = bytes(_at(probe._cdata, _TWISTER_BYTES)).find(struct.pack("Q", _MARK))
+    if start < 0 or struct.unpack("d", _at(probe._cdata + start + _TORCH_BYTES - 16, 8)) != (
+        spare,
+    ):
+        return []
+    return [_at(torch.default_generator._cdata + start, _TORCH_BYTES)]
+
+
+def _at(address: int, nbytes: int) -> memoryview:
+    return memoryview((ctypes.c_char * nbytes).from_address(address)).cast("B")
+
+
+class Switch:
+    """Keeps several states for the same generators, of which one at a time is in them.
+
+    A state is a list: the bytes of the regions, and the spare normal number of `python`.
+    `_native/switch.c` does the same in C.
+
+    Attributes:
+        active: The state that is in the generators. Its list is out of date meanwhile.
+        regions: The generators' memory. A state has room for all of it.
+        awaited: The name of a module. Once that is imported, `on_import` is called before a switch.
+    """
+
+    def __init__(
+        self, active: list[Any], python: random.Random, on_import: Callable[[], None]
+    ) -> None:
+        self.active, self._python, self._on_import = active, python, on_import
+        self.regions: list[memoryview] = []
+        self.awaited: str | None = None
+
+    def activate(self, state: list[Any], /) -> None:
+        """Save the generators' state, and put this one in its place."""
+        if state is self.active:
+            return
+        if self.awaited in sys.modules:
+            self._on_import()
+        old, new, start = self.active[0], memoryview(state[0]), 0
+        for region in self.regions:
+            stop = start + len(region)
+            old[start:stop], region[:], start = region, new[start:stop], stop
+        self.active[1], self._python.gauss_next = self._python.gauss_next, state[1]  # type: ignore[attr-defined]
+        self.active = state
+
+    def call(self, state: list[Any], function: Callable[[Any], Any], argument: Any, /) -> Any:
+        """Return `function(argument)`, called with this state in the generators."""
+        self.activate(state)
+        return function(argument)

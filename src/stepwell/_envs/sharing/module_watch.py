@@ -1,0 +1,95 @@
+"""Notices a change to the state that a process's environments share through modules and classes."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from time import perf_counter
+from types import FunctionType, ModuleType
+from typing import Any
+
+from stepwell._envs.sharing.digests import Digester
+from stepwell._envs.sharing.module_values import (
+    attributes_of,
+    namespace_of,
+    values_of,
+    watched_namespaces,
+)
+
+_SLOW_SECONDS = 0.002
+_MADE_BY_IMPORTS = ModuleType, FunctionType, type
+
+
+class ModuleWatch:
+    """Compares the user's modules, and those of the environments' layers, with the last look."""
+
+    def __init__(self) -> None:
+        self._classes: dict[type, None] = {}
+        self._digests: dict[str, dict[str, bytes]] = {}
+        self._slow: set[str] = set()
+        self._reached: set[Any] = set()
+        self._own: list[dict[str, Any]] = []
+        self._module_count = 0
+
+    def follow(self, factory: Any) -> None:
+        """Watch the modules that a factory refers to, even those that a test runner has loaded."""
+        (digest := Digester(hidden=True, reads_arrays=False))(factory)
+        self._reached |= digest.modules
+
+    def add(self, layers: Iterable[Any]) -> None:
+        """Watch the classes of these layers, and the modules that define them."""
+        for layer in layers:
+            self._classes |= dict.fromkeys(type(layer).__mro__)
+
+    def change(self, is_thorough: bool) -> str | None:
+        """Return the name of a value that has changed since it was last seen, if there is one.
+
+        A look that is not thorough leaves the values that are slow to read for one that is.
+        """
+        digest, changed = Digester(hidden=True), []
+        for owner, values in self._owners():
+            before, now = self._digests.get(owner), {}
+            for name, value in values:
+                if before and not is_thorough and name in self._slow and name in before:
+                    now[name] = before[name]
+                    continue
+                start = perf_counter()
+                now[name] = digest(value)
+                if perf_counter() - start > _SLOW_SECONDS:
+                    self._slow.add(name)
+                if before is None or before.get(name) == now[name]:
+                    continue
+                if name in before or not issubclass(type(value), _MADE_BY_IMPORTS):
+                    changed.append(name)
+            changed += sorted((before or now).keys() - now.keys())
+            self._digests[owner] = now
+        self._reached |= digest.modules
+        return changed[0] if changed else None
+
+    def _owners(self) -> Iterator[tuple[str, Iterator[tuple[str, Any]]]]:
+        """Yield a name for each namespace that is watched, and its values."""
+        if self._module_count != len(sys.modules):
+            self._module_count, self._own = len(sys.modules), watched_namespaces()
+        namespaces = {
+            name: it
+            for it in self._own
+            # pytest loads every test module, and nothing imports those in the course of a step.
+            if (name := str(it.get("__name__"))) in self._reached or not _is_test_module(it)
+        }
+        for kind in self._classes:
+            name, module = kind.__module__, sys.modules.get(kind.__module__)
+            if name.partition(".")[0] in sys.stdlib_module_names and name not in namespaces:
+                continue
+            own = namespace_of(module) if module else {}
+            namespaces[name] = own
+            if own.get(kind.__qualname__) is not kind:
+                # It was defined in a function, or came by value with the globals that it uses.
+                label = f"{name}.{kind.__qualname__}"
+                yield f"class {id(kind)}", attributes_of(label, vars(kind))
+                methods = (it for it in vars(kind).values() if type(it) is FunctionType)
+                if brought := [it.__globals__ for it in methods if it.__globals__ is not own]:
+                    namespaces[f"globals of {id(kind)}"] = brought[0]
+        for name, namespace in namespaces.items():
+            yield name, values_of(namespace)
+
+
+def _is_test_module(namespace: dict[str, Any]) -> bool:
+    return type(namespace.get("__loader__")).__module__.startswith("_pytest.")
