@@ -7,6 +7,7 @@ from stepwell._adapters.evaluation.evaluate import evaluate
 from stepwell._adapters.gymnasium import AsyncVectorEnv, MOAsyncVectorEnv
 from stepwell._adapters.make_vec import make_vec
 from stepwell._adapters.multi_agent import MultiAgentVectorEnv
+from stepwell._adapters.replay import replay
 from stepwell._adapters.state.state_dict import load_state_dict, state_dict
 from stepwell._adapters.sync import SyncVectorEnv
 from stepwell._errors import (
@@ -64,6 +65,7 @@ __all__ = [
     "evaluate",
     "load_state_dict",
     "make_vec",
+    "replay",
     "state_dict",
 ]
 

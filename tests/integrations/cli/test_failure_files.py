@@ -69,7 +69,7 @@ def test_a_version_2_failure_opens_with_its_carried_state():
 def test_the_debugger_opens_at_an_exception_and_before_a_crash(tmp_path):
     for name, command, expected in [
         ("raises_in_step", "p env.actions[-2:] == [3, 4]", "True"),
-        ("crashes_in_step", "p reproducer.actions == [4]", "True"),
+        ("crashes_in_step", "p self.reproducer.actions == [4]", "True"),
     ]:
         path, factory = record(name, tmp_path / name), f"tests.support.brittle:{name}"
         done = replay(path, "--env", factory, "--pdb", typed=f"{command}\nquit\n")

@@ -2,10 +2,12 @@
 
 import json
 import os
+import shlex
 import subprocess
 
 import pytest
 
+from stepwell._pool.storage import archive
 from tests.support.scripts import environment, run_python
 
 MODULE = """
@@ -82,9 +84,6 @@ class Local(Maze):
 def in_script():
     return Scaled(gym.make("Local-v0", fault="raise"), 2)
 
-def needs_the_run():
-    return Maze(FAULT)
-
 def command(envs):
     with envs.pool as pool:
         try:
@@ -95,7 +94,6 @@ def command(envs):
             return error.__notes__[-1].partition("again: ")[2]
 
 if __name__ == "__main__":
-    FAULT = "raise"
     gym.register("Local-v0", Local)
     options = {"journal": True, "failure_dir": "it's broken", "workers": 0}
     pool = lambda make, **more: stepwell.AsyncVectorEnv([make], **options | more)
@@ -112,8 +110,6 @@ if __name__ == "__main__":
         "leave": lambda: pool(partial(Maze, "leave"), **apart),
         "async": lambda: pool(Talker),
         "lambda": lambda: pool(lambda: Maze("raise")),
-        "global of the run": lambda: pool(needs_the_run),
-        "wrapping lambda": lambda: pool(lambda: Scaled(gym.make("Maze-v0", fault="raise"), 2)),
     }
     print(json.dumps({name: command(build()) for name, build in pools.items()}))
 """
@@ -140,10 +136,7 @@ def shell(command):
     ("name", "expected"),
     [
         ("id of a module", "KeyError: 0"),
-        ("id of the script", "KeyError: 0"),
-        ("wrappers", "KeyError: 0"),
         ("partial", "KeyError: 0"),
-        ("function of the script", "KeyError: 0"),
         ("hang", "outlasted --step-timeout=0.5"),
         ("async", "KeyError: 3"),
         ("exit", "SystemExit: 0"),
@@ -159,9 +152,9 @@ def test_it_works_as_printed(commands, name, expected):
 
 
 def test_it_says_what_to_supply_where_no_command_can_work(commands):
-    for name in ("lambda", "global of the run"):
-        assert "--env MODULE:FACTORY  # Replace MODULE:FACTORY with a function" in commands[name]
-    assert "# This leaves out the wrappers Scaled. To keep" in commands["wrapping lambda"]
+    for name in ("lambda", "wrappers", "id of the script", "function of the script"):
+        assert "--env MODULE:FACTORY" in commands[name]
+        assert "or call stepwell.replay(path, env_fn)" in commands[name]
     done = shell(commands["lambda"])
     assert (done.returncode, "Replace MODULE:FACTORY" in done.stderr) == (2, True)
 
@@ -174,6 +167,17 @@ def test_env_keeps_the_recorded_arguments_and_the_status_tells_the_outcome(comma
     printed = commands["id of a module"]
     done = shell(printed.replace("--entry-point mazes.core:Maze", f"--env mazes.core:{env}"))
     assert done.returncode == status, done.stdout + done.stderr
+
+
+def test_a_command_of_the_last_release_still_runs(commands):
+    path = shlex.split(commands["wrappers"].partition(" replay ")[2])[0]
+    content = archive.read(path, "failure")
+    content["wrappers"] = [{"name": "mazes.core:Scaled", "args": [], "kwargs": {"by": 3}}]
+    archive.write(path, "failure", content)
+    done = shell(
+        commands["wrappers"].replace("--env MODULE:FACTORY", "--wrapper mazes.core:Scaled")
+    )
+    assert "2 steps, as recorded.\nThe failure happened again." in done.stdout
 
 
 def test_a_file_gets_nothing_imported(commands):

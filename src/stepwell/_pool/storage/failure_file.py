@@ -15,7 +15,7 @@ from stepwell._policies.deadlines import Deadlines
 from stepwell._pool.options import PoolOptions
 from stepwell._pool.storage import archive, carried, episodes
 from stepwell._pool.storage.plain_data import NotPlainError, typed
-from stepwell._pool.storage.replay_command import NamedCall, command_for, find_source
+from stepwell._pool.storage.replay_command import NamedCall, command_for, named_call
 from stepwell._protocol.payloads import ByReference
 from stepwell._protocol.replies import Description, Failure
 from stepwell._protocol.state import Reproducer
@@ -36,6 +36,7 @@ class Recipe:
 class FailureFile:
     """Holds the contents of a failure file: what went wrong, and how to make it happen again."""
 
+    path: archive.FilePath
     reproducer: Reproducer
     cause: str
     raised: bool
@@ -45,7 +46,7 @@ class FailureFile:
     factory: NamedCall | None = None
     """The factory's arguments. The name is never imported: it says which `--env` they are for."""
     wrappers: Sequence[NamedCall] = ()
-    """The wrappers' arguments, each for the `--wrapper` of the same name."""
+    """In older files, the wrappers' arguments, each for the `--wrapper` of the same name."""
     deadlines: Deadlines = field(default_factory=Deadlines)
 
 
@@ -68,7 +69,7 @@ def write(
     path = Path(folder, f"env{failure.env_id}-{when}-{secrets.token_hex(3)}.stepwell")
     description = descriptions[failure.env_id]
     recipe = _recipe(description, failure.error)
-    source = find_source(factories[failure.env_id], description, has_recipe=recipe is not None)
+    factory = named_call(factories[failure.env_id])
     content = {
         "env_index": failure.env_id,
         "cause": failure.cause,
@@ -76,8 +77,7 @@ def write(
         or not isinstance(failure.error, WorkerDiedError | EnvTimeoutError),
         "vector_rewards": vector_rewards,
         "recipe": recipe,
-        "factory": source.factory and vars(source.factory),
-        "wrappers": [vars(wrapper) for wrapper in source.wrappers],
+        "factory": factory and vars(factory),
         "step_timeout": options["step_timeout"],
         "reset_timeout": options["reset_timeout"],
         "episode": episodes.store_episode(reproducer.episode),
@@ -87,7 +87,7 @@ def write(
         "carried": reproducer.carried,
     }
     archive.write(path, "failure", content)
-    return command_for(path, source, description)
+    return command_for(path, factory, description, has_recipe=recipe is not None)
 
 
 def read(path: archive.FilePath) -> FailureFile:
@@ -103,6 +103,7 @@ def read(path: archive.FilePath) -> FailureFile:
         )
         recipe = typed(content["recipe"], dict, None)
         return FailureFile(
+            path,
             reproducer,
             typed(content["cause"], str),
             typed(content["raised"], bool),
