@@ -7,6 +7,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from stepwell._envs import alarms
 from stepwell._envs.builder import Copies
 from stepwell._envs.carry.files import Outputs
 from stepwell._envs.exits import Interrupted, as_failure
@@ -28,6 +29,7 @@ def on_thread(
     goes_on_with: Outputs,
 ) -> RemoteInstance:
     """Return an instance that is built and reset on a thread of its own."""
+    alarms.watch()
     opened = factory.open()
     server = InstanceServer(partial(build, env_id, factory, copy, goes_on_with), Status())
     any_thread = isinstance(opened, Copies) and opened.any_thread
@@ -82,7 +84,10 @@ class _ThreadClient:
         while not isinstance(call, Close):
             call, future = self._jobs.get()
             try:
-                future.set_result(self._server.handle(call))
+                result = self._server.handle(call)
+                if not isinstance(call, Close):
+                    alarms.check()
+                future.set_result(result)
             except (KeyboardInterrupt, Interrupted) as error:
                 future.set_exception(error)
             except BaseException as raised:

@@ -13,6 +13,7 @@ from gymnasium.error import ClosedEnvironmentError
 from stepwell._adapters.aio.free_envs import FreeEnvs
 from stepwell._backends.process.link import readable
 from stepwell._backends.wakeup import Wakeup
+from stepwell._envs import alarms
 from stepwell._pool.one_by_one import OneByOnePool, Prepared
 
 _LONGEST_SLEEP = 3600.0
@@ -165,6 +166,7 @@ class Driver:
     def _settle(self, request: _Request, result: Callable[[], Any]) -> None:
         try:
             value = result()
+            alarms.check()
         except Exception as error:
             self._refuse(request, error)
         else:

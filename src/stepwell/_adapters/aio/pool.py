@@ -15,6 +15,7 @@ from stepwell._adapters.aio.driver import Driver
 from stepwell._adapters.aio.lease import Lease
 from stepwell._adapters.fixed_options import for_trainer
 from stepwell._buffers.copying import copy_value
+from stepwell._envs import alarms
 from stepwell._pool.assembly import checked_factories
 from stepwell._pool.closing import log_all
 from stepwell._pool.one_by_one import EnvUse, OneByOnePool
@@ -53,6 +54,8 @@ class Pool:
                 "a lease's reset gets its seed as it is given, so stepwell.aio.Pool can't take "
                 'prefetch or seeding="episode"'
             )
+        if fixed.get("workers") == 0:
+            alarms.watch()  # The environments then run on the driver's thread.
         factories = checked_factories(env_fns)
         self.num_envs = len(factories)
         self._build = partial(OneByOnePool, factories, **fixed)

@@ -9,9 +9,10 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing import util
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
@@ -19,6 +20,7 @@ from typing import Any, Protocol
 from stepwell._backends import factories, wire
 from stepwell._backends.context import outbox
 from stepwell._backends.context.state import CallerState
+from stepwell._backends.main_thread import MainThread
 from stepwell._backends.process import descriptors, job_signals, maths_threads, process_tree
 from stepwell._backends.process.link import ServerEnd
 from stepwell._backends.process.notice_queue import NoticeQueue
@@ -90,7 +92,11 @@ def main(connection: Connection, inherited: Program | None = None) -> None:
     program: Any = start_up.program.open() if start_up.program else inherited
     start_up.program = None  # It may hold a second copy of large arrays.
     try:
-        _serve(link, program.open(link, status), status)
+        with MainThread() as main_thread:
+            serving = _serve(link, program.open(link, status), status)
+        main_thread.run(partial(next, serving), status)
+        _finish_work(link, status)
+        next(serving, None)
     finally:
         process_tree.kill_descendants(os.getpid())
     if status.words[CLOSING] == _ORPHANED:
@@ -184,8 +190,11 @@ def _end_process_tree(start_up: StartUp) -> None:
     os._exit(1)
 
 
-def _serve(link: ServerEnd, handle: Handler, status: Status) -> None:
-    """Answer commands until `Close`, or until the client has gone."""
+def _serve(link: ServerEnd, handle: Handler, status: Status) -> Iterator[None]:
+    """Answer commands until `Close`, or until the client has gone.
+
+    It yields once, before any last answer, so that the main thread can finish the process's work.
+    """
     words, decode, request, answer = status.words, wire.decode_command, link.request, link.answer
     number, notices_are_due = 0, outbox.due
     while (message := request(number, True)) and words[CLOSING] != _ORPHANED:
@@ -201,7 +210,7 @@ def _serve(link: ServerEnd, handle: Handler, status: Status) -> None:
             reply = Reply(None, [Failure(None, None, as_failure(raised))])
             words[ACTIVITY] = IDLE
         if closing := type(command) is Close:
-            _finish_work(link, status)
+            yield
         if notices_are_due:
             reply = reply or Reply(None)
             reply.events = [Notices(outbox.flush()), *reply.events]
@@ -210,4 +219,4 @@ def _serve(link: ServerEnd, handle: Handler, status: Status) -> None:
             return
         number += 1
     handle(Close())
-    _finish_work(link, status)
+    yield

@@ -10,20 +10,27 @@ from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
+from stepwell._envs import alarms
 from stepwell._envs.instance import Instance
 from stepwell._policies.deadlines import Stage
 
 _LABEL = re.compile(r'File "<(\w+) of environment (\d+)>"')
 
 
-def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
+def call(
+    function: Callable[..., Any], check: Callable[[], Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    result = function(*args, **kwargs)
+    check()
+    return result
 
 
 def labelled(function: Callable[..., Any], env_id: int, stage: Stage) -> Callable[..., Any]:
     """Return `function`, with a frame around it that names the environment and the stage."""
     code = call.__code__.replace(co_filename=f"<{stage} of environment {env_id}>")
-    return partial(FunctionType(code, {}), function)
+    # An error in place of the result would leave an instance unclosed, or hide that it is closed.
+    check = bool if stage in (Stage.CONSTRUCTION, Stage.CLOSE) else alarms.check
+    return partial(FunctionType(code, {}), function, check)
 
 
 def call_policy(policy: Callable[..., Any], obs: Any, env_ids: Any, episode_start: Any) -> Any:

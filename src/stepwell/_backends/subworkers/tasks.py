@@ -11,8 +11,10 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+from stepwell._backends.main_thread import MainThread
 from stepwell._backends.subworkers.scheduler import frames_up_to
 from stepwell._backends.subworkers.subworker import Subworker
+from stepwell._envs import alarms
 from stepwell._envs.awaiting import PlainCall, wait_for
 
 
@@ -83,6 +85,8 @@ class _ThreadForEachCall(ThreadPoolExecutor):
 class Tasks:
     """The `Scheduler` of tasks. Its loop has a thread, so that a blocked loop can be noticed.
 
+    In a worker that is the main thread, where alone an environment can handle signals.
+
     Attributes:
         later: What the next `flush` has the loop call.
     """
@@ -95,8 +99,13 @@ class Tasks:
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(_ThreadForEachCall())
         self._stop = self._loop.create_future()
-        self.thread = threading.Thread(target=self._run, name="stepwell-loop", daemon=True)
-        self.thread.start()
+        self.thread: MainThread | threading.Thread
+        if MainThread.on_offer:
+            self.thread = MainThread.on_offer.take(self._run)
+        else:
+            alarms.watch()
+            self.thread = threading.Thread(target=self._run, name="stepwell-loop", daemon=True)
+            self.thread.start()
 
     def start(self, subworker: Subworker) -> _TaskRunner:
         runner = _TaskRunner(subworker, self)
@@ -136,13 +145,15 @@ class Tasks:
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             asyncio.set_event_loop(self._loop)
-            while not self._stop.done():
-                # A task that an environment started may end the loop's run with these.
-                with suppress(SystemExit, KeyboardInterrupt):
-                    self._loop.run_until_complete(self._stop)
-            if self._runners:
-                runner.run(asyncio.wait(self._runners, timeout=self._stop.result()))
-            self.is_closing = True
+            try:
+                while not self._stop.done():
+                    # A task that an environment started may end the loop's run with these.
+                    with suppress(SystemExit, KeyboardInterrupt):
+                        self._loop.run_until_complete(self._stop)
+                if self._runners:
+                    runner.run(asyncio.wait(self._runners, timeout=self._stop.result()))
+            finally:
+                self.is_closing = True
 
 
 def _call_each(calls: list[Callable[[], None]]) -> None:

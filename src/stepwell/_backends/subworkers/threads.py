@@ -13,6 +13,7 @@ import numpy as np
 
 from stepwell._backends.subworkers.scheduler import frames_up_to
 from stepwell._backends.subworkers.subworker import Subworker
+from stepwell._envs import alarms
 
 
 class _ThreadRunner:
@@ -63,6 +64,7 @@ class Threads:
     sleep = staticmethod(time.sleep)
 
     def __init__(self) -> None:
+        alarms.watch()
         self.unwoken: deque[_ThreadRunner] = deque()
         self._threads: WeakSet[threading.Thread] = WeakSet()
 

@@ -1,0 +1,59 @@
+"""Lends a worker's main thread to its event loop, so that signals work as under plain asyncio."""
+
+import os
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
+
+from stepwell._envs.exits import Interrupted
+from stepwell._policies.deadlines import Stage
+from stepwell._protocol.status import Status
+
+
+class MainThread:
+    """Is on offer within its `with`. Once taken, it has the `ident` and `join` of a `Thread`."""
+
+    on_offer: "MainThread | None" = None
+
+    def __init__(self) -> None:
+        self.ident = threading.get_ident()
+        self._job: Callable[[], None] | None = None
+        self._has_ended = threading.Event()
+
+    def __enter__(self) -> Self:
+        MainThread.on_offer = self
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        MainThread.on_offer = None
+
+    def take(self, job: Callable[[], None]) -> Self:
+        self._job = job
+        return self
+
+    def join(self, seconds: float) -> None:
+        self._has_ended.wait(seconds)
+
+    def run(self, serve: Callable[[], None], status: Status) -> None:
+        """Run `serve` to its end: here, or on another thread while this one does its job."""
+        if self._job is None:
+            serve()
+            return
+
+        def serve_beside() -> None:
+            try:
+                serve()
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)  # Nothing else would end the job.
+            if not self._has_ended.is_set():
+                status.begin(0, Stage.CALL)  # So that the pool can interrupt what blocks the job.
+
+        thread = threading.Thread(target=serve_beside, name="stepwell-serve", daemon=True)
+        thread.start()
+        with suppress(Interrupted):
+            self._job()
+        self._has_ended.set()
+        thread.join()
