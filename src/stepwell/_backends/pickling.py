@@ -70,11 +70,6 @@ def send_class_definitions() -> None:
     _parent_lacks_classes = True
 
 
-def clone(value: Any) -> Any:
-    """Return a copy of a value, as a worker would receive it."""
-    return pickle.loads(for_worker(value))
-
-
 class _Deferred:
     """Unpickles as `function(*arguments)`."""
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from stepwell._bench.guard import mark
 from stepwell._bench.workload import Workload
-from stepwell._envs.sharing.check import cpu_seconds
 from stepwell._policies.deadlines import Stage
 
 WAITING_CPU_SHARE = 0.7
@@ -98,7 +97,8 @@ def _usage(last: bool = False) -> NDArray[Any]:
     """
     process = psutil.Process()
     helpers = 0.0 if last else _cpu_of_children(process)
-    own = cpu_seconds(), *process.num_ctx_switches()
+    # Finished subprocesses count, because a process that waits for one is not idle.
+    own = process_time() + sum(process.cpu_times()[2:4]), *process.num_ctx_switches()
     return np.array([*own, _cpu_of_children(process) if last else helpers])
 
 
