@@ -36,8 +36,7 @@ _templates = itertools.count()
 
 def held_by(roots: list[Any], is_wanted: Callable[[Any], bool], depth: int = 4) -> list[Any]:
     """Return the wanted objects among `roots` and what they hold, short of modules and classes."""
-    modules = [it for it in list(sys.modules.values()) if issubclass(type(it), ModuleType)]
-    seen = {id(namespace_of(module)) for module in modules}
+    seen: set[int] = set()
     found: list[Any] = []
     for _ in range(depth):
         level = {id(it): it for it in roots if gc.is_tracked(it) and id(it) not in seen}
@@ -48,6 +47,8 @@ def held_by(roots: list[Any], is_wanted: Callable[[Any], bool], depth: int = 4) 
 
 
 def _is_searched(value: Any) -> bool:
+    if type(value) is dict and ("__spec__" in value or value is sys.modules):
+        return False  # The globals of a function.
     if type(value) in (list, tuple, dict, set):
         return len(value) <= _MOST_ITEMS
     return not issubclass(type(value), _NOT_SEARCHED)

@@ -4,6 +4,8 @@ import os
 import sys
 from collections.abc import Mapping
 
+import threadpoolctl
+
 _VARIABLES = {
     "openmp": "OMP_NUM_THREADS",
     "openblas": "OPENBLAS_NUM_THREADS",
@@ -28,8 +30,6 @@ def defaults(variables: Mapping[str, str]) -> dict[str, str]:
 def limit_here() -> None:
     """Apply the default limits to this process, which may have loaded the libraries already."""
     if missing := defaults(os.environ):
-        import threadpoolctl
-
         os.environ.update(missing)
         apis = [api for api, name in _VARIABLES.items() if name in missing]
         threadpoolctl.ThreadpoolController().select(internal_api=apis).limit(limits=1)

@@ -30,7 +30,9 @@ def lead_group() -> None:
 
 
 def descendants(pid: int) -> list[psutil.Process]:
-    with suppress(psutil.Error):
+    with suppress(psutil.Error, ChildProcessError):
+        if pid == os.getpid() and hasattr(os, "waitid"):  # psutil would read every process.
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         return psutil.Process(pid).children(recursive=True)
     return []
 
@@ -79,7 +81,9 @@ def kill_remains(tree_names: Mapping[int, str]) -> None:
     The marks find those that have left their process group and lost their parent.
     """
     end = time.monotonic() + _TRACKER_SECONDS
-    while found := [it for it in psutil.process_iter() if _belongs(it, tree_names)]:
+    while tree_names and (
+        found := [it for it in psutil.process_iter() if _belongs(it, tree_names)]
+    ):
         kill(found)
         if time.monotonic() > end:
             return

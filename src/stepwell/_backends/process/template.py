@@ -22,6 +22,7 @@ import psutil
 from stepwell._backends.process import fork_safety, job_signals, process_tree, serve, watchdog
 from stepwell._backends.process.inheritance import Inheritance
 from stepwell._backends.process.link import readable
+from stepwell._policies.shutdown import GRACE
 
 _LONGEST_START_SECONDS = 60
 _SET_NAME, _SET_CHILD_SUBREAPER = 15, 36
@@ -78,7 +79,10 @@ class Template:
         self._tell(("forget", pid))
 
     def close(self) -> None:
-        process_tree.kill_descendants(self._pid)  # It has adopted whatever lost its parent.
+        """Have the template clean up as after this process's death, and see it end."""
+        self.pipe.shutdown(socket.SHUT_WR)
+        if not self.is_gone():
+            readable([self.pipe], GRACE)
         self.pipe.close()
         self._is_gone = True
         with suppress(ProcessLookupError, ChildProcessError):
@@ -159,7 +163,7 @@ class _Server:
             while self._serve_one():
                 pass
         watchdog.clean_up(self._tree_names, None)
-        process_tree.kill_descendants(os.getpid())
+        process_tree.kill_descendants(os.getpid())  # It has adopted whatever lost its parent.
 
     def _serve_one(self) -> bool:
         """Wait for a request or a child's end, act on it, and return whether the caller lives."""
