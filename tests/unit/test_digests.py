@@ -1,6 +1,7 @@
 """Digests of a module's values are equal where the values are, and only there."""
 
 import json
+import mmap
 import os
 import subprocess
 import sys
@@ -115,6 +116,12 @@ def test_a_lazy_object_is_not_woken():
     touched = []
     Digester()(Lazy())
     assert touched == []
+
+
+def test_an_array_whose_memory_has_been_closed_is_not_read():
+    with mmap.mmap(-1, 8000) as memory:
+        array = np.ndarray(1000, buffer=memory)
+    assert Digester()(array) == Digester()(array[:])
 
 
 def test_only_the_users_source_files_are_their_own():

@@ -54,8 +54,8 @@ def examine(subject: Subject, steps: int) -> Iterator[Finding]:
     unknown = partial(Finding, status="unknown", detail="can't be told until seeding repeats")
     if generator := _first(call.global_generator for call in first.items):
         remedy = "Draw from self.np_random, which a replay and SyncVectorEnv keep apart too."
-        evidence = f"it draws from the global generator of {generator}"
-        yield Finding("shared state", "failed", evidence, remedy)
+        detail = f"it draws from the global generator of {generator}"
+        yield Finding("shared state", "failed", detail, remedy)
     elif not repeats:
         yield unknown("shared state")
     else:

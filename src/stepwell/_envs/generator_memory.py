@@ -21,16 +21,16 @@ _MARK = 0x5EED_5EED_0BAD_CAFE
 
 def of_random() -> list[memoryview]:
     header = object.__basicsize__
-    return [_at(id(random._inst) + header, _random.Random.__basicsize__ - header)]  # type: ignore[attr-defined]
+    return [_at(id(random._inst) + header, _random.Random.__basicsize__ - header)]
 
 
 def of_numpy() -> list[memoryview]:
     """Return the twister and the spare normal number, or nothing for another bit generator."""
-    twister, kind = np.random.get_bit_generator(), np.random.RandomState  # type: ignore[no-untyped-call]
+    twister, kind = np.random.get_bit_generator(), np.random.RandomState  # type: ignore[attr-defined]
     if not isinstance(twister, np.random.MT19937):
         return []
     probe = kind(0)
-    probe.set_state((*probe.get_state()[:3], 1, float(_MARK)))  # type: ignore[index]
+    probe.set_state(probe.get_state(legacy=False) | {"has_gauss": 1, "gauss": float(_MARK)})
     spare = bytes(_at(id(probe), kind.__basicsize__)).index(struct.pack("d", _MARK))
     return [
         _at(twister.ctypes.state_address, _TWISTER_BYTES),

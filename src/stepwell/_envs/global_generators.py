@@ -30,8 +30,8 @@ class GlobalGenerators:
 
     def __init__(self) -> None:
         self._each: weakref.WeakSet[Stream] = weakref.WeakSet()
-        self._switch = fastest(generator_memory.Switch)(_new_state(), random._inst, self._add_torch)  # type: ignore[attr-defined]
-        self._numpy = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+        self._switch = fastest(generator_memory.Switch)(_new_state(), random._inst, self._add_torch)
+        self._numpy = np.random.get_bit_generator()  # type: ignore[attr-defined]
         self._switch.regions.extend([*generator_memory.of_random(), *generator_memory.of_numpy()])
         self._switch.awaited = "torch"
         self._knows_torch = True
@@ -69,7 +69,7 @@ class GlobalGenerators:
 
     def obstacle(self) -> str | None:
         """Return why environments can't be given streams here, as the end of a sentence."""
-        now = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+        now = np.random.get_bit_generator()  # type: ignore[attr-defined]
         if now is not self._numpy or not isinstance(now, np.random.MT19937):
             return "use a bit generator of their own for `numpy.random`"
         return None if self._knows_torch else "have a torch whose generator can't be switched"

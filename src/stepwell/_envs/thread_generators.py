@@ -33,7 +33,7 @@ class ThreadGenerators(GlobalGenerators):
             def __reduce__(self) -> Any:
                 return np.random.MT19937, (), self.state
 
-        np.random.set_bit_generator(MT19937())  # type: ignore[no-untyped-call]
+        np.random.set_bit_generator(MT19937())  # type: ignore[attr-defined]
         self._has_torch = False
         super().__init__()
         self._switch.awaited = None
@@ -41,7 +41,7 @@ class ThreadGenerators(GlobalGenerators):
         _replace(np.random, ["seed", "get_state", "set_state"], turn)
         _replace(random, [it for it in random.__all__ if hasattr(random.Random, it)], turn)
         # The other methods draw through these, also where a library has imported them by name.
-        vars(random._inst).update(random=random.random, getrandbits=random.getrandbits)  # type: ignore[attr-defined]
+        vars(random._inst).update(random=random.random, getrandbits=random.getrandbits)
         self.spare = self.new()  # The first was seeded before the turns began.
 
     def activate(self, stream: Stream) -> None:

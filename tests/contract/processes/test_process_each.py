@@ -17,7 +17,7 @@ import stepwell.aio
 from stepwell import Pool
 from tests.support import process_state
 from tests.support.envs import Counter, counters, noop
-from tests.support.scripts import run_python
+from tests.support.scripts import ROOT, run_python
 
 SOURCE = """
 import functools
@@ -26,6 +26,7 @@ import numpy as np
 
 STATE, level, GRID = {"steps": 0}, 1, np.zeros(9_000_000, np.uint8)
 LEVELS = (it for it in range(99))
+FILE = open(__file__, "rb")
 
 class Clock:
     _time = 0
@@ -56,6 +57,9 @@ def in_cache(env):
 
 def in_generator(env):
     return next(LEVELS)
+
+def in_file(env):
+    return FILE.read(1)[0]
 
 def there_and_back(env):
     STATE["steps"] += -1 if env.index % 2 else 1
@@ -120,7 +124,7 @@ def world(tmp_path, monkeypatch):
     (tmp_path / "world.py").write_text(SOURCE)
     monkeypatch.syspath_prepend(tmp_path)
     yield importlib.import_module("world")
-    del sys.modules["world"]
+    sys.modules.pop("world").FILE.close()
 
 
 def processes(pool):
@@ -171,6 +175,11 @@ def test_a_level_that_is_loaded_into_the_module(world, hook, workers):
     with Pool(counters(3, pay=world.read_level, **{hook: world.load_level})) as pool:
         assert rewards_of(pool, 1) == [[1, 2, 1]]
         assert (processes(pool), len(set(pool.worker_of))) == (3, workers)
+
+
+def test_a_file_that_the_module_has_open(world):
+    with Pool(counters(2, pay=world.in_file)) as pool:
+        assert rewards_of(pool, 3) == [[it, it] for it in SOURCE[:3].encode()]
 
 
 def test_a_change_by_the_last_of_many(world):
@@ -314,6 +323,20 @@ with stepwell.Pool([Walker] * 2, context={context!r}) as pool:
     print(pool.step_many([[0, 0]] * 2).rewards.tolist())
 """
     assert run_python("-c", code, cwd=tmp_path) == ["[[1.0, 1.0], [2.0, 2.0]]"]
+
+
+@pytest.mark.needs(package="ipykernel")
+def test_the_shell_of_a_notebook_is_no_shared_state(tmp_path):
+    cell = """
+import os, stepwell, warnings
+from tests.support.envs import counters
+
+with stepwell.Pool(counters(2, on_step=lambda env: warnings.warn("a step"))) as pool:
+    pool.reset()
+    pool.step([0, 0])
+    print("processes:", len(set(pool.map(lambda env: os.getpid()))))
+"""
+    assert "processes: 1" in run_python(ROOT / "tests/support/run_cell.py", cell, cwd=tmp_path)
 
 
 def test_one_object_that_every_factory_returns():

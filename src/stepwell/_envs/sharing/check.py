@@ -9,7 +9,6 @@ import secrets
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from time import process_time
 from typing import Any, Protocol
 
 import psutil
@@ -230,8 +229,3 @@ class SharingCheck:
         for instance in self._instances:
             instance.release()
         self.is_over, self._instances, self._layers = True, [], ()
-
-
-def cpu_seconds() -> float:
-    """Return the CPU time of this process and its finished subprocesses."""
-    return process_time() + sum(psutil.Process().cpu_times()[2:4])

@@ -7,14 +7,15 @@ import hashlib
 import io
 import itertools
 import marshal
+import mmap
 import pickle
 import random
 import sys
-from collections.abc import Collection
 from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 import numpy as np
+from gymnasium.utils import EzPickle
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _BUFFERS = bytearray, pickle.PickleBuffer
@@ -22,6 +23,8 @@ _READERS = io.BufferedReader, io.FileIO, io.TextIOWrapper
 _CACHE = type(functools.cache(len))
 _NO_SHARING = 2  # The last version of `marshal` that ignores which objects are the same.
 _CHUNK = 1 << 16
+_RESTLESS_PACKAGES = "IPython", "ipykernel", "matplotlib"
+"""Their objects count by type. A notebook's shell changes by itself, and a figure when pickled."""
 
 
 class Digester:
@@ -32,7 +35,7 @@ class Digester:
     The global generators count by their type, and a file that is being read by its offset.
 
     With `hidden`, what a pickle leaves out counts too: a function's closure, defaults and cache,
-    and how far a generator has come.
+    how far a generator has come, and the attributes of an `EzPickle`.
 
     Attributes:
         modules: The names of the modules that the values so far refer to, or take code from.
@@ -42,7 +45,7 @@ class Digester:
         self.modules: set[Any] = set()
         self._hidden, self._reads_arrays = hidden, reads_arrays
         of_torch = getattr(sys.modules.get("torch"), "default_generator", None)
-        generators = random._inst, np.random.mtrand._rand, of_torch  # type: ignore[attr-defined]
+        generators = random._inst, np.random.mtrand._rand, of_torch
         self._known = {id(it): (_name(type(it)), it) for it in generators if it is not None}
         """By id. The object is kept so that no other takes its id."""
         self._open: set[int] = set()
@@ -100,6 +103,10 @@ class Digester:
             return self([_name(value), gc.get_referents(*cells or ()), *others])
         if self._hidden and (kind is _CACHE or kind is GeneratorType):
             return self(gc.get_referents(value))
+        if self._hidden and issubclass(kind, EzPickle):
+            return self(vars(value))
+        if str(kind.__module__).partition(".")[0] in _RESTLESS_PACKAGES:
+            return _name(kind)
         if kind in _READERS and not value.writable():
             return self((value.name, value.tell()))
         if kind is itertools.count:
@@ -107,20 +114,24 @@ class Digester:
         if type(kind.__getattribute__) is FunctionType:
             return _name(kind)  # It may load itself at the first touch.
         reduce: Any = copyreg.dispatch_table.get(kind)
-        parts = reduce(value) if reduce else kind.__reduce_ex__(value, 5)  # type: ignore[call-arg, arg-type]
+        parts = reduce(value) if reduce else kind.__reduce_ex__(value, 5)
         if type(parts) is str:
             return self(parts)
         return self([*parts[:3], *[list(items or ()) for items in parts[3:5]]])
 
-    def _in_order(self, items: Collection[Any]) -> bytes:
+    def _in_order(self, items: list[Any] | tuple[Any, ...]) -> bytes:
         if _SCALARS.issuperset(map(type, items)):
             return _hash(marshal.dumps(items, _NO_SHARING))
         return _hash(*map(self, list(items)))
 
     def _array(self, array: Any) -> bytes:
         digest = hashlib.sha1(f"{array.dtype}{array.shape}".encode(), usedforsecurity=False)
-        if type(array) is np.memmap and array.mode == "r":  # It may be larger than the memory.
-            digest.update(f"{array.filename}{array.offset}".encode())
+        root = array
+        while issubclass(type(root), np.ndarray):
+            root = root.base
+        if type(getattr(root, "obj", root)) is mmap.mmap and getattr(array, "mode", "") != "c":
+            # All processes share such memory anyway. It may be huge, or have been closed.
+            digest.update(str([getattr(array, it, "") for it in ("filename", "offset")]).encode())
         elif array.dtype.hasobject:
             digest.update(self(array.tolist()))
         elif self._reads_arrays:

@@ -6,6 +6,7 @@ import pathlib
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,9 @@ _NOT_OWN = tuple(
     os.path.join(folder, "")
     for folder in (sysconfig.get_path("stdlib"), str(pathlib.Path(__file__).parents[2]))
 )
+
+_last_search: tuple[int, str, list[ModuleType]] = 0, "", []
+"""How many modules there were, the name of the newest, and those that were the user's."""
 
 
 def is_own(file: Any) -> bool:
@@ -26,17 +30,30 @@ def is_own(file: Any) -> bool:
 
 def own_modules() -> list[ModuleType]:
     """Return the user's own modules, apart from the script."""
-    return [
-        module
-        for name, module in list(sys.modules.items())
-        if issubclass(type(module), ModuleType) and name not in _SCRIPTS
-        if is_own(namespace_of(module).get("__file__"))
-    ]
+    global _last_search
+    loaded = list(sys.modules.items())
+    _last_search = len(loaded), loaded[-1][0], _own_among(loaded)
+    return _last_search[2].copy()
 
 
 def watched_namespaces() -> list[dict[str, Any]]:
-    """Return the namespaces of the user's own modules, and that of the script."""
-    return list(map(namespace_of, [*own_modules(), sys.modules["__main__"]]))
+    """Return the namespaces of the user's own modules, and that of the script.
+
+    Only the modules since the last search are read. To touch all would copy 10 MB in a fork.
+    """
+    count, last, own = _last_search
+    newest = list(islice(reversed(sys.modules.items()), max(len(sys.modules) - count + 1, 0)))
+    found = own + _own_among(newest[:-1]) if newest and newest[-1][0] == last else own_modules()
+    return list(map(namespace_of, [*found, sys.modules["__main__"]]))
+
+
+def _own_among(loaded: list[tuple[str, Any]]) -> list[ModuleType]:
+    return [
+        module
+        for name, module in loaded
+        if issubclass(type(module), ModuleType) and name not in _SCRIPTS
+        if is_own(namespace_of(module).get("__file__"))
+    ]
 
 
 def namespace_of(module: ModuleType) -> dict[str, Any]:

@@ -26,8 +26,6 @@ class ModuleWatch:
         self._digests: dict[str, dict[str, bytes]] = {}
         self._slow: set[str] = set()
         self._reached: set[Any] = set()
-        self._own: list[dict[str, Any]] = []
-        self._module_count = 0
 
     def follow(self, factory: Any) -> None:
         """Watch the modules that a factory refers to, even those that a test runner has loaded."""
@@ -66,11 +64,9 @@ class ModuleWatch:
 
     def _owners(self) -> Iterator[tuple[str, Iterator[tuple[str, Any]]]]:
         """Yield a name for each namespace that is watched, and its values."""
-        if self._module_count != len(sys.modules):
-            self._module_count, self._own = len(sys.modules), watched_namespaces()
         namespaces = {
             name: it
-            for it in self._own
+            for it in watched_namespaces()
             # pytest loads every test module, and nothing imports those in the course of a step.
             if (name := str(it.get("__name__"))) in self._reached or not _is_test_module(it)
         }
