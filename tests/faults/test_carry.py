@@ -1,7 +1,6 @@
 """State that outlives an episode reaches the instances that replace a lost one."""
 
 import collections
-import time
 from functools import partial
 from types import SimpleNamespace
 
@@ -153,50 +152,23 @@ def test_the_statistics_of_past_episodes_are_kept(hook, marker):
     assert seen[0] == (220, 220)
 
 
-@pytest.mark.parametrize("on_failure", ["restart", "replay"])
 @pytest.mark.parametrize("hook", [break_down, kill])
-def test_a_counter_that_is_lost_is_named_with_the_remedy(hook, on_failure, marker, caplog):
-    make = partial(with_curriculum, raise_every=60)
-    with Pool(failing_last(make, marker, hook), on_failure=on_failure, **WORKERS) as pool:
+def test_the_first_restart_says_what_is_carried(hook, marker, caplog):
+    caplog.set_level("INFO", "stepwell")
+    env_fns = failing_last(with_curriculum, marker, hook)
+    with Pool(env_fns, on_failure="restart", carry="bonus", **WORKERS) as pool:
         pool.reset(seed=0)
-        run(pool, range(58), at_steps(marker, 50))
-    (line,) = [message for message in caplog.messages if "not carried" in message]
-    assert "Curriculum.lifetime" in line
-    assert "carry=('lifetime',)" in line
+        run(pool, range(30), at_steps(marker, 2, 20))
+    assert caplog.text.count("carry=('bonus',). All else starts anew") == 1
 
 
-def test_a_replay_that_differs_names_the_counter(marker):
+def test_a_replay_that_differs_names_the_remedy(marker):
     env_fns = failing_last(with_curriculum, marker, break_down)
     with Pool(env_fns, workers=0, on_failure="replay") as pool:
         pool.reset(seed=0)
         run(pool, range(20))
         marker.touch()
-        assert "so pass carry=('lifetime',)" in pool.step(torques(0, 4)).infos["env_failure"][3]
-
-
-class Forgetful(gym.Wrapper):
-    """Has numbers that change, and none that outlives an episode."""
-
-    def reset(self, **kwargs):
-        result = super().reset(**kwargs)
-        self.t, self.began, self.wind = 0, time.time(), self.np_random.normal()
-        return result
-
-    def step(self, action):
-        self.t += 1
-        return super().step(action)
-
-
-def forgetful(*args):
-    return Forgetful(pendulum(*args))
-
-
-def test_numbers_that_a_reset_sets_are_not_reported(marker, tmp_path, caplog):
-    with Pool(failing_last(forgetful, marker, kill), on_failure="replay", **WORKERS) as pool:
-        pool.reset(seed=0)
-        run(pool, range(100), at_steps(marker, 8, 20, 90))
-        pool.save(tmp_path / "run")
-    assert [message.split()[0] for message in caplog.messages] == ["Replaying"] * 3
+        assert "name that in carry" in pool.step(torques(0, 4)).infos["env_failure"][3]
 
 
 def test_a_name_that_no_environment_has_is_refused(quick_transport):

@@ -9,7 +9,7 @@ import pytest
 from gymnasium import spaces, wrappers
 
 import stepwell
-from stepwell import Pool
+from stepwell import Pool, ReplayError
 from tests.support.compare import assert_identical
 from tests.support.envs import Counter, break_down, sample_observation
 from tests.support.faults import kill
@@ -202,11 +202,10 @@ def test_agents_as_rows_go_on_from_a_state_dict():
 
 
 @pytest.mark.needs(package="ale_py")
-def test_an_emulator_that_will_not_repeat_is_named_at_the_save(caplog):
+def test_an_emulator_that_does_not_repeat_is_an_error_with_the_remedy():
     with Pool([partial(gym.make, "ale_py:ALE/Pong-v5")], workers=0, journal=True) as pool:
-        pool.reset(seed=0)
-        saved(pool)
-        assert caplog.messages == []
-        pool.reset()
-        saved(pool)
-    assert 'pass seeding="episode"' in caplog.text
+        for seed in 0, None:
+            pool.reset(seed=seed)
+            pool.step_many(np.random.default_rng(0).integers(6, size=(100, 1)))
+        with pytest.raises(ReplayError, match='pass seeding="episode"'):
+            pool.restore(saved(pool))

@@ -39,7 +39,7 @@ def replay(path: archive.FilePath, env_fn: Callable[[], Any]) -> None:
         same = rerun.run_up_to_failure(lambda stage: None)
         rerun.make_failing_call(lambda stage: None)
     if not same:
-        reason = divergence(len(rerun.reproducer.episode.actions), [])
+        reason = divergence(len(rerun.reproducer.episode.actions))
         error = ReplayError(f"nothing failed, but this is another episode than in {path}: {reason}")
         error.reasons = {0: reason}
         raise error

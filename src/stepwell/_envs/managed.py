@@ -104,9 +104,9 @@ class ManagedEnv:
             self.start = seed, instance.generator_state() if seed is None else None
         if not self.carrier.is_on:
             return instance, *instance.reset(seed, options)
-        self.carrier.before_reset(instance)
+        self.carrier.take(instance)
         observation, info = instance.reset(seed, options)
-        self.carrier.after_reset(instance)
+        self.carrier.keep()
         return instance, observation, info
 
     def seed_for(self, given: int | None) -> int | None:
@@ -184,7 +184,6 @@ class ManagedEnv:
             self._begin(Stage.CALL)
             result = instance.apply(setting)
             self._has_foreign_settings |= self._is_borrowed
-            self.carrier.note_setting()
         self.history.settings.add(setting)
         return result
 

@@ -13,7 +13,6 @@ from stepwell._policies.deadlines import Stage
 from stepwell._policies.failures import FailureAction
 from stepwell._protocol.config import WorkerConfig
 from stepwell._protocol.replies import Failure, Replayed
-from stepwell._recovery.replayer import DIVERGED
 
 
 class FailureLog:
@@ -22,7 +21,6 @@ class FailureLog:
     Attributes:
         blocks: The environments of each worker.
         never_reset: The environments that have yet to finish their first reset.
-        diverged: The environments whose last replay after a failure gave other results.
         restarts: For each environment, how often it was restarted after a failure.
         causes: For each environment, the last failure that interrupted it.
         last_errors: By environment, the error of that failure.
@@ -36,7 +34,6 @@ class FailureLog:
         num_envs = blocks[-1].stop
         self.blocks = blocks
         self.never_reset = set(range(num_envs))
-        self.diverged: set[int] = set()
         self.write_failure: Callable[[Failure], str] | None = None
         self._config = config
         self._first_errors: dict[int | None, BaseException] = {}
@@ -50,6 +47,7 @@ class FailureLog:
         self._unrepeated: dict[str, set[int]] = {}
         self._given_up: deque[BaseException] = deque(maxlen=num_envs)
         self._replays = [0] * num_envs
+        self._has_said_what_is_carried = False
 
     def counts(self) -> dict[str, Any]:
         """Return the fields of `Statistics` that are about failures."""
@@ -92,6 +90,8 @@ class FailureLog:
                 name_environments(restarted if restarted and not replaying else lost),
                 *(failure.streak, allowed, failure.cause, remark and f". {remark}"),
             )
+            if restarted:
+                self.say_what_is_carried()
             for each in restarted:
                 self.restarts[each] += 1
             self._name_unrepeated_calls(lost)
@@ -110,6 +110,16 @@ class FailureLog:
         """Note a call with arguments and no result, which has likely changed these instances."""
         self._unrepeated.setdefault(name, set()).update(env_ids)
 
+    def say_what_is_carried(self) -> None:
+        """Log what new instances get, when the first is needed or the pool is first saved."""
+        if not self._has_said_what_is_carried:
+            self._has_said_what_is_carried = True
+            log.info(
+                "New instances get the settings, the state of the libraries' wrappers, and the "
+                "attributes in carry=%r. All else starts anew.",
+                self._config.carry,
+            )
+
     def has_given_up_on(self, error: BaseException) -> bool:
         """Return whether an error was lately raised because too many failures came in a row."""
         return any(each is error for each in self._given_up)
@@ -118,10 +128,7 @@ class FailureLog:
         """Count a replay after a failure, which is a restart if it met an obstacle."""
         if replay.obstacle is None:
             self._replays[replay.env_id] += 1
-            self.diverged.discard(replay.env_id)
         else:
-            if DIVERGED in replay.obstacle:
-                self.diverged.add(replay.env_id)
             self.restarts[replay.env_id] += 1
             self.causes[replay.env_id] += f"; it could not be replayed, because {replay.obstacle}"
             message = "Restarting environment %d, which can't be replayed: %s."

@@ -37,16 +37,6 @@ class Log(NamedTuple):
         return Log(first, later.stop, shared, later.limit)
 
 
-class Trend(NamedTuple):
-    """A number that is not carried, and that has moved in one direction only, or not at all."""
-
-    first: float
-    """Its value after the first reset."""
-    last: float
-    moves: int = 0
-    """How many looks have found it changed."""
-
-
 @dataclass(frozen=True)
 class Carried:
     """One environment's carried state, or an update of it. In an update, `None` is no change.
@@ -55,13 +45,11 @@ class Carried:
         values: The attributes that affect results.
         records: Those of wrappers that only record, such as `Monitor`.
         logs: Such wrappers' lists of past episodes, and the text of their files.
-        trends: `None` until the first reset.
     """
 
     values: Values | None = None
     records: Values | None = None
     logs: dict[str, Log] = field(default_factory=dict)
-    trends: dict[str, Trend] | None = None
 
     def followed_by(self, update: "Carried") -> "Carried":
         logs = dict(self.logs)
@@ -71,7 +59,6 @@ class Carried:
             self.values if update.values is None else update.values,
             self.records if update.records is None else update.records,
             logs,
-            self.trends if update.trends is None else update.trends,
         )
 
 

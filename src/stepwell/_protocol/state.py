@@ -45,7 +45,7 @@ class History:
     """`None` until the first reset."""
     settings: Settings = field(default_factory=Settings)
     carried: Carried | None = None
-    """As the running episode began. `None` if there is nothing to carry, or to watch."""
+    """As the running episode began. `None` if there is nothing to carry."""
 
     def copy(self) -> "History":
         return History(self.root_seed, copy.copy(self.settings), self.carried)

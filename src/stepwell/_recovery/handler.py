@@ -109,15 +109,9 @@ class FailureHandler:
         if isinstance(episode, str):
             return episode
         env = self._envs[row]
-        lost: list[str] = []
-
-        def look_for_lost_state() -> None:
-            lost.extend(() if episode.borrowed else env.carrier.lost_by(instance))
-
         try:
             instance = env.instance_for_replay(episode, reuses)
-            before = partial(self._status.begin, row)
-            same = self.replayer.run(instance, episode, before, look_for_lost_state)
+            same = self.replayer.run(instance, episode, partial(self._status.begin, row))
             if same:
                 env.carrier.confirm_replay(instance)
         except BaseException as raised:
@@ -128,8 +122,7 @@ class FailureHandler:
             env.drop_instance()
             return self.replay(row, episode, kills=kills + 1)
         if not same:
-            return divergence(len(episode.actions), lost)
-        env.carrier.report_lost(lost)
+            return divergence(len(episode.actions))
         assert self._journal is not None
         self._journal.adopt(row, episode)
         return None

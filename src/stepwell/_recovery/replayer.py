@@ -9,10 +9,7 @@ from stepwell._buffers.digest import Digest
 from stepwell._buffers.table import Schema, Table
 from stepwell._envs.instance import Instance
 from stepwell._policies.deadlines import Stage
-from stepwell._protocol.carried import carry_remedy
 from stepwell._protocol.state import Episode
-
-DIVERGED = "gave other observations, rewards or flags"
 
 
 class Replayer:
@@ -24,13 +21,7 @@ class Replayer:
         self.buffers = self.table.buffers
         self._digest = Digest(self.table.columns["digest"], self.buffers)
 
-    def run(
-        self,
-        instance: Instance,
-        episode: Episode,
-        before: Callable[[Stage], None],
-        after_reset: Callable[[], None] | None = None,
-    ) -> bool:
+    def run(self, instance: Instance, episode: Episode, before: Callable[[Stage], None]) -> bool:
         """Replay an episode, and return whether its results are as recorded.
 
         `instance` must have its settings and carried state. `before` is told of each call.
@@ -44,8 +35,6 @@ class Replayer:
         buffers.observations.write(0, instance.reset(seed, options)[0])
         buffers.terminated[0] = buffers.truncated[0] = False
         self._digest.update(None, [0])
-        if after_reset:
-            after_reset()
         for steps in range(len(episode.actions) + 1):
             for setting in changes.pop(steps, ()):
                 before(Stage.CALL)
@@ -60,11 +49,10 @@ class Replayer:
         return episode.digest in (None, self._digest.values[0])
 
 
-def divergence(steps: int, lost: list[str]) -> str:
-    """Return words for a replay with other results, in which these labels had started over."""
-    reason = f"the same reset and {steps:,} actions {DIVERGED}"
-    if lost:
-        reason += (
-            f"; {', '.join(lost)} started over in the new instance, so pass {carry_remedy(lost)}"
-        )
-    return reason
+def divergence(steps: int) -> str:
+    """Return words for a replay that gave other results."""
+    return (
+        f"the same reset and {steps:,} actions gave other observations, rewards or flags; if an "
+        "attribute outlives its episodes, name that in carry, and if the simulator has a random "
+        'generator of its own, pass seeding="episode"'
+    )

@@ -83,25 +83,18 @@ def test_another_environment_with_the_same_spaces_is_refused():
             pool.load_snapshot(source.snapshot(0))
 
 
-def test_a_counter_that_is_left_out_is_named_at_the_first_save_and_at_the_restore(caplog):
+def test_a_counter_that_is_left_out_fails_the_restore(caplog):
+    caplog.set_level("INFO", "stepwell")
     with started(with_curriculum, 39) as pool:
         saved(pool)
         file = saved(pool)
     (line,) = caplog.messages
-    assert "may not restore environments 0 to 2 exactly: Curriculum.lifetime" in line
-    assert "carry=('lifetime',)" in line
+    assert "carry=(). All else starts anew" in line
     with (
         Pool([with_curriculum] * 3, workers=0, journal=True) as other,
-        pytest.raises(stepwell.ReplayError, match=r"so pass carry=\('lifetime',\)"),
+        pytest.raises(stepwell.ReplayError, match="name that in carry"),
     ):
         other.restore(file)
-
-
-def test_a_number_that_settings_raise_is_not_named(caplog):
-    with started(with_curriculum, 0, carry="lifetime") as pool:
-        run(pool, range(60), lambda step: pool.set_attr("bonus", float(step)))
-        saved(pool)
-    assert caplog.messages == []
 
 
 class Late(gym.Wrapper):

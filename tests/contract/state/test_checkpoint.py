@@ -134,7 +134,7 @@ def rewrite(path, change, compression=zipfile.ZIP_STORED):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version":2', '"version":3', "format version 3.*upgrade"),
+        ('"version":3', '"version":4', "format version 4.*upgrade"),
         ('"stepwell"', '"other"', "no Stepwell file"),
         ('"checkpoint"', '"failure"', "for stepwell replay"),
         ('"num_envs",4', '"num_envs",5', "num_envs 5, not 4"),

@@ -117,13 +117,12 @@ def test_a_branch_survives_a_failure_and_a_checkpoint(hook, at, tmp_path):
         assert pool.statistics().replays[2] == 1
 
 
-def test_an_episode_that_does_not_repeat_is_an_error(caplog):
+def test_an_episode_that_does_not_repeat_is_an_error():
     with started(partial(with_curriculum, raise_every=1), 38) as pool:
         with pytest.raises(stepwell.ReplayError, match="environment 1 of the snapshot"):
             pool.load_snapshot(pool.snapshot(0), [1])
         with pytest.raises(ResetNeeded, match="before a snapshot"):
             pool.snapshot(1)
-    assert "A snapshot may not restore environment 0 exactly: Curriculum.lifetime" in caplog.text
 
 
 def test_mistakes_are_named_and_change_nothing():

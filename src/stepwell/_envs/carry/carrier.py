@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from stepwell._envs.carry import layers, trends
+from stepwell._envs.carry import layers
 from stepwell._envs.carry.files import Outputs
 from stepwell._envs.carry.known import ESSENTIAL
 from stepwell._envs.instance import Instance
-from stepwell._protocol.carried import Carried, attribute_of, carry_remedy
+from stepwell._protocol.carried import Carried, attribute_of
 from stepwell._protocol.config import WorkerConfig
 from stepwell._protocol.payloads import ByReference
 from stepwell._protocol.replies import CarriedState, CarryEvent, Failure, InitialState, NotCarried
@@ -24,7 +24,7 @@ class Carrier:
     a replay after a failed reset needs the state of the episode before.
 
     Attributes:
-        is_on: Whether it must be told of each reset.
+        is_on: Whether state is taken at each reset.
         unsent: What the pool has yet to be told. `on_news` is called when that grows.
     """
 
@@ -35,13 +35,9 @@ class Carrier:
         self._config = config
         self._on_news = on_news
         self._history = History()
-        self._takes_each_episode = False
         self._taken: Carried | None = None
         self._logs_are_in_step = False
         """Whether the instance's lists are known to begin with the history's logs."""
-        self._is_replacement = False
-        self._resets = 0
-        self._settings_changed = False
         self._reported: set[str] = set()
 
     @property
@@ -63,13 +59,11 @@ class Carrier:
     def follow(self, history: History) -> None:
         """Work on this history from now on."""
         config, self._history = self._config, history
-        self._taken, self._logs_are_in_step, self._resets = None, False, 0
+        self._taken, self._logs_are_in_step = None, False
         self.unsent.clear()
-        self.is_on = history.carried is not None and not config.prefetch
-        self._takes_each_episode = self.has_state and bool(
+        self.is_on = self.has_state and bool(
             config.keeps_state or config.recycle_after or essential(history.carried, config.carry)
         )
-        self.is_on &= self._takes_each_episode or config.keeps_state
 
     def inspect_first(self, instance: Instance, history: History) -> None:
         """Find out what a newly built environment carries. Raise if a name in `carry` can't be."""
@@ -78,8 +72,7 @@ class Carrier:
         for label, problem in problems.items():
             if attribute_of(label) in names:
                 raise layers.refusal(label, problem)
-        watches = self._config.keeps_state and _run(instance, trends.has_foreign_layers, None)
-        history.carried = carried if carried.values or carried.records or watches else None
+        history.carried = carried if carried.values or carried.records else None
         self.follow(history)
         if history.carried or names:
             found = {attribute_of(it) for it in [*carried.values, *carried.records, *carried.logs]}
@@ -92,27 +85,6 @@ class Carrier:
         if self._config.carry:
             instance.carry(layers.note_built, self._config.carry)
 
-    def before_reset(self, instance: Instance) -> None:
-        if self._takes_each_episode:
-            self.take(instance)
-
-    def after_reset(self, instance: Instance) -> None:
-        self.keep()
-        self._resets += 1
-        if self._is_replacement:
-            self.report_lost(self.lost_by(instance))
-        carried = self._history.carried
-        if carried and self._config.keeps_state and trends.is_due(self._resets):
-            if carried.trends != {}:
-                now = _run(instance, trends.numbers, self._config.carry)
-                later = trends.updated(carried.trends, now, self._settings_changed)
-                if later != carried.trends:
-                    self._update(Carried(trends=later))
-            self._settings_changed = False
-
-    def note_setting(self) -> None:
-        self._settings_changed = True
-
     def take(self, instance: Instance, only_records: bool = False) -> None:
         """Read an instance's state, to be kept or discarded."""
         carried = self._history.carried
@@ -124,22 +96,23 @@ class Carrier:
             if attribute_of(label) in self._config.carry:
                 # A restart would not mend it, so the caller gets it under any failure policy.
                 self._tell(Failure(self._env_id, None, layers.refusal(label, problem)))
-            else:
-                self._report({label: problem})
+            elif label not in self._reported:
+                self._reported.add(label)
+                self._tell(NotCarried(self._env_id, label, problem))
         self._taken = replace(taken, values=None) if only_records else taken
 
     def keep(self) -> None:
         """Make the state that was taken last the history's."""
         if self._taken:
             taken, self._taken, self._logs_are_in_step = self._taken, None, True
-            self._update(taken)
+            self._history.update_carried(taken)
+            self._tell(CarriedState(self._env_id, taken))
 
     def discard(self) -> None:
         self._taken = None
 
     def give(self, instance: Instance, request: layers.Put) -> None:
         """Fill an instance that is about to be reset."""
-        self._is_replacement = request.follows_a_loss and self.is_on
         if request.carried.logs:
             self._logs_are_in_step = False
         if self.has_state:
@@ -148,30 +121,6 @@ class Carrier:
     def confirm_replay(self, instance: Instance) -> None:
         if self.has_state and Outputs.MONITOR in layers.outputs_of(self._history.carried):
             _run(instance, layers.confirm_replay, None)
-
-    def lost_by(self, instance: Instance) -> list[str]:
-        """Return the labels that have started over in a new instance that was just reset."""
-        self._is_replacement = False
-        known = self._history.carried and self._history.carried.trends
-        if not (known and any(trend.moves for trend in known.values())):
-            return []
-        return trends.started_over(known, _run(instance, trends.numbers, self._config.carry))
-
-    def report_lost(self, labels: list[str]) -> None:
-        for label in labels:
-            remedy = f"if it should go on, pass {carry_remedy([label])}"
-            self._report(
-                {label: f"outlives an episode, and started over in a new instance; {remedy}"}
-            )
-
-    def _report(self, problems: dict[str, str]) -> None:
-        for label in problems.keys() - self._reported:
-            self._reported.add(label)
-            self._tell(NotCarried(self._env_id, label, problems[label]))
-
-    def _update(self, update: Carried) -> None:
-        self._history.update_carried(update)
-        self._tell(CarriedState(self._env_id, update))
 
     def _tell(self, event: CarryEvent | Failure) -> None:
         self.unsent.append(event)

@@ -15,7 +15,7 @@ from stepwell._pool.storage.plain_data import Decoder, Encoder
 FilePath: TypeAlias = str | os.PathLike[str]
 File: TypeAlias = FilePath | IO[bytes]
 
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 1 << 30
 
 _MEMORY_FOR_ANY_FILE, _MEMORY_PER_BYTE = 64 << 20, 200

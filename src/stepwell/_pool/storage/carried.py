@@ -1,6 +1,5 @@
 """Converts carried state to the plain data that files hold, and back."""
 
-import operator
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -11,7 +10,7 @@ import numpy as np
 from stepwell._envs.carry import values
 from stepwell._envs.carry.known import KNOWN_VALUES
 from stepwell._pool.storage.plain_data import typed, whole
-from stepwell._protocol.carried import Carried, Log, Trend, Values, attribute_of, carry_remedy
+from stepwell._protocol.carried import Carried, Log, Values, attribute_of, carry_remedy
 
 _NUMBERS = int, float, np.generic, np.ndarray
 _OF_FIXED_FORM = re.compile(
@@ -23,12 +22,10 @@ _OF_FIXED_FORM = re.compile(
 
 
 def store(carried: Carried) -> dict[str, Any]:
-    trends = carried.trends
     return {
         "values": carried.values or {},
         "records": carried.records or {},
         "logs": store_logs(carried.logs),
-        "trends": trends and {label: list(trend) for label, trend in trends.items()},
     }
 
 
@@ -36,10 +33,6 @@ def load(stored: Any, initial: Carried | None) -> Carried | None:
     """Return a stored state, with `initial`'s parts for any layer that it knows nothing of."""
     if initial is None or stored is None:
         return initial
-    trends = typed(stored["trends"], dict, None) and {
-        _label(label): Trend(float(first), float(last), operator.index(moves))
-        for label, (first, last, moves) in stored["trends"].items()
-    }
     records, logs = load_values(stored["records"]), load_logs(stored["logs"])
     loaded = load_values(stored["values"])
     require_fixed_forms(loaded | records, initial)
@@ -48,7 +41,6 @@ def load(stored: Any, initial: Carried | None) -> Carried | None:
         values={**(initial.values or {}), **loaded},
         records={label: records.get(label, own) for label, own in (initial.records or {}).items()},
         logs={label: logs.get(label, own) for label, own in initial.logs.items()},
-        trends=trends,
     )
 
 

@@ -10,8 +10,8 @@ from gymnasium import Space
 from stepwell._buffers.episode_totals import EpisodeTotals
 from stepwell._buffers.table import Schema
 from stepwell._buffers.tree import Tree
-from stepwell._errors import ReplayError, name_environments
-from stepwell._pool.storage import archive, carried, doubts, episodes
+from stepwell._errors import ReplayError, log, name_environments
+from stepwell._pool.storage import archive, carried, episodes
 from stepwell._pool.storage.plain_data import NotPlainError, typed, whole
 from stepwell._pool.worker_group import WorkerGroup
 from stepwell._protocol.carried import Carried
@@ -24,10 +24,10 @@ from stepwell._recovery.replayer import Replayer
 
 
 def save(file: archive.File, group: WorkerGroup, schema: Schema) -> None:
-    """Write every environment's state, and log what is known to keep it from being restored."""
+    """Write every environment's state, and log which episodes are lacking."""
     states, stored = group.states, []
     assert states.journals is not None
-    expected: dict[int, Episode | str | None] = {}
+    lacking: dict[int, str] = {}
     for env_id, history in enumerate(states.histories):
         episode = None if env_id in states.need_reset else states.journals.episode(env_id)
         try:
@@ -37,12 +37,16 @@ def save(file: archive.File, group: WorkerGroup, schema: Schema) -> None:
         stored[-1] |= identity_of(group.descriptions[env_id])
         if cause := states.need_reset.get(env_id):
             episode = f"a failure has ended them ({cause})"
-        expected[env_id] = None if stored[-1]["cut_short"] else episode
+        if isinstance(episode, str) and not stored[-1]["cut_short"]:
+            lacking[env_id] = episode
     try:
         archive.write(file, "checkpoint", {"pool": outline(group, schema), "envs": stored})
     except NotPlainError as kind:
         raise TypeError(f"the pool can't be saved: an action is {kind}") from None
-    doubts.report(archive.name_of(file), group, expected)
+    if lacking:
+        name, reason = archive.name_of(file), lacking[min(lacking)]
+        log.warning("%s lacks the episodes of %s: %s.", name, name_environments(lacking), reason)
+    group.failures.say_what_is_carried()
 
 
 def load(file: archive.File, group: WorkerGroup, schema: Schema) -> list[EnvState]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from stepwell._buffers.table import Schema
 from stepwell._errors import ReplayError
-from stepwell._pool.storage import archive, carried, checkpoint, doubts, episodes
+from stepwell._pool.storage import archive, carried, checkpoint, episodes
 from stepwell._pool.storage.plain_data import NotPlainError
 from stepwell._pool.worker_group import WorkerGroup
 from stepwell._protocol.carried import Borrowed
@@ -54,7 +54,7 @@ def take(env_id: int, group: WorkerGroup, schema: Schema) -> Snapshot:
         archive.write(file, "snapshot", content)
     except NotPlainError as problem:
         raise TypeError(f"environment {env_id} can have no snapshot: {problem}") from None
-    doubts.report("A snapshot", group, {env_id: episode})
+    group.failures.say_what_is_carried()
     return Snapshot(len(episode.actions), file.getvalue())
 
 
