@@ -22,7 +22,6 @@ from tests.support.faults import FAULTS, deadlines_for, kill, once, pid
 from tests.support.runs import SENSITIVE, play, results
 from tests.support.skipping import needing
 from tests.support.stateful import Curriculum
-from tests.support.transports import QUICK_CONTEXT
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -258,30 +257,3 @@ def test_a_failure_straight_after_a_hang_that_ended_by_itself_is_replayed(tmp_pa
         pool.reset(seed=0)
         assert [pool.step(noop(1)).valid[0] for _ in range(3)] == [True] * 3
         assert pool.statistics().restarts == (0,)
-
-
-class Levelled(Counter):
-    def set_level(self, level):
-        self.goal = level
-
-    advance_to = set_level
-
-
-@pytest.mark.parametrize(
-    ("name", "value", "is_kept"),
-    [("set_level", 7, True), ("advance_to", 7, False), ("set_level", range(7), False)],
-)
-def test_a_call_that_sets_something_is_kept_or_else_named(name, value, is_kept, caplog, tmp_path):
-    env_fns = [partial(Levelled, length=9)] * 2
-    with Pool(env_fns, on_failure="replay", workers=1, context=QUICK_CONTEXT) as pool:
-        pool.reset(seed=0)
-        pool.step(noop(2))
-        pool.call(name, (value,))
-        pool.step(noop(2))
-        pool.save(tmp_path / "run")
-        assert not caplog.text
-        pool.map(once(tmp_path / "done", kill))
-        assert pool.get_attr("goal") == (value if is_kept else 0,) * 2
-        with pytest.raises(TypeError, match=r"such as \(0\.5,\)"):
-            pool.broadcast(name, 0.5)
-    assert (f"call of {name} is not repeated for environments 0, 1" in caplog.text) != is_kept

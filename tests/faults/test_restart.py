@@ -111,7 +111,7 @@ def test_a_rebuilt_environment_has_its_settings_and_a_new_seed(hook, tmp_path):
         pool.step(noop(1))
         (state,) = pool.call("run", (lambda env: {**vars(env), "on_step": None},))
     assert (state["goal"], state["gravity"], state["wind"]) == (7, 299, 2)
-    assert "passing" not in state
+    assert state["passing"] == 1
     assert state["options"] == [{"level": 1}]
     assert state["seeds"][0] not in (5, None)
 
@@ -191,13 +191,6 @@ def test_a_seed_that_always_fails_is_given_up(hook):
         counters(1, on_reset=lambda env: env.seeds[-1] == 5 and hook(env)), **OPTIONS
     ) as pool:
         assert "env_failure" in pool.reset(seed=5).infos
-
-
-def test_dropping_a_setting_is_logged_once(caplog):
-    with Pool(counters(2), workers=0) as pool:
-        for level in range(200):
-            pool.broadcast("run", (setattr, f"weight_{level}", 1))
-    assert caplog.text.count("only the last 128 different broadcasts of 'run'") == 1
 
 
 def test_an_instance_may_lose_its_process_before_the_first_reset():

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stepwell._envs.calls import CallWatcher
 from stepwell._envs.carry.carrier import Carrier
 from stepwell._envs.carry.files import Outputs
 from stepwell._envs.carry.layers import Put, outputs_of
@@ -18,7 +19,7 @@ from stepwell._protocol.carried import Carried
 from stepwell._protocol.config import WorkerConfig
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.replies import Description
-from stepwell._protocol.settings import Setting, are_alike
+from stepwell._protocol.settings import Setting, Settings, are_alike
 from stepwell._protocol.state import Episode, GeneratorState, History
 
 _RESET = Stage.RESET  # Looking up a member is slow in Python 3.11.
@@ -53,6 +54,7 @@ class ManagedEnv:
         self._recycle_after = config.recycle_after
         self._by_episode = config.seeds_by_episode
         self._journals = config.journal
+        self._calls = CallWatcher(compares=config.replaces_instances)
         self._copy = 0
         self._instance: Instance | None = None
         self._resets_of_instance = 0
@@ -120,7 +122,7 @@ class ManagedEnv:
 
     def replace_history(self, history: History) -> None:
         """Take on another history. Instances are dropped after any reset, or with any settings."""
-        if self.history.root_seed is not None or [*self.history.settings, *history.settings]:
+        if self.history.root_seed is not None or self.history.settings or history.settings:
             self.drop_all_instances()
         self.adopt_history(history)
         if self._instance is not None and history.carried and history.root_seed is not None:
@@ -176,16 +178,27 @@ class ManagedEnv:
         self.drop_all_instances()
         self._was_handed_over = True
 
-    def apply(self, setting: Setting) -> Any:
-        """Apply a setting to the live instance, and keep it for later ones."""
-        result = None
+    def apply(
+        self, setting: Setting, note: Callable[[Setting, Settings], None] | None = None
+    ) -> tuple[Any, bool]:
+        """Apply a setting to the live instance. Return its result, and whether it is kept.
+
+        If it is, `note` is given it and the settings before it.
+        """
+        result, is_kept = None, True
         if setting.method != "reset_options":
             instance = self.live()
             self._begin(Stage.CALL)
-            result = instance.apply(setting)
-            self._has_foreign_settings |= self._is_borrowed
-        self.history.settings.add(setting)
-        return result
+            if setting.is_tentative:
+                result, is_kept = self._calls.make(instance, setting)
+            else:
+                result = instance.apply(setting)
+            self._has_foreign_settings |= self._is_borrowed and is_kept
+        if is_kept:
+            if note:
+                note(setting, self.history.settings)
+            self._keep(setting)
+        return result, is_kept
 
     def after_raised_failure(self) -> None:
         """React to a failure that the caller will get. By default, the instance is kept."""
@@ -205,6 +218,9 @@ class ManagedEnv:
         if instance is not None:
             self._begin(Stage.CLOSE)
             instance.close()
+
+    def _keep(self, setting: Setting) -> None:
+        self.history.settings.add(setting)
 
     def _close_quietly(self, instance: Instance | None) -> None:
         """Close an instance that may be too broken to close, and only log its error."""

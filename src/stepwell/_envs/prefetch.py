@@ -4,6 +4,7 @@ Of `n` copies, episode `e` always runs on copy `e % n`, and its seed depends on 
 decides how long a reset is waited for, and nothing else.
 """
 
+import copy as copying
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -20,10 +21,8 @@ from stepwell._policies.deadlines import Stage
 from stepwell._protocol.config import WorkerConfig
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.replies import Description
-from stepwell._protocol.settings import Setting
+from stepwell._protocol.settings import Setting, Settings
 from stepwell._protocol.state import Episode
-
-_MOST_UNAPPLIED = 1024
 
 
 class _Plan(NamedTuple):
@@ -42,7 +41,7 @@ class _Spare:
     resets: int = 0
     plan: _Plan | None = None
     """The plan of the reset that was started on it, until that reset's result is taken."""
-    unapplied: list[Setting] = field(default_factory=list)
+    unapplied: Settings = field(default_factory=Settings)
     """Settings to apply before its next reset."""
 
 
@@ -120,17 +119,14 @@ class PrefetchingEnv(ManagedEnv):
         self._behind.add(self)
         return super().instance_for_replay(episode)
 
-    def apply(self, setting: Setting) -> Any:
-        """Apply a setting to the live instance, and outdate the resets that spares have begun."""
-        result = super().apply(setting)
+    def _keep(self, setting: Setting) -> None:
+        """Also outdate the resets that spares have begun."""
+        super()._keep(setting)
         self._settings_version += 1
-        for spare in self._spares.values() if setting.method != "reset_options" else ():
-            spare.unapplied.append(setting)
-            if len(spare.unapplied) > _MOST_UNAPPLIED:
-                spare.unapplied = list(self.history.settings)
+        for spare in self._spares.values():
+            spare.unapplied.add(setting)
         if self.history.root_seed is not None:
             self._behind.add(self)
-        return result
 
     def top_up(self) -> None:
         """Start the reset of every spare that lacks an up-to-date one.
@@ -146,8 +142,8 @@ class PrefetchingEnv(ManagedEnv):
             if spare.plan and spare.remote and not spare.remote.ready():
                 self._behind.add(self)
                 continue
-            # If no process can be started now, the reset that needs it will try again, or raise.
-            with suppress(OSError):
+            # If no spare can be had now, the reset that needs it will try again, or raise.
+            with suppress(OSError, RuntimeError):
                 self._prepare(ahead, None)
 
     def after_raised_failure(self) -> None:
@@ -184,8 +180,8 @@ class PrefetchingEnv(ManagedEnv):
             self._drop(spare)
         remote = self._remote(copy)
         options = options or self.history.settings.reset_options
-        remote.start_reset(spare.unapplied, self._fresh_seed(ahead), options)
-        spare.plan, spare.unapplied = self._plan(ahead), []
+        remote.start_reset(list(spare.unapplied), self._fresh_seed(ahead), options)
+        spare.plan, spare.unapplied = self._plan(ahead), Settings()
         spare.resets += 1
 
     def _remote(self, copy: int) -> RemoteInstance:
@@ -194,7 +190,7 @@ class PrefetchingEnv(ManagedEnv):
         if spare.remote is None:
             self._begin(Stage.CONSTRUCTION)
             spare.remote = cast(RemoteInstance, self._build(copy))
-            spare.resets, spare.unapplied = 0, list(self.history.settings)
+            spare.resets, spare.unapplied = 0, copying.copy(self.history.settings)
         return spare.remote
 
     def _drop(self, spare: _Spare) -> None:

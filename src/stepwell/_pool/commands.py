@@ -17,7 +17,7 @@ from stepwell._pool.options import ResetOptions
 from stepwell._pool.partition import EnvSubset
 from stepwell._protocol.commands import Apply, Call, Command, Rebuild, Reset, Restore, Step
 from stepwell._protocol.payloads import ByReference, Payload
-from stepwell._protocol.settings import Setting, call_arguments, call_setting, reset_options_setting
+from stepwell._protocol.settings import Setting, call_arguments, reset_options_setting, topic_of
 from stepwell._protocol.state import EnvState, History
 
 Seed: TypeAlias = int | Sequence[int | None] | None
@@ -92,9 +92,16 @@ class CommandBuilder:
         return self._run(subset, get_attribute, ByReference(name))
 
     def broadcast(
-        self, subset: EnvSubset, name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None
+        self,
+        subset: EnvSubset,
+        name: str,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None,
+        is_tentative: bool = False,
     ) -> list[Future]:
-        setting = call_setting(name, args, kwargs, self._wrap)
+        arguments = call_arguments(name, args, kwargs)
+        topic = topic_of(*arguments) if any(arguments) else None
+        setting = Setting("call", name, self._wrap(arguments), topic, is_tentative, any(arguments))
         return self._apply(subset, [setting] * len(subset.env_ids))
 
     def set_attr(self, subset: EnvSubset, name: str, values: Any) -> list[Future]:

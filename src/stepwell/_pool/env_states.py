@@ -7,13 +7,11 @@ from gymnasium.error import ClosedEnvironmentError, ResetNeeded
 from stepwell._backends.handle import Future
 from stepwell._buffers.info_records import RecordReader
 from stepwell._buffers.table import Schema, Table
-from stepwell._errors import log, name_environments
-from stepwell._policies.failures import FailureAction
+from stepwell._errors import name_environments
 from stepwell._pool.journals import Journals
 from stepwell._pool.partition import Partition
 from stepwell._protocol.commands import Apply, Collect, Play, Reset, Restore, Step
-from stepwell._protocol.replies import Event, Failure, Overflow, cause_of
-from stepwell._protocol.settings import MAX_CALLS_PER_NAME
+from stepwell._protocol.replies import Overflow, cause_of
 from stepwell._protocol.state import EnvState, Episode, History
 
 
@@ -35,7 +33,6 @@ class EnvStates:
         self.journals: Journals | None = None
         self._table: Table | None = None
         self._restored_at, self._restores_a_run = b"", False
-        self._overflowed_names: set[str] = set()
 
     @property
     def table(self) -> Table:
@@ -92,7 +89,7 @@ class EnvStates:
         last = [observations.read_one(env_id)] if observations.vary_in_size else []
         return EnvState(self.histories[env_id], steppable, episode, {}, last)
 
-    def update(self, future: Future, events: Iterable[Event]) -> None:
+    def update(self, future: Future) -> None:
         """Take in the effects of a command that a worker has answered."""
         command, env_ids, result = future.command, future.part.env_ids, future.result
         kind = type(command)
@@ -110,8 +107,8 @@ class EnvStates:
                 self._note_restored(env_ids, command.states)
         elif isinstance(command, Collect | Play) and future.error:
             self.require_reset(env_ids, future.error)
-        elif isinstance(command, Apply):
-            self._note_settings(env_ids, command, events)
+        elif isinstance(command, Apply) and result:
+            self._note_settings(future, command)
 
     def _position(self) -> bytes:
         return self.table.columns["start"].tobytes() + self.table.columns["steps"].tobytes()
@@ -124,16 +121,13 @@ class EnvStates:
                 if isinstance(state.episode, Episode):
                     self.journals.adopt(env_id, state.episode)
 
-    def _note_settings(self, env_ids: list[int], command: Apply, events: Iterable[Event]) -> None:
-        failures = [event for event in events if isinstance(event, Failure)]
-        refused = {each.env_id for each in failures if each.action is FailureAction.RAISE}
-        for env_id, setting in zip(env_ids, command.settings, strict=True):
-            if env_id in refused:
-                continue
-            if self.journals:
-                self.journals.note_setting(env_id, setting)
-            evicted = self.histories[env_id].settings.add(setting)
-            if evicted and setting.name not in self._overflowed_names:
-                self._overflowed_names.add(setting.name)
-                message = "New instances will get only the last %d different broadcasts of %r."
-                log.warning(message, MAX_CALLS_PER_NAME, setting.name)
+    def _note_settings(self, future: Future, command: Apply) -> None:
+        """Keep the settings that the worker has kept, and leave the future only their results."""
+        answers = [answer or (None, False) for answer in future.result]
+        future.result = [result for result, _ in answers]
+        each = zip(future.part.env_ids, command.settings, answers, strict=True)
+        for env_id, setting, (_, is_kept) in each:
+            if is_kept:
+                if self.journals:
+                    self.journals.note_setting(env_id, setting)
+                self.histories[env_id].settings.add(setting)

@@ -44,7 +44,6 @@ class FailureLog:
         self.caused: Counter[int | None] = Counter()
         self.interruptions: Counter[int] = Counter()
         self.unexplained: Counter[int] = Counter()
-        self._unrepeated: dict[str, set[int]] = {}
         self._given_up: deque[BaseException] = deque(maxlen=num_envs)
         self._replays = [0] * num_envs
         self._has_said_what_is_carried = False
@@ -94,7 +93,6 @@ class FailureLog:
                 self.say_what_is_carried()
             for each in restarted:
                 self.restarts[each] += 1
-            self._name_unrepeated_calls(lost)
             return None
         original = self._first_errors.pop(env_id)
         self._given_up.append(original)
@@ -105,10 +103,6 @@ class FailureLog:
                 f"(max_restarts={max_restarts}). The last was {failure.cause}",
             )
         return original
-
-    def note_unrepeated_call(self, env_ids: Sequence[int], name: str) -> None:
-        """Note a call with arguments and no result, which has likely changed these instances."""
-        self._unrepeated.setdefault(name, set()).update(env_ids)
 
     def say_what_is_carried(self) -> None:
         """Log what new instances get, when the first is needed or the pool is first saved."""
@@ -133,16 +127,6 @@ class FailureLog:
             self.causes[replay.env_id] += f"; it could not be replayed, because {replay.obstacle}"
             message = "Restarting environment %d, which can't be replayed: %s."
             log.warning(message, replay.env_id, replay.obstacle)
-
-    def _name_unrepeated_calls(self, rebuilt: Sequence[int]) -> None:
-        for name, env_ids in self._unrepeated.items():
-            if affected := env_ids.intersection(rebuilt):
-                env_ids -= affected
-                log.warning(
-                    "The earlier call of %s is not repeated for %s. If it changes a setting, make "
-                    "it with pool.broadcast(%r, (value,)).",
-                    *(name, name_environments(affected), name),
-                )
 
     def _sharing_hint(self, failure: Failure) -> str:
         """Point to sharing a process, for a failure at the start of an environment that does."""

@@ -28,7 +28,6 @@ from stepwell._pool.pending import PendingSteps
 from stepwell._pool.pending_call import PendingCall, results_of
 from stepwell._pool.rollouts.collector import Collector, Finish, Policy, PolicyIn
 from stepwell._pool.rollouts.rollout import Rollout
-from stepwell._pool.setters import is_setter
 from stepwell._pool.spaces import agree_on_spaces
 from stepwell._pool.statistics import Statistics, times
 from stepwell._pool.storage import checkpoint, failure_file
@@ -335,10 +334,10 @@ class Pool:
         *,
         env_ids: EnvIds = None,
     ) -> tuple[Any, ...]:
-        """Call a method that asks something, on the live instances, and return each result.
+        """Call a method on the live instances, and return each result.
 
-        An attribute that is no method is returned as it is. For a method that changes a setting,
-        choose `broadcast`. With the journal on, one named like `set_level` is taken for such.
+        An attribute that is no method is returned as it is. A call that changes an environment is
+        repeated on its spares and rebuilt instances. For one that must not be, choose `map`.
         """
         with self._guard:
             return self._start_call(env_ids, name, args, kwargs)(None)
@@ -365,7 +364,7 @@ class Pool:
     ) -> tuple[Any, ...]:
         """Call a method that changes a setting, so that spares and rebuilt instances get it too.
 
-        Only the latest call is kept among those that differ in their last argument alone. So
+        Only the latest call is kept among those that differ in a last number or array alone. So
         `broadcast("set_param", ("wind", 2))` replaces an earlier wind, and not an earlier gravity.
         """
         return self._ask(env_ids, self._commands.broadcast, name, args, kwargs)
@@ -597,17 +596,12 @@ class Pool:
         """Submit a `call`, and return the function that waits for its results."""
         subset, config = self._select_for_call(env_ids), self._group.config
         args, kwargs = call_arguments(name, args, kwargs)
-        is_kept = config.journal and not config.prefetch and is_setter(name, args, kwargs)
-        build = self._commands.broadcast if is_kept else self._commands.call
-        self._group.submit(futures := build(subset, name, args, kwargs))
-
-        def finish(timeout: float | None) -> tuple[Any, ...]:
-            results = self._results(futures, timeout)
-            if (args or kwargs) and not is_kept and all(result is None for result in results):
-                self._group.failures.note_unrepeated_call(subset.env_ids, name)
-            return results
-
-        return finish
+        if name != "render" and (args or kwargs or config.replaces_instances):
+            futures = self._commands.broadcast(subset, name, args, kwargs, is_tentative=True)
+        else:
+            futures = self._commands.call(subset, name, args, kwargs)
+        self._group.submit(futures)
+        return partial(self._results, futures)
 
     def _wait(self, futures: list[Future], timeout: float | None = None) -> None:
         if error := self._group.wait(futures, timeout):

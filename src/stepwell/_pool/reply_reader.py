@@ -1,6 +1,5 @@
 """Passes the results and events in workers' replies to the parts of a pool that they concern."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from stepwell._backends.base import CUT_SHORT
@@ -51,14 +50,15 @@ class ReplyReader:
             self.read_partial_replies(future, self._group.handles[future.part.worker].answered - 1)
         if not message:
             return
-        self._group.states.update(future, self._decode(future, message))
+        self._decode(future, message)
+        self._group.states.update(future)
         if type(future) is RolloutFuture:
             future.update(self._group.states)
         elif type(future.command) is Reset and not future.error:
             self._group.failures.never_reset.difference_update(future.part.env_ids)
 
-    def _decode(self, future: Future, message: Any) -> Sequence[Event]:
-        """Give a future the result in a message, and act on the events, which are returned."""
+    def _decode(self, future: Future, message: Any) -> None:
+        """Give a future the result in a message, and act on the events."""
         try:
             reply = self._group.backend.decode(message)
         except Exception as error:
@@ -67,7 +67,6 @@ class ReplyReader:
         future.take(reply.result)
         for event in reply.events:
             self._on_event(future, event)
-        return reply.events
 
     def read_partial_replies(self, future: RolloutFuture, number: int) -> None:
         """Read the segments that a worker has left for its command `number`."""

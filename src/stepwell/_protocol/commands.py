@@ -121,7 +121,7 @@ class Call:
 
 @dataclass(slots=True)
 class Apply:
-    """Give each row a setting, which later instances get too. The result is a value for each."""
+    """Give each row a setting, for later instances too. Each result is `(value, is_kept)`."""
 
     rows: BlockRows
     settings: list[Setting]

@@ -39,6 +39,11 @@ class WorkerConfig:
         """Whether a dead worker's rows are needed, to go on from them or to journal them."""
         return self.failure_policy.restarts or self.journal
 
+    @property
+    def replaces_instances(self) -> bool:
+        """Whether new instances take over in the ordinary course of a run."""
+        return bool(self.keeps_state or self.recycle_after or self.prefetch)
+
     def isolates(self, block: range) -> bool:
         """Return whether a worker gives each instance of this block a further process."""
         recycles = self.recycle_after is not None and len(block) == 1

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from stepwell._protocol.payloads import ByReference, Payload
-from stepwell._protocol.sizes import size_of
+import numpy as np
 
-MAX_CALLS_PER_NAME = 128
+from stepwell._protocol.payloads import ByReference, Payload
+from stepwell._protocol.sizes import MAX_KEPT_BYTES, size_of
+
+_CALLS_ALL_KEPT = 1024
 _BYTES_OF_AN_EMPTY_SETTING = 128
 
 
@@ -22,7 +24,10 @@ class Setting:
     payload: Payload
     """The value, a call's `(args, kwargs)`, or the options."""
     topic: Hashable = None
-    """Tells apart calls of one method that set different things."""
+    """For a call whose value is a number or an array, its other arguments."""
+    is_tentative: bool = False
+    """Whether it is from `call`, and so is a setting only if it changes the instance."""
+    has_arguments: bool = True
 
     @cached_property
     def size(self) -> int:
@@ -45,9 +50,24 @@ def call_arguments(name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | N
 def call_setting(
     name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None, wrap: Callable[[Any], Payload]
 ) -> Setting:
-    """Return the setting that calls a method. `wrap` makes a payload of its arguments."""
-    arguments = call_arguments(name, args, kwargs)
-    return Setting("call", name, wrap(arguments), _topic(*arguments))
+    """Return a setting that calls a method, and that replaces no other."""
+    return Setting("call", name, wrap(call_arguments(name, args, kwargs)))
+
+
+def topic_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+    """Return a key that is equal for calls that differ only in a last number or array, or `None`.
+
+    Any other value may set only a part, as a dict does, or say what is being set, as text does.
+    """
+    *leading, value = *args, *kwargs.values()
+    is_whole = isinstance(value, int | float | np.number | np.bool_ | np.ndarray)
+    if (
+        is_whole
+        and len(kwargs) <= 1
+        and all(isinstance(it, str | int | np.integer) for it in leading)
+    ):
+        return *leading, *kwargs, len(kwargs)
+    return None
 
 
 def reset_options_setting(options: Payload | None) -> Setting:
@@ -56,21 +76,36 @@ def reset_options_setting(options: Payload | None) -> Setting:
 
 
 class Settings:
-    """Holds one environment's settings, oldest first. A new one replaces the last of its topic."""
+    """Holds one environment's settings, oldest first.
+
+    A new one replaces the last of its topic, unless a call that is kept for good has come between
+    them, since that may have used the old value.
+
+    Attributes:
+        obstacle: Why new instances can't be given the settings, once those are too many to keep.
+    """
 
     def __init__(self) -> None:
-        self._latest: dict[tuple[str, str, Hashable], Setting] = {}
-        self._recent: set[tuple[str, str, Hashable]] = set()
+        self._latest: dict[Hashable, Setting] = {}
+        self._recent: set[Hashable] = set()
+        self._names: frozenset[str] = frozenset()
+        self._kept_for_good = 0
+        self._repeated_bytes = 0
+        self.obstacle: str | None = None
         self.reset_options: Payload | None = None
 
     def __iter__(self) -> Iterator[Setting]:
         """Iterate over the settings that an instance must be given, which omit reset options."""
+        if self.obstacle:
+            raise RuntimeError(f"an environment can't be rebuilt or saved, as {self.obstacle}")
         return iter(self._latest.values())
+
+    def __bool__(self) -> bool:
+        return bool(self._names)
 
     def __copy__(self) -> "Settings":
         duplicate = Settings()
-        duplicate._latest, duplicate.reset_options = dict(self._latest), self.reset_options
-        duplicate._recent = set(self._recent)
+        vars(duplicate).update(vars(self), _latest=dict(self._latest), _recent=set(self._recent))
         return duplicate
 
     def mark(self) -> None:
@@ -83,22 +118,31 @@ class Settings:
         older = len(each) - len(self._recent)
         return each[:older], each[older:]
 
-    def add(self, setting: Setting) -> bool:
-        """Add a setting, and return whether `MAX_CALLS_PER_NAME` made it push out an older one."""
+    def add(self, setting: Setting) -> None:
         if setting.method == "reset_options":
             self.reset_options = None if setting.payload == _NOTHING else setting.payload
+        elif not self.obstacle:
+            key = self._kept_for_good, setting.method, setting.name, setting.topic
+            if not self._replaces(setting):
+                key, self._kept_for_good = (*key[:3], None), self._kept_for_good + 1
+            if self._latest.pop(key, None) is None and setting.name in self._names:
+                self._repeated_bytes += setting.size
+            self._names |= {setting.name}
+            self._latest[key] = setting
+            self._recent.add(key)
+            if self._repeated_bytes > MAX_KEPT_BYTES:
+                self._latest, self._recent = {}, set()
+                self.obstacle = (
+                    f"its calls, such as that of {setting.name}, have passed the limit of "
+                    f"{MAX_KEPT_BYTES >> 20} MiB; use set_attr, which keeps only the latest value"
+                )
+
+    def _replaces(self, setting: Setting) -> bool:
+        if setting.method == "call" and setting.topic is None:
             return False
-        key = (setting.method, setting.name, setting.topic)
-        self._latest.pop(key, None)
-        self._latest[key] = setting
-        self._recent.add(key)
-        if len(self._latest) > MAX_CALLS_PER_NAME:
-            same_name = [other for other in self._latest if other[:2] == key[:2]]
-            if len(same_name) > MAX_CALLS_PER_NAME:
-                del self._latest[same_name[0]]
-                self._recent.discard(same_name[0])
-                return True
-        return False
+        # Only `broadcast` promises a whole value. But a schedule of `set_rate(x)` has no end.
+        is_schedule = self._kept_for_good >= _CALLS_ALL_KEPT and setting.name.startswith("set")
+        return is_schedule or not setting.is_tentative
 
 
 def are_alike(some: Iterable[Setting], others: Iterable[Setting]) -> bool:
@@ -111,18 +155,3 @@ def are_alike(some: Iterable[Setting], others: Iterable[Setting]) -> bool:
 
 def _content(setting: Setting) -> tuple[str, str, bytes]:
     return setting.method, setting.name, pickle.dumps(setting.payload.open())
-
-
-def _topic(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
-    """Return a key that is equal for two calls of a method that set the same thing.
-
-    In `set_level(3)` and `set_param("gravity", 9.8)`, the last argument is taken to be the value,
-    and any before it to say what is being set.
-    """
-    leading = [*args, *[value for value in kwargs.values() if isinstance(value, str)]]
-    if not kwargs or isinstance(list(kwargs.values())[-1], str):
-        leading = leading[:-1]
-    try:
-        return pickle.dumps(leading), tuple(sorted(kwargs))
-    except Exception:
-        return repr(leading), tuple(sorted(kwargs))

@@ -75,7 +75,7 @@ class Journal:
     def note_setting(self, row: int, setting: Setting, before: Settings) -> None:
         """Record a setting that changes a running episode. `before` are the settings until now."""
         serial, kind, *_ = _START.unpack_from(self._starts[row])
-        if kind == _ABSENT:
+        if kind == _ABSENT or before.obstacle:
             return
         own = self._running(row) or _WrittenOut(serial, self._outline(row, before))
         self._written_out[row] = own
@@ -124,7 +124,7 @@ class Journal:
 
     def episode(self, row: int, settings: Settings) -> Episode | str:
         """Return a row's running episode, or the reason why there is none."""
-        if obstacle := self._obstacle(row):
+        if obstacle := settings.obstacle or self._obstacle(row):
             return obstacle
         if not self._actions.is_compact:
             self._compact()
@@ -142,6 +142,8 @@ class Journal:
         `latest` is the carried state that was taken last, perhaps for the reset that failed.
         """
         reset, settings = call.reset, history.settings
+        if settings.obstacle:
+            return settings.obstacle
         if reset is not None and reset.options is None:
             reset = reset._replace(options=settings.reset_options)
         episode = self.episode(row, settings)

@@ -1,6 +1,5 @@
 """Runs a pool's commands on one block of environments, in whichever process that is."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -244,16 +243,17 @@ class Worker:
     def _call(self, row: int, command: Call) -> Any:
         instance = self.envs[row].live()
         self._host.status.begin(row, command.stage)
-        answer = instance.run(command.function, command.argument)
+        return self._own(instance.run(command.function, command.argument))
+
+    def _own(self, answer: Any) -> Any:
         # The next environment may fill the same array before the reply is sent.
         return copy_arrays(answer) if len(self.envs) > 1 and self._host.streams else answer
 
     def _apply(self, row: int, setting: Setting) -> Any:
-        before = copy.copy(self.envs[row].history.settings)
-        result = self.envs[row].apply(setting)
-        if journal := self.attachment.journal:
-            journal.note_setting(row, setting, before)
-        return result
+        journal = self.attachment.journal
+        note = partial(journal.note_setting, row) if journal else None
+        answer, is_kept = self.envs[row].apply(setting, note)
+        return self._own(answer), is_kept
 
     def _rebuild(self, row: int) -> None:
         self.envs[row].rebuild()

@@ -62,7 +62,7 @@ class Carrier:
         self._taken, self._logs_are_in_step = None, False
         self.unsent.clear()
         self.is_on = self.has_state and bool(
-            config.keeps_state or config.recycle_after or essential(history.carried, config.carry)
+            config.replaces_instances or essential(history.carried, config.carry)
         )
 
     def inspect_first(self, instance: Instance, history: History) -> None:
