@@ -203,18 +203,32 @@ def test_a_value_that_stops_being_plain_is_an_error(on_failure, transport):
             pool.reset()
 
 
-def test_spares_are_warned_of_once(quick_transport):
-    with pytest.warns(stepwell.StateWarning, match="NormalizeObservation.obs_rms") as caught:
-        Pool([normalised] * 4, prefetch=1, **quick_transport).close()
-    assert len(caught) == 1
+@pytest.mark.parametrize(("make", "carry"), [(normalised, ()), (with_curriculum, "lifetime")])
+def test_state_that_resets_need_is_right_with_prefetch(make, carry, transport, marker, caplog):
+    options = {"carry": carry, "on_failure": "replay", "prefetch": 1}
+    with Pool(failing_last(make, marker, break_down, count=2), **options, **transport) as pool:
+        pool.reset(seed=0)
+        seen = run(pool, range(30), at_steps(marker, 14))
+    assert_identical(seen, undisturbed(make, 30, 2, seeding="episode"))
+    assert caplog.text.count("No spares are reset ahead") == 1
 
 
-def test_spares_with_nothing_but_statistics_are_not():
+def test_instances_that_take_turns_refuse_such_state():
+    with pytest.raises(ValueError, match=r"obs_rms.* around the CachedEnvWrapper"):
+        stepwell.CachedEnvWrapper([normalised(), normalised()])
+
+
+def test_spares_have_the_statistics_of_all_episodes(transport):
     def make():
-        return gym.wrappers.RecordEpisodeStatistics(pendulum())
+        return gym.wrappers.RecordEpisodeStatistics(pendulum(length=2), buffer_length=3)
 
-    with Pool([make], workers=0, prefetch=1) as pool:
-        assert len(pool.reset(seed=0)) == 1
+    def queues(**options):
+        with Pool([make], seeding="episode", **options) as pool:
+            pool.reset(seed=0)
+            read = lambda env: (env.episode_count, [*env.return_queue])  # noqa: E731
+            return [run(pool, [step]) and pool.map(read) for step in range(40)]
+
+    assert queues(prefetch=2, recycle_after=3, **transport) == queues(workers=0)
 
 
 class Widening(gym.Wrapper):

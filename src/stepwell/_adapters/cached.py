@@ -65,6 +65,12 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
             [copies], prefetch=len(members) - 1, autoreset_mode="Disabled", **given
         )
         require_kind(pool, False, "use stepwell.MultiAgentVectorEnv with prefetch")
+        if labels := pool._group.carry_log.against_spares:
+            pool.close()
+            raise ValueError(
+                f"instances that take turns can't share {', '.join(labels)}; put the wrapper that "
+                "keeps it around the CachedEnvWrapper"
+            )
         self.observation_space = pool.single_observation_space
         self.action_space = pool.single_action_space
         self.metadata = pool.metadata

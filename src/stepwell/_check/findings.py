@@ -172,13 +172,12 @@ def _drop_widened(ours: dict[Any, Any], theirs: dict[Any, Any]) -> None:
 
 def _prefetch(subject: Subject, steps: int, compare: Any) -> Finding:
     run = partial(in_stepwell, subject, steps, max(steps // 4, 2), seeding="episode")
-    with warnings.catch_warnings(action="ignore", category=stepwell.StateWarning):
-        plain, spared = run(workers=subject.workload.num_envs), run(prefetch=1)
+    plain, spared = run(workers=subject.workload.num_envs), run(prefetch=1)
     if (found := compare(plain.items, spared.items)) is None:
-        safe = Finding("prefetch", "ok", "safe: spares give the same episodes")
+        safe = Finding("prefetch", "ok", "safe: it gives the same episodes")
         return _as_far_as(safe, plain, spared)
     detail = f"unsafe: {found.describe('without spares', 'with them')}"
-    remedy = "Something outlives a reset. Put normalisers and curricula outside the pool."
+    remedy = "Something outlives a reset. Keep that outside the pool."
     return Finding("prefetch", "note", detail, remedy)
 
 

@@ -35,6 +35,8 @@ class ManagedEnv:
 
     start: tuple[int | None, GeneratorState]
     """With a journal: the latest reset's seed, or else the generator's state before it."""
+    has_left_episode = False
+    """Whether the latest reset had got all that it needs of the episode before."""
 
     def __init__(
         self,

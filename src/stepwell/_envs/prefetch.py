@@ -1,7 +1,8 @@
 """Resets an environment's next episodes ahead of need, on spare instances.
 
 Of `n` copies, episode `e` always runs on copy `e % n`, and its seed depends on `e` alone. So timing
-decides how long a reset is waited for, and nothing else.
+decides how long a reset is waited for, and nothing else. An environment whose resets depend on its
+carried state gets no spares.
 """
 
 import copy as copying
@@ -43,6 +44,8 @@ class _Spare:
     """The plan of the reset that was started on it, until that reset's result is taken."""
     unapplied: Settings = field(default_factory=Settings)
     """Settings to apply before its next reset."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """How many entries of each carried log it has."""
 
 
 class PrefetchingEnv(ManagedEnv):
@@ -61,19 +64,26 @@ class PrefetchingEnv(ManagedEnv):
         behind: set["PrefetchingEnv"],
     ) -> None:
         super().__init__(env_id, build, begin, config, carrier)
-        self._copies = config.prefetch + 1
+        self._prefetch = config.prefetch
         self._spares: dict[int, _Spare] = defaultdict(_Spare)
         self._settings_version = 0
         self._behind = behind
 
+    @property
+    def _copies(self) -> int:
+        return self._prefetch + 1 if self.carrier.allows_spares else 1
+
     def describe(self) -> Description:
-        """Build all copies concurrently, so that a bad factory fails at once, and describe one."""
+        """Describe one copy, and then build the others, so that a bad factory fails at once.
+
+        The first shows whether there can be spares, and which files they must append to.
+        """
         for spare in self._spares.values():
             self._drop(spare)
+        description = super().describe()
         remotes = [self._remote(copy) for copy in range(1, self._copies)]
         for remote in remotes:
             remote.start_building()
-        description = super().describe()
         for remote in remotes:
             self._begin(Stage.CONSTRUCTION)
             own: Description = remote.result()
@@ -86,12 +96,20 @@ class PrefetchingEnv(ManagedEnv):
 
     def reset(self, seed: int | None, options: Payload | None) -> tuple[Instance, Any, Any]:
         """Switch to the next episode's copy, wait for its reset, and make the old copy a spare."""
+        if not self.carrier.allows_spares:
+            return super().reset(seed, options)
         self.episode[0] = self.episode[0] + 1 if seed is None else 0
         if self._is_borrowed:
             self._end_borrowing()
-        self._spares[self._copy] = _Spare(
-            cast(RemoteInstance, self._instance), self._resets_of_instance
-        )
+        if self._instance is not None and self.carrier.has_state:
+            self.has_left_episode = False
+            self._begin(Stage.RESET)
+            self.carrier.take(self._instance)
+            self.carrier.keep()
+        self.has_left_episode = True
+        outgoing = cast(RemoteInstance, self._instance)
+        counts = self.carrier.counts()
+        self._spares[self._copy] = _Spare(outgoing, self._resets_of_instance, counts=counts)
         self._instance, self._copy = None, self.episode[0] % self._copies
         incoming = self._spares[self._copy]
         if options is not None or incoming.plan != self._plan(0):
@@ -104,6 +122,7 @@ class PrefetchingEnv(ManagedEnv):
             self.start = self._fresh_seed(), None
         self._begin(Stage.RESET)
         observation, info = incoming.remote.result()
+        self.carrier.hand_over(incoming.remote, incoming.counts)
         return incoming.remote, observation, info
 
     def drop_all_instances(self) -> None:
@@ -148,7 +167,8 @@ class PrefetchingEnv(ManagedEnv):
 
     def after_raised_failure(self) -> None:
         """Drop the instance, as the next reset is on another copy and can't test this one."""
-        self.drop_instance()
+        if self.carrier.allows_spares:
+            self.drop_instance()
 
     def close(self) -> None:
         self._behind.discard(self)
@@ -190,7 +210,8 @@ class PrefetchingEnv(ManagedEnv):
         if spare.remote is None:
             self._begin(Stage.CONSTRUCTION)
             spare.remote = cast(RemoteInstance, self._build(copy))
-            spare.resets, spare.unapplied = 0, copying.copy(self.history.settings)
+            spare.resets, spare.counts = 0, {}
+            spare.unapplied = copying.copy(self.history.settings)
         return spare.remote
 
     def _drop(self, spare: _Spare) -> None:

@@ -1,11 +1,7 @@
 """Checks the option `carry` against the environments, and says what new instances will lack."""
 
-from collections.abc import Sequence
-
 from stepwell._envs.carry.carrier import essential
-from stepwell._envs.carry.files import Outputs
-from stepwell._envs.carry.layers import outputs_of
-from stepwell._errors import StateWarning, log, warn_user
+from stepwell._errors import log
 from stepwell._protocol.carried import Carried
 from stepwell._protocol.config import WorkerConfig
 
@@ -15,10 +11,12 @@ class CarryLog:
 
     Attributes:
         initial: Each environment's carried state as it was built.
+        against_spares: The labels of the state that keeps some environments from having spares.
     """
 
     def __init__(self, num_envs: int) -> None:
         self.initial: list[Carried | None] = [None] * num_envs
+        self.against_spares: list[str] = []
         self._missing: dict[int, dict[str, list[str]]] = {}
         self._said: set[str] = set()
 
@@ -28,7 +26,7 @@ class CarryLog:
         self.initial[env_id], self._missing[env_id] = carried, missing
 
     def check_built(self, config: WorkerConfig) -> None:
-        """Refuse a name that no environment has, and warn of state that spares will lack."""
+        """Refuse a name that no environment has, and say if some can have no spares."""
         missing, self._missing = list(self._missing.values()), {}
         for name in config.carry:
             if all(name in own for own in missing):
@@ -37,12 +35,14 @@ class CarryLog:
                 raise ValueError(
                     f"carry names {name!r}, which no layer of a new environment has; {advice}"
                 )
-        if config.prefetch and (labels := _apart_in_spares(self.initial, config)):
-            message = (
-                f"With prefetch, {', '.join(labels)} can't be carried: each spare keeps its own, "
-                "and a checkpoint has none. Use a vector wrapper, or prefetch=0."
+        labels = {it: None for own in self.initial for it in essential(own, config.carry)}
+        if config.prefetch and labels:
+            self.against_spares = list(labels)
+            log.warning(
+                "No spares are reset ahead, as each reset needs %s from the episode before. To "
+                "have the speed of prefetch, keep that state outside the pool.",
+                ", ".join(labels),
             )
-            warn_user(StateWarning(message))
 
     def is_new(self, topic: str) -> bool:
         """Return whether this is the first time that the topic comes up."""
@@ -53,10 +53,3 @@ class CarryLog:
     def warn_once(self, topic: str, message: str) -> None:
         if self.is_new(topic):
             log.warning("%s", message)
-
-
-def _apart_in_spares(initial: Sequence[Carried | None], config: WorkerConfig) -> list[str]:
-    labels = [label for own in initial for label in essential(own, config.carry)]
-    if any(Outputs.MONITOR in outputs_of(own) for own in initial):
-        labels.append("the file of Monitor")
-    return list(dict.fromkeys(labels))

@@ -25,6 +25,11 @@ class Log(NamedTuple):
     def entries(self) -> Any:
         return self.shared[: self.stop - self.first]
 
+    def since(self, count: int) -> "Log":
+        """Return the part that follows the first `count` entries."""
+        first = max(count, self.first)
+        return Log(first, self.stop, self.shared[first - self.first : self.stop - self.first])
+
     def followed_by(self, later: "Log") -> "Log":
         if not (later.first and self.first <= later.first <= self.stop):
             return later

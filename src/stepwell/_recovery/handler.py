@@ -174,7 +174,7 @@ class FailureHandler:
         episode = self._journal.episode(row, env.history.settings)
         seeded = call.reset is not None and env.seed_for(call.reset.seed) is not None
         # The episode before a seeded reset is replayed only to find state that outlives it.
-        if (seeded and (self._config.prefetch or isinstance(episode, str))) or (
+        if (seeded and (env.has_left_episode or isinstance(episode, str))) or (
             call.reset is not None and isinstance(episode, Episode) and episode.borrowed
         ):
             env.carrier.keep()

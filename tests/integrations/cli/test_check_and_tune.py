@@ -46,7 +46,7 @@ FAULTS = {
     },
     "OwnGenerator": {"replay": 'note: safe only with seeding="episode"'},
     "ReportsTime": {"seeding": "note: a seeded run repeats, apart from info['clock']"},
-    "normalised": {"prefetch": "note: unsafe"},
+    "normalised": {},
     "with_a_curriculum": {"prefetch": "note: unsafe", "replay": "note: unsafe"},
 }
 

@@ -25,11 +25,14 @@ class Carrier:
 
     Attributes:
         is_on: Whether state is taken at each reset.
+        allows_spares: Whether instances take turns. Only records then pass between them, as a
+            spare's reset comes too early for any state that it depends on.
         unsent: What the pool has yet to be told. `on_news` is called when that grows.
     """
 
     def __init__(self, env_id: int, config: WorkerConfig, on_news: Callable[[], None]) -> None:
         self.is_on = False
+        self.allows_spares = bool(config.prefetch)
         self.unsent: list[CarryEvent | Failure] = []
         self._env_id = env_id
         self._config = config
@@ -43,7 +46,7 @@ class Carrier:
     @property
     def has_state(self) -> bool:
         carried = self._history.carried
-        return bool(carried and (carried.values or carried.records)) and not self._config.prefetch
+        return bool(carried and (carried.values or carried.records))
 
     @property
     def latest(self) -> Carried | None:
@@ -61,9 +64,9 @@ class Carrier:
         config, self._history = self._config, history
         self._taken, self._logs_are_in_step = None, False
         self.unsent.clear()
-        self.is_on = self.has_state and bool(
-            config.replaces_instances or essential(history.carried, config.carry)
-        )
+        is_essential = bool(essential(history.carried, config.carry))
+        self.is_on = self.has_state and (config.replaces_instances or is_essential)
+        self.allows_spares = bool(config.prefetch) and not is_essential
 
     def inspect_first(self, instance: Instance, history: History) -> None:
         """Find out what a newly built environment carries. Raise if a name in `carry` can't be."""
@@ -72,6 +75,8 @@ class Carrier:
         for label, problem in problems.items():
             if attribute_of(label) in names:
                 raise layers.refusal(label, problem)
+        if self._config.prefetch and not essential(carried, names):
+            carried = replace(carried, values={})
         history.carried = carried if carried.values or carried.records else None
         self.follow(history)
         if history.carried or names:
@@ -89,9 +94,10 @@ class Carrier:
         """Read an instance's state, to be kept or discarded."""
         carried = self._history.carried
         assert carried is not None
-        have = {label: log.stop for label, log in carried.logs.items()}
-        request = layers.Take(self._config.carry, have if self._logs_are_in_step else {})
+        request = layers.Take(self._config.carry, self.counts() if self._logs_are_in_step else {})
         taken, problems = instance.carry(layers.take, request)
+        if request.have and _paths(taken) != _paths(carried):  # Each spare has a file of its own.
+            taken, problems = instance.carry(layers.take, request._replace(have={}))
         for label, problem in problems.items():
             if attribute_of(label) in self._config.carry:
                 # A restart would not mend it, so the caller gets it under any failure policy.
@@ -99,7 +105,12 @@ class Carrier:
             elif label not in self._reported:
                 self._reported.add(label)
                 self._tell(NotCarried(self._env_id, label, problem))
-        self._taken = replace(taken, values=None) if only_records else taken
+        self._taken = replace(taken, values=None) if only_records or self.allows_spares else taken
+
+    def counts(self) -> dict[str, int]:
+        """Return, by label, how many entries each of the history's logs has had."""
+        carried = self._history.carried
+        return {label: log.stop for label, log in carried.logs.items()} if carried else {}
 
     def keep(self) -> None:
         """Make the state that was taken last the history's."""
@@ -118,6 +129,17 @@ class Carrier:
         if self.has_state:
             instance.carry(layers.put, request)
 
+    def hand_over(self, spare: Instance, counts: dict[str, int]) -> None:
+        """Give a spare, whose lists have had `counts` entries, what the others have recorded."""
+        if carried := self._history.carried:
+            logs = {
+                label: log.since(counts.get(label, 0))
+                for label, log in carried.logs.items()
+                if attribute_of(label) != "file"
+            }
+            update = Carried(None, carried.records, logs)
+            spare.carry(layers.put, layers.Put(update, adds_to_logs=True))
+
     def confirm_replay(self, instance: Instance) -> None:
         if self.has_state and Outputs.MONITOR in layers.outputs_of(self._history.carried):
             _run(instance, layers.confirm_replay, None)
@@ -131,6 +153,10 @@ def essential(carried: Carried | None, names: tuple[str, ...]) -> list[str]:
     """Return the labels that the user has named, or whose loss would spoil a run or its files."""
     labels = [*(carried.values or ()), *(carried.records or ())] if carried else []
     return [label for label in labels if attribute_of(label) in {*ESSENTIAL, *names}]
+
+
+def _paths(carried: Carried) -> list[str | None]:
+    return [it for label, it in (carried.records or {}).items() if attribute_of(label) == "path"]
 
 
 def _run(instance: Instance, function: Callable[[Any, Any], Any], argument: Any) -> Any:

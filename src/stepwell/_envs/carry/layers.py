@@ -3,6 +3,7 @@
 `Instance.carry` calls `take` and `put` where the environment object is.
 """
 
+import os
 from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -36,6 +37,8 @@ class Put(NamedTuple):
     follows_a_loss: bool = False
     """Whether it takes over from an instance whose episode was cut short."""
     repeats_an_ending: bool = False
+    adds_to_logs: bool = False
+    """Whether the logs hold only the entries that its lists lack."""
 
 
 def take(env: Any, request: Take, originals: Originals) -> tuple[Carried, dict[str, str]]:
@@ -91,7 +94,8 @@ def put(env: Any, request: Put, originals: Originals) -> None:
         for name in known.logs:
             if log := carried.logs.get(prefix + name):
                 entries = getattr(layer, name)
-                entries.clear()
+                if not request.adds_to_logs:
+                    entries.clear()
                 entries.extend(fill(None, log.entries, in_place=False))
         if known is MONITOR and hasattr(layer, "results_writer"):
             written = put_file(layer, title, stored, carried.logs)
@@ -129,6 +133,8 @@ def put_file(monitor: Any, title: str, records: Values, logs: Mapping[str, Log])
     if f"{title}.t_start" not in records or records.get(f"{title}.path") != path:
         return b""
     written = files.bring_back(monitor, bytes(log.entries)) if path and log else b""
+    if path:  # Another instance may have written since this one did.
+        monitor.results_writer.file_handler.seek(0, os.SEEK_END)
     if written is not None:
         monitor.t_start = records[f"{title}.t_start"]
     return written or b""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepwell._envs.carry import values
-from stepwell._envs.carry.known import KNOWN_VALUES
+from stepwell._envs.carry.known import ESSENTIAL, KNOWN_VALUES
 from stepwell._pool.storage.plain_data import typed, whole
 from stepwell._protocol.carried import Carried, Log, Values, attribute_of, carry_remedy
 
@@ -114,7 +114,7 @@ def mismatch(labels: Iterable[str], initial: Carried | None) -> str | None:
         remedy = "" if is_known else f"; if they have it, pass {carry_remedy([label])}"
         return f"holds {label}, which these environments don't carry{remedy}"
     for label in sorted(ours - theirs):
-        if attribute_of(label) in KNOWN_VALUES:
+        if attribute_of(label) in ESSENTIAL:
             return f"is of environments that have no {label.partition('.')[0]}"
     return None
 

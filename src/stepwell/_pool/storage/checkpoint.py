@@ -56,9 +56,9 @@ def load(file: archive.File, group: WorkerGroup, schema: Schema) -> list[EnvStat
     with archive.blaming(name):
         numbered = list(zip(range(schema.num_envs), content["envs"], strict=True))
         states = [_load(stored, env_id, group, schema) for env_id, stored in numbered]
-        # Format 1 says nothing of carried state, and neither does a pool with spares.
+        # Format 1 says nothing of carried state, and format 2 nothing of a pool with spares.
         problems = [
-            carried.mismatch(stored["carried"]["values"], carries(env_id, group))
+            carried.mismatch(stored["carried"]["values"], group.carry_log.initial[env_id])
             for env_id, stored in numbered
             if stored.get("carried")
         ]
@@ -115,11 +115,6 @@ def _is_constant(value: Any) -> bool:
     if type(value) is str:
         return not any(mark in value for mark in "/\\:")
     return value is None or type(value) in (bool, int, float) or isinstance(value, np.number)
-
-
-def carries(env_id: int, group: WorkerGroup) -> Carried | None:
-    """Return a state of the kind that an environment can take on."""
-    return None if group.config.prefetch else group.carry_log.initial[env_id]
 
 
 def unrestored_error(name: str, reasons: dict[int, str]) -> ReplayError:
@@ -182,7 +177,7 @@ def _store(
         "obstacle": episode if isinstance(episode, str) else None,
         "totals": store_totals(env_id, group, schema),
         "recent_settings": len(history.settings.around_mark()[1]),
-        "carried": None if group.config.prefetch else carried.store(history.carried or Carried()),
+        "carried": carried.store(history.carried or Carried()),
     }
 
 

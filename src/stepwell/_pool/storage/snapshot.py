@@ -76,7 +76,7 @@ def load(
         totals = checkpoint.load_totals(content["totals"], group, schema)
     states = []
     for env_id in env_ids:
-        values, initial = episode.borrowed.values, checkpoint.carries(env_id, group)
+        values, initial = episode.borrowed.values, group.carry_log.initial[env_id]
         with archive.blaming(NAME):
             carried.require_fixed_forms(values, initial)
             problem = checkpoint.other_identity(content, group.descriptions[env_id])
