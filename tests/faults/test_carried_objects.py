@@ -6,6 +6,7 @@ import os
 import random
 import signal
 from dataclasses import dataclass
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -13,7 +14,7 @@ import pytest
 
 from stepwell import Pool
 from stepwell._envs.carry.originals import Originals
-from stepwell._envs.carry.values import CannotCarryError, flatten
+from stepwell._envs.carry.values import CannotCarryError
 from tests.support.envs import Counter, noop
 from tests.support.faults import pid
 from tests.support.stateful import saved
@@ -172,11 +173,14 @@ def test_after_a_resume_or_a_snapshot(maze):
         assert sizes(pool, 9) == expected[3:]
 
 
-def test_a_file_without_keys_overwrites_no_other_level():
-    maze, originals = Maze(), Originals(0)
-    originals.begin(maze, ("level",))
-    assert originals.fill(maze.level, flatten(Level(30))) is maze.levels[2]
-    assert [level.size for level in maze.levels] == [10, 20, 30]
+@pytest.mark.parametrize(
+    ("maze", "name"), [(Maze, "levels-v2"), (Maze, "levels-v3"), (OfOtherKinds, "kinds-v3")]
+)
+def test_a_stored_file_opens(maze, name):
+    """Each was saved after three steps. Version 2 says of an object neither its key nor class."""
+    with pool_of(maze, workers=0, journal=True) as pool:
+        pool.restore(Path(__file__).parents[1] / "support" / "data" / f"{name}.stepwell")
+        assert sizes(pool, 9) == undisturbed(maze, 12)[3:]
 
 
 @pytest.mark.parametrize(("module", "name"), [("this", "Level"), ("subprocess", "Popen")])

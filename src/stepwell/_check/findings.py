@@ -1,7 +1,6 @@
 """Each check, and what to do if it fails."""
 
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
