@@ -42,6 +42,19 @@ def make_private(kept: Collection[int]) -> None:
                 os.lseek(number, offset, os.SEEK_SET)
 
 
+def read_only() -> set[int]:
+    """Return the descriptors of the files that this process has open only for reading."""
+    import fcntl
+
+    found = set()
+    for number in open_now():
+        with suppress(OSError):
+            access = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE
+            if access == os.O_RDONLY and stat.S_ISREG(os.fstat(number).st_mode):
+                found.add(number)
+    return found
+
+
 def close_pipes(kept: Collection[int]) -> None:
     """Give the processes that read this one's pipes and sockets the end that its exit would."""
     flush(gc.get_objects())

@@ -121,7 +121,7 @@ class Launcher:
         """Fork the template now, if there is to be one, and not at the first `start`."""
         if self.method == "template":
             with limits.starting_workers():
-                self._running_watchdog()
+                self._running_watchdog(may_go_unused=True)
 
     def start(self, program: serve.Program, block: range, spin: Spin) -> Launched:
         """Start a process that serves `program` for `block`, and have the watchdog watch it."""
@@ -162,7 +162,7 @@ class Launcher:
         if watchdog:
             watchdog.close()
 
-    def _running_watchdog(self) -> Watchdog | Template:
+    def _running_watchdog(self, may_go_unused: bool = False) -> Watchdog | Template:
         """Return the watchdog, which for forks is their template, and start it if need be."""
         if isinstance(self._watchdog, Template) and self._watchdog.is_gone():
             if obstacle := fork_safety.obstacle():
@@ -173,7 +173,7 @@ class Launcher:
         if self._watchdog is None:
             with job_signals.blocked():  # They stay so, as it must outlive a caller that they end.
                 forks = self.method == "template"
-                self._watchdog = Template() if forks else Watchdog(self.links.folder)
+                self._watchdog = Template(may_go_unused) if forks else Watchdog(self.links.folder)
             _closed_in_forks.add(self._watchdog.pipe)
         return self._watchdog
 

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 import psutil
 
 from stepwell._backends.process import fork_safety, job_signals, process_tree, serve, watchdog
+from stepwell._backends.process.descriptors import make_private, open_now, read_only
 from stepwell._backends.process.inheritance import Inheritance
 from stepwell._backends.process.link import readable
 from stepwell._policies.shutdown import GRACE
@@ -31,10 +32,13 @@ _UNKNOWN_STATUS = 255
 
 
 class Template:
-    """Forks the template, asks it for workers, and hears from it how they ended."""
+    """Forks the template, asks it for workers, and hears from it how they ended.
 
-    def __init__(self) -> None:
-        inheritance = Inheritance()
+    One that `may_go_unused` touches no memory until it is first asked, and so costs little.
+    """
+
+    def __init__(self, may_go_unused: bool = False) -> None:
+        inheritance = None if may_go_unused else Inheritance()
         self.pipe, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
         """The socket to the template. A fork that kept it open would hide this process's death."""
         self._heard: dict[Any, Any] = {}
@@ -45,7 +49,7 @@ class Template:
             far.setblocking(True)
             self._pid = fork_safety.fork()
             if not self._pid:
-                _run(_Server(far, inheritance, mask).serve)
+                _run(self._serve, far, inheritance, mask)
         except BaseException:
             self.pipe.close()
             raise
@@ -53,6 +57,8 @@ class Template:
             far.close()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._is_gone = False
+        if may_go_unused:  # It has yet to make its offsets private, so this process must.
+            make_private(set(open_now()) - read_only())
 
     def is_gone(self) -> bool:
         self._listen(0)
@@ -88,6 +94,11 @@ class Template:
         with suppress(ProcessLookupError, ChildProcessError):
             os.kill(self._pid, signal.SIGKILL)
             os.waitpid(self._pid, 0)
+
+    def _serve(self, far: socket.socket, inheritance: Inheritance | None, mask: Any) -> None:
+        self.pipe.close()
+        if inheritance or far.recv(1, socket.MSG_PEEK):
+            _Server(far, inheritance or Inheritance(), mask).serve()
 
     def _tell(self, message: Any, *descriptors: int) -> None:
         with suppress(ConnectionError):
