@@ -53,7 +53,8 @@ class Instance(Protocol):
     def generator_state(self) -> GeneratorState:
         """Return the state of the environment's `np_random`, or `None` if it can't be restored."""
 
-    def set_generator_state(self, state: GeneratorState) -> None: ...
+    def set_generator_state(self, state: GeneratorState, seed: int | None = None) -> None:
+        """Set the state of `np_random`, and seed the global generators' stream with any `seed`."""
 
     def close(self) -> None: ...
 
@@ -148,7 +149,9 @@ class LocalInstance:
         generator = getattr(self._core, "np_random", None)
         return generator.bit_generator.state if type(generator) is Generator else None  # type: ignore[return-value]
 
-    def set_generator_state(self, state: GeneratorState) -> None:
+    def set_generator_state(self, state: GeneratorState, seed: int | None = None) -> None:
+        if seed is not None and self._stream:
+            self._stream.follow(seed, self.place[0])
         if state is not None:
             own = self.generator_state()
             if own is None or own["bit_generator"] != state["bit_generator"]:

@@ -291,7 +291,7 @@ class ManagedEnv:
         self.close()
         self._was_handed_over = True
         instance = self._construct()
-        instance.set_generator_state(generator)
+        instance.set_generator_state(generator, self._fresh_seed())
         return instance
 
     def _fresh_seed(self, ahead: int = 0) -> int:

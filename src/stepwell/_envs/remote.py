@@ -71,8 +71,8 @@ class RemoteInstance:
         state: GeneratorState = self._call(InstanceCall("generator_state"))
         return state
 
-    def set_generator_state(self, state: GeneratorState) -> None:
-        self._call(InstanceCall("set_generator_state", (state,)))
+    def set_generator_state(self, state: GeneratorState, seed: int | None = None) -> None:
+        self._call(InstanceCall("set_generator_state", (state, seed)))
 
 
 _STAGES = {"step": Stage.STEP, "reset": Stage.RESET}

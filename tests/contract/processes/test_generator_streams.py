@@ -98,6 +98,13 @@ def test_the_seeding_of_a_factory_stands(seed, draw):
     assert rewards(env_fns, 3).T.tolist() == expected
 
 
+def test_a_seeded_run_repeats_through_recycling():
+    env_fns = counters(2, 2, pay=lambda env: np.random.rand())
+    packed, apart = (rewards(env_fns, 8, recycle_after=1, workers=it) for it in (1, 2))
+    assert np.array_equal(packed, apart)
+    assert np.unique(packed[packed > 0]).size == 12
+
+
 @TORCH
 def test_torch_may_be_imported_only_in_a_late_step(tmp_path):
     code = """
