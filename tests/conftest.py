@@ -10,10 +10,11 @@ from gymnasium.vector import AutoresetMode
 from hypothesis import HealthCheck, settings
 
 from stepwell._bench.loopback_ray import keep_ray_on_loopback
+from stepwell._pool import assembly
 from tests.support import leaks
-from tests.support.transports import ON_RAY, TRANSPORTS, label, quick
+from tests.support.transports import ON_RAY, PORTABLE, TRANSPORTS, label
 
-pytest_plugins = ["tests.support.idle_modules", "tests.support.skipping"]
+pytest_plugins = ["tests.support.skipping"]
 
 if importlib.util.find_spec("ray"):
     keep_ray_on_loopback()
@@ -40,10 +41,16 @@ def transport(request):
     return request.param
 
 
-@pytest.fixture(params=TRANSPORTS, ids=label)
-def quick_transport(request):
-    """Pool options for each transport, for tests to which the way of starting is immaterial."""
-    return quick(request.param)
+@pytest.fixture(autouse=ON_RAY or PORTABLE)
+def _forks_where_the_link_is_what_is_tested(request, monkeypatch):
+    """There the default is fresh interpreters, which take too long for every test of a link."""
+    if request.path.parent.name not in ("platforms", "on_ray"):
+        new_group = assembly.new_group
+
+        def forking(factories, options):
+            return new_group(factories, {**options, "context": options["context"] or "fork"})
+
+        monkeypatch.setattr(assembly, "new_group", forking)
 
 
 @pytest.fixture(params=AutoresetMode, ids=lambda mode: mode.value)
@@ -85,9 +92,8 @@ def pytest_collection_modifyitems(items):
     """Starting an actor is slow, so on Ray only the tests of a transport, or of Ray, are run."""
     items[:] = [it for it in items if not _is_unfit_for_threads(it)]
     if ON_RAY:
-        wanted = {"transport", "quick_transport"}
         items[:] = [
-            it for it in items if wanted & {*it.fixturenames} or it.path.parent.name == "on_ray"
+            it for it in items if "transport" in it.fixturenames or it.path.parent.name == "on_ray"
         ]
         for item in items:
             item.add_marker(

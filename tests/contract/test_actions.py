@@ -26,8 +26,8 @@ ROWS = np.arange(8).reshape(4, 2) / 3
     ],
     ids=["box dtypes", "box layouts", "box lists", "discrete dtypes", "discrete lists"],
 )
-def test_actions_arrive_as_the_caller_gave_them(space, batches, quick_transport):
-    with Pool(counters(length=9, action_space=space), **quick_transport) as pool:
+def test_actions_arrive_as_the_caller_gave_them(space, batches, transport):
+    with Pool(counters(length=9, action_space=space), **transport) as pool:
         pool.reset()
         for actions in batches:
             pool.step(actions)
@@ -35,17 +35,17 @@ def test_actions_arrive_as_the_caller_gave_them(space, batches, quick_transport)
     assert_identical(received, tuple([actions[i] for actions in batches] for i in range(4)))
 
 
-def test_actions_outside_the_space_are_left_to_the_environment(quick_transport):
-    with Pool(counters(), **quick_transport) as pool:
+def test_actions_outside_the_space_are_left_to_the_environment(transport):
+    with Pool(counters(), **transport) as pool:
         pool.reset()
         pool.step(np.array([-1, 5, 2**40, 0]))
         assert pool.get_attr("actions") == ([-1], [5], [2**40], [0])
 
 
 @pytest.mark.parametrize("as_list", [False, True], ids=["array", "list of rows"])
-def test_the_caller_may_overwrite_actions_as_soon_as_they_are_sent(as_list, quick_transport):
+def test_the_caller_may_overwrite_actions_as_soon_as_they_are_sent(as_list, transport):
     actions = ROWS.copy()
-    with AsyncVectorEnv(counters(action_space=BOX), **quick_transport) as envs:
+    with AsyncVectorEnv(counters(action_space=BOX), **transport) as envs:
         envs.reset()
         envs.step_async(list(actions) if as_list else actions)
         actions[:] = -1
@@ -53,10 +53,10 @@ def test_the_caller_may_overwrite_actions_as_soon_as_they_are_sent(as_list, quic
         assert_identical(envs.get_attr("actions"), tuple([row] for row in ROWS))
 
 
-def test_an_environment_may_overwrite_its_action(quick_transport):
+def test_an_environment_may_overwrite_its_action(transport):
     actions = ROWS.copy()
     env_fns = counters(action_space=BOX, on_step=lambda env: env.actions[-1].fill(env.index))
-    with Pool(env_fns, **quick_transport) as pool:
+    with Pool(env_fns, **transport) as pool:
         pool.reset()
         pool.step(actions)
         assert [kept[0].tolist() for kept in pool.get_attr("actions")] == [[i, i] for i in range(4)]

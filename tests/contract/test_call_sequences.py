@@ -272,7 +272,7 @@ class PoolAndModel(RuleBasedStateMachine):
         assert self.pool.in_flight == tuple(self.pending)
 
 
-def test_any_sequence_of_calls_agrees_with_the_model(quick_transport):
-    examples = settings().max_examples * (1 if quick_transport["workers"] else 5)
+def test_any_sequence_of_calls_agrees_with_the_model(transport):
+    examples = settings().max_examples * (1 if transport["workers"] else 5)
     chosen = settings(max_examples=examples, stateful_step_count=60)
-    run_state_machine_as_test(partial(PoolAndModel, quick_transport), settings=chosen)
+    run_state_machine_as_test(partial(PoolAndModel, transport), settings=chosen)

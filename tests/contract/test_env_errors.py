@@ -40,14 +40,14 @@ def test_an_exception_keeps_its_type_and_says_where_it_came_from(hooks, transpor
     assert_points_to_environment_2(caught.value)
 
 
-def test_an_exception_in_a_call_says_where_it_came_from(quick_transport):
-    with Pool(counters(), **quick_transport) as pool, pytest.raises(SimulatorError) as caught:
+def test_an_exception_in_a_call_says_where_it_came_from(transport):
+    with Pool(counters(), **transport) as pool, pytest.raises(SimulatorError) as caught:
         pool.call("run", (when(break_down, index=2),))
     assert_points_to_environment_2(caught.value)
 
 
-def test_a_reset_makes_the_pool_usable_after_an_exception(quick_transport):
-    with Pool(counters(on_step=when(break_down, index=0, episode=0)), **quick_transport) as pool:
+def test_a_reset_makes_the_pool_usable_after_an_exception(transport):
+    with Pool(counters(on_step=when(break_down, index=0, episode=0)), **transport) as pool:
         pool.reset()
         with pytest.raises(SimulatorError):
             pool.step(noop())
@@ -66,7 +66,7 @@ class HttpError(Exception):
 
 
 @pytest.mark.parametrize(("url", "cause"), [("/judge", "500 from /judge"), (None, "<no message>")])
-def test_an_error_whose_message_can_not_be_rebuilt_is_survived(quick_transport, url, cause):
+def test_an_error_whose_message_can_not_be_rebuilt_is_survived(transport, url, cause):
     def fail(env):
         error = HttpError(url)
         if url is None:
@@ -74,7 +74,7 @@ def test_an_error_whose_message_can_not_be_rebuilt_is_survived(quick_transport, 
         raise error
 
     env_fns = counters(1, on_step=fail)
-    with Pool(env_fns, on_failure="restart", max_restarts=1, **quick_transport) as pool:
+    with Pool(env_fns, on_failure="restart", max_restarts=1, **transport) as pool:
         pool.reset()
         assert pool.step(noop(1)).info_list[0]["env_failure"] == f"HttpError: {cause}"
         pool.reset()

@@ -24,9 +24,9 @@ def play(pool, steps, env_ids=None):
 
 
 @pytest.mark.parametrize("env_ids", [None, [3, 0, 2]])
-def test_every_episode_has_its_own_totals(mode, env_ids, quick_transport):
+def test_every_episode_has_its_own_totals(mode, env_ids, transport):
     options = {"record_episodes": True, "discount": 0.5, "autoreset_mode": mode}
-    with Pool(staggered(), **options, **quick_transport) as pool:
+    with Pool(staggered(), **options, **transport) as pool:
         pool.reset()
         summaries = play(pool, 30, env_ids)
     for env_id in env_ids or range(4):
@@ -37,10 +37,10 @@ def test_every_episode_has_its_own_totals(mode, env_ids, quick_transport):
             assert summary == {"r": length, "dr": 2 - 0.5 ** (length - 1), "l": length}
 
 
-def test_vector_rewards_get_a_total_for_each_objective(mode, quick_transport):
+def test_vector_rewards_get_a_total_for_each_objective(mode, transport):
     vectors = {"reward_space": spaces.Box(-9, 9, (2,), np.int8), "pay": lambda env: [100, -env.t]}
     options = {"record_episodes": True, "discount": 0.5, "vector_rewards": True}
-    with Pool(counters(**vectors), autoreset_mode=mode, **options, **quick_transport) as pool:
+    with Pool(counters(**vectors), autoreset_mode=mode, **options, **transport) as pool:
         pool.reset()
         first, second = play(pool, 7)[3]
     assert first["r"].tolist() == second["r"].tolist() == [300, -6]
@@ -48,9 +48,9 @@ def test_vector_rewards_get_a_total_for_each_objective(mode, quick_transport):
 
 
 @pytest.mark.parametrize("env_ids", [None, [1]])
-def test_a_reset_starts_the_totals_again(mode, env_ids, quick_transport):
+def test_a_reset_starts_the_totals_again(mode, env_ids, transport):
     env_fns = counters(length=5)
-    with Pool(env_fns, record_episodes=True, autoreset_mode=mode, **quick_transport) as pool:
+    with Pool(env_fns, record_episodes=True, autoreset_mode=mode, **transport) as pool:
         pool.reset()
         play(pool, 2)
         pool.reset(env_ids)
@@ -58,8 +58,8 @@ def test_a_reset_starts_the_totals_again(mode, env_ids, quick_transport):
             assert (summary["r"], summary["dr"], summary["l"]) == (5, 5, 5)
 
 
-def test_stepping_past_the_end_reports_no_second_episode(quick_transport):
-    options = {"record_episodes": True, "autoreset_mode": "Disabled", **quick_transport}
+def test_stepping_past_the_end_reports_no_second_episode(transport):
+    options = {"record_episodes": True, "autoreset_mode": "Disabled", **transport}
     with Pool(counters(length=2), **options) as pool:
         pool.reset()
         assert ["episode" in pool.step(noop()).infos for _ in range(4)] == [0, 1, 0, 0]
@@ -69,7 +69,7 @@ def test_stepping_past_the_end_reports_no_second_episode(quick_transport):
 def test_a_restart_reports_the_steps_made_and_starts_afresh(hook, mode, tmp_path):
     env_fns = counters(length=4, on_step=when(once(tmp_path / "done", hook), index=3, t=3))
     options = {"on_failure": "restart", "record_episodes": True, "autoreset_mode": mode}
-    with Pool(env_fns, workers=2, context="fork", **options) as pool:
+    with Pool(env_fns, workers=2, **options) as pool:
         pool.reset()
         summaries = play(pool, 9)
     totals = {key: [(each["r"], each["l"]) for each in own] for key, own in summaries.items()}

@@ -16,16 +16,16 @@ from tests.support.reference import assert_matches_sync, assert_same_run, tour
 
 
 @given(space=strategies.any_space, mode=strategies.modes)
-def test_any_observation_space(quick_transport, space, mode):
+def test_any_observation_space(transport, space, mode):
     env_fns = staggered(3, observation_space=space, observe=sample_observation)
-    assert_matches_sync(env_fns, tour(3, steps=3), mode, quick_transport)
+    assert_matches_sync(env_fns, tour(3, steps=3), mode, transport)
 
 
 @given(space=strategies.any_space, mode=strategies.modes)
-def test_any_action_space(quick_transport, space, mode):
+def test_any_action_space(transport, space, mode):
     env_fns = staggered(3, action_space=space)
     with (
-        stepwell.AsyncVectorEnv(env_fns, autoreset_mode=mode, **quick_transport) as engine,
+        stepwell.AsyncVectorEnv(env_fns, autoreset_mode=mode, **transport) as engine,
         closing(SyncVectorEnv(env_fns, autoreset_mode=mode)) as reference,
     ):
         assert_same_run(engine, reference, tour(3, steps=3))
@@ -33,15 +33,15 @@ def test_any_action_space(quick_transport, space, mode):
 
 
 @given(infos=strategies.regular_infos, mode=strategies.modes)
-def test_any_infos_that_the_reference_can_hold(quick_transport, infos, mode):
+def test_any_infos_that_the_reference_can_hold(transport, infos, mode):
     def inform(env):
         return infos[(env.index + env.episode + 2 * env.t) % len(infos)]
 
-    assert_matches_sync(staggered(5, inform=inform), tour(5, steps=4), mode, quick_transport)
+    assert_matches_sync(staggered(5, inform=inform), tour(5, steps=4), mode, transport)
 
 
 @given(data=st.data(), lengths=st.lists(st.integers(1, 4), min_size=2, max_size=7))
-def test_any_sequence_of_steps_and_resets(quick_transport, mode, data, lengths):
+def test_any_sequence_of_steps_and_resets(transport, mode, data, lengths):
     def inform(env):
         return {"draw": env.np_random.random(), "reset": repr((env.seeds[-1], env.options[-1]))}
 
@@ -50,7 +50,7 @@ def test_any_sequence_of_steps_and_resets(quick_transport, mode, data, lengths):
         for index, length in enumerate(lengths)
     ]
     calls = data.draw(strategies.call_sequences(len(lengths)))
-    assert_matches_sync(env_fns, calls, mode, quick_transport)
+    assert_matches_sync(env_fns, calls, mode, transport)
 
 
 subsets = st.lists(st.integers(0, 4), min_size=1, unique=True)
@@ -60,10 +60,10 @@ subset_calls = st.lists(
 
 
 @given(calls=subset_calls, mode=st.sampled_from([AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP]))
-def test_any_subsets_behave_as_separate_environments(quick_transport, calls, mode):
+def test_any_subsets_behave_as_separate_environments(transport, calls, mode):
     env_fns = staggered(5, pay=lambda env: env.actions[-1] + env.np_random.random())
     with ExitStack() as stack:
-        pool = stack.enter_context(stepwell.Pool(env_fns, autoreset_mode=mode, **quick_transport))
+        pool = stack.enter_context(stepwell.Pool(env_fns, autoreset_mode=mode, **transport))
         singles = [
             stack.enter_context(closing(SyncVectorEnv([env_fn], autoreset_mode=mode)))
             for env_fn in env_fns

@@ -32,9 +32,9 @@ def assert_intact(column, values):
     np.testing.assert_equal([plain(item) for item in column], [plain(item) for item in values])
 
 
-def test_a_lone_info_is_masked_in_the_column_and_alone_in_the_list(quick_transport):
+def test_a_lone_info_is_masked_in_the_column_and_alone_in_the_list(transport):
     env_fns = counters(inform=lambda env: {"lives": 3} if env.index == 2 else {})
-    with Pool(env_fns, **quick_transport) as pool:
+    with Pool(env_fns, **transport) as pool:
         pool.reset()
         batch = pool.step(noop())
     assert list(batch.info_list) == [{}, {}, {"lives": 3}, {}]
@@ -42,8 +42,8 @@ def test_a_lone_info_is_masked_in_the_column_and_alone_in_the_list(quick_transpo
     assert_identical(batch.infos, {"lives": np.array([0, 0, 3, 0]), "_lives": mask})
 
 
-def test_empty_infos_are_separate_dicts(quick_transport):
-    with Pool(counters(), **quick_transport) as pool:
+def test_empty_infos_are_separate_dicts(transport):
+    with Pool(counters(), **transport) as pool:
         batch = pool.reset()
         batch.info_list[0]["mine"] = batch.infos["mine"] = 1
         assert batch.info_list[1] == {}
@@ -62,8 +62,8 @@ def test_empty_infos_are_separate_dicts(quick_transport):
     ],
     ids=["mixed kinds", "ragged arrays", "arrays and a scalar", "dicts and scalars", "large ints"],
 )
-def test_irregular_values_arrive_intact_whichever_comes_first(values, quick_transport):
-    with reporting_pool(quick_transport) as pool:
+def test_irregular_values_arrive_intact_whichever_comes_first(values, transport):
+    with reporting_pool(transport) as pool:
         for order in itertools.permutations(values):
             batch = report(pool, order)
             assert_intact(batch.infos["x"], order)
@@ -87,8 +87,8 @@ def test_irregular_values_arrive_intact_whichever_comes_first(values, quick_tran
     ],
     ids=str,
 )
-def test_a_column_keeps_the_first_dtype_unless_that_loses_data(values, dtype, quick_transport):
-    with reporting_pool(quick_transport) as pool:
+def test_a_column_keeps_the_first_dtype_unless_that_loses_data(values, dtype, transport):
+    with reporting_pool(transport) as pool:
         column = report(pool, values).infos["x"]
     assert column.dtype == dtype
     assert_intact(column, values)
@@ -99,8 +99,8 @@ def four(values):
 
 
 @given(st.lists(four(strategies.any_number) | four(strategies.any_info_value), min_size=5))
-def test_any_values_arrive_intact_in_a_column_that_packing_does_not_change(quick_transport, rounds):
-    with reporting_pool(quick_transport) as pool, reporting_pool({"workers": 0}) as one_block:
+def test_any_values_arrive_intact_in_a_column_that_packing_does_not_change(transport, rounds):
+    with reporting_pool(transport) as pool, reporting_pool({"workers": 0}) as one_block:
         for values in rounds:
             batch = report(pool, values)
             assert_intact(batch.infos["x"], values)
@@ -108,14 +108,14 @@ def test_any_values_arrive_intact_in_a_column_that_packing_does_not_change(quick
             assert_identical([info["x"] for info in batch.info_list], values)
 
 
-def test_keys_need_not_be_strings(quick_transport):
-    with Pool(counters(inform=lambda env: {7: env.index}), **quick_transport) as pool:
+def test_keys_need_not_be_strings(transport):
+    with Pool(counters(inform=lambda env: {7: env.index}), **transport) as pool:
         assert_identical(pool.reset().infos, {7: np.arange(4), "_7": np.ones(4, bool)})
 
 
-def test_an_info_is_read_before_the_environment_changes_it(quick_transport):
+def test_an_info_is_read_before_the_environment_changes_it(transport):
     env_fns = counters(inform=lambda env: {"history": env.actions})
-    with Pool(env_fns, **quick_transport) as pool:
+    with Pool(env_fns, **transport) as pool:
         pool.reset()
         batch = pool.step([1] * 4)
         pool.step([2] * 4)
@@ -127,13 +127,13 @@ numbers = st.sampled_from([True, 3, 2**70, 0.5, np.float32(0.1), np.float64(2), 
 
 
 @given(script=st.lists(st.dictionaries(st.sampled_from("abc"), numbers), min_size=31, max_size=31))
-def test_numbers_keep_their_types_however_keys_come_and_go(script, quick_transport):
+def test_numbers_keep_their_types_however_keys_come_and_go(script, transport):
     def inform(env):
         return dict(script[(7 * env.index + 3 * env.episode + env.t) % 31])
 
     env_fns = staggered(inform=inform)
     plain = [make_env() for make_env in env_fns]
-    with Pool(env_fns, autoreset_mode="SameStep", **quick_transport) as pool:
+    with Pool(env_fns, autoreset_mode="SameStep", **transport) as pool:
         assert_identical(pool.reset().info_list, [env.reset()[1] for env in plain])
         for _ in range(9):
             batch, expected, finals = pool.step(noop()), [], []

@@ -36,9 +36,9 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("name", MISTAKES)
-def test_a_mistake_raises_and_leaves_the_episodes_running(name, quick_transport):
+def test_a_mistake_raises_and_leaves_the_episodes_running(name, transport):
     mistake, error, words = MISTAKES[name]
-    with Pool(counters(), **quick_transport) as pool:
+    with Pool(counters(), **transport) as pool:
         pool.reset()
         pool.step(noop())
         with pytest.raises(error, match=words):
@@ -61,17 +61,17 @@ GRIP = np.zeros(4, int)
     ],
     ids=["flat", "broadcastable", "transposed", "ragged list", "one short leaf", "missing key"],
 )
-def test_each_leaf_of_a_nested_action_is_checked_before_any_is_sent(actions, quick_transport):
+def test_each_leaf_of_a_nested_action_is_checked_before_any_is_sent(actions, transport):
     space = spaces.Dict(arm=spaces.Box(-1, 1, (3,)), grip=spaces.Discrete(2))
-    with Pool(counters(action_space=space), **quick_transport) as pool:
+    with Pool(counters(action_space=space), **transport) as pool:
         pool.reset()
         with pytest.raises(ValueError, match=r"arm|grip"):
             pool.step(actions)
         assert pool.get_attr("t") == (0, 0, 0, 0)
 
 
-def test_stepping_needs_a_reset_of_every_environment_stepped(quick_transport):
-    with Pool(counters(), **quick_transport) as pool:
+def test_stepping_needs_a_reset_of_every_environment_stepped(transport):
+    with Pool(counters(), **transport) as pool:
         with pytest.raises(ResetNeeded):
             pool.step(noop())
         pool.reset([0, 1, 3])
@@ -80,8 +80,8 @@ def test_stepping_needs_a_reset_of_every_environment_stepped(quick_transport):
         assert pool.get_attr("t") == (0, 0, 0, 0)
 
 
-def test_a_closed_pool_refuses_every_call(quick_transport):
-    with Pool(counters(), **quick_transport) as pool:
+def test_a_closed_pool_refuses_every_call(transport):
+    with Pool(counters(), **transport) as pool:
         pool.reset()
     for call in (
         pool.reset,
@@ -121,13 +121,13 @@ def test_a_pool_needs_an_environment():
         Pool([])
 
 
-def test_environments_in_place_of_factories_are_refused(quick_transport):
+def test_environments_in_place_of_factories_are_refused(transport):
     with pytest.raises(TypeError, match=r"callable|function|factor"):
-        Pool([Counter(), Counter()], **quick_transport)
+        Pool([Counter(), Counter()], **transport)
 
 
 @pytest.mark.parametrize("kind", ["observation", "action"])
-def test_the_environment_whose_space_differs_is_named(kind, quick_transport):
+def test_the_environment_whose_space_differs_is_named(kind, transport):
     env_fns = [*counters(3), lambda: Counter(**{f"{kind}_space": spaces.Box(0, 1, (3,))})]
     with pytest.raises(RuntimeError, match=rf"(?is)(?=.*{kind}.space).*environment 3"):
-        Pool(env_fns, **quick_transport)
+        Pool(env_fns, **transport)

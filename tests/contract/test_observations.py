@@ -35,13 +35,13 @@ VARIABLE_SIZE = {
 
 
 @pytest.mark.parametrize("name", VARIABLE_SIZE)
-def test_a_variable_size_leaf_travels_beside_a_fixed_one(name, mode, quick_transport):
+def test_a_variable_size_leaf_travels_beside_a_fixed_one(name, mode, transport):
     space, of_size = VARIABLE_SIZE[name]
     env_fns = counters(
         observation_space=spaces.Dict(fixed=VECTOR, varying=space),
         observe=lambda env: {"fixed": vector(env.t), "varying": of_size(env.t + env.index)},
     )
-    assert_matches_sync(env_fns, tour(4), mode, quick_transport)
+    assert_matches_sync(env_fns, tour(4), mode, transport)
 
 
 def test_messages_far_larger_than_a_pipe_arrive_whole(transport):
@@ -61,7 +61,7 @@ def test_messages_far_larger_than_a_pipe_arrive_whole(transport):
             assert intact
 
 
-def test_the_ending_survives_an_environment_that_reuses_its_buffers(quick_transport):
+def test_the_ending_survives_an_environment_that_reuses_its_buffers(transport):
     def allocate(env):
         env.buffer = np.zeros(3, np.float32)
         env.info = {"buffer": env.buffer, "nested": {}}
@@ -71,7 +71,7 @@ def test_the_ending_survives_an_environment_that_reuses_its_buffers(quick_transp
         return env.buffer
 
     env_fns = counters(length=2, on_init=allocate, observe=observe, inform=lambda env: env.info)
-    with Pool(env_fns, autoreset_mode="SameStep", **quick_transport) as pool:
+    with Pool(env_fns, autoreset_mode="SameStep", **transport) as pool:
         pool.reset()
         first, ending, _ = (pool.step(noop()) for _ in range(3))
 
@@ -101,8 +101,8 @@ def test_kept_results_outlast_later_steps_and_the_pool(transport):
         assert batch.terminated.tolist() == [t == 10] * 4
 
 
-def test_the_caller_may_overwrite_its_results(quick_transport):
-    with Pool(counters(length=2), **quick_transport) as pool:
+def test_the_caller_may_overwrite_its_results(transport):
+    with Pool(counters(length=2), **transport) as pool:
         pool.reset()
         batch = pool.step(noop())
         batch.obs[:], batch.terminated[:], batch.valid[:] = -1, True, False
@@ -118,9 +118,9 @@ def test_without_copying_observations_are_still_readable_after_close(transport):
     assert obs.tolist() == [[index, 0, 1] for index in range(4)]
 
 
-def test_without_copying_everything_but_observations_still_belongs_to_the_caller(quick_transport):
+def test_without_copying_everything_but_observations_still_belongs_to_the_caller(transport):
     env_fns = counters(length=1, inform=lambda env: {"t": env.t})
-    with Pool(env_fns, copy=False, **quick_transport) as pool:
+    with Pool(env_fns, copy=False, **transport) as pool:
         pool.reset()
         batch = pool.step(noop())
         pool.step(noop())
@@ -129,8 +129,8 @@ def test_without_copying_everything_but_observations_still_belongs_to_the_caller
     assert batch.valid.all()
 
 
-def test_without_copying_a_view_lasts_while_other_environments_work(quick_transport):
-    with Pool(counters(), copy=False, **quick_transport) as pool:
+def test_without_copying_a_view_lasts_while_other_environments_work(transport):
+    with Pool(counters(), copy=False, **transport) as pool:
         pool.reset()
         obs = pool.step(noop(1), [0]).obs
         pool.step(noop(3), [1, 2, 3])
@@ -143,32 +143,32 @@ def test_without_copying_a_view_lasts_while_other_environments_work(quick_transp
     [np.full(3, 0.1), [0.1, 0.1, 0.1], np.full(6, 0.1, np.float32)[::2]],
     ids=["float64", "list", "strided"],
 )
-def test_the_batch_has_the_dtype_of_the_space(value, quick_transport):
-    with Pool(counters(observe=lambda env: value), **quick_transport) as pool:
+def test_the_batch_has_the_dtype_of_the_space(value, transport):
+    with Pool(counters(observe=lambda env: value), **transport) as pool:
         assert_identical(pool.reset().obs, np.full((4, 3), 0.1, np.float32))
         assert_identical(pool.step(noop()).obs, np.full((4, 3), 0.1, np.float32))
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (4,), (2, 3)], ids=str)
 @pytest.mark.parametrize("t", [0, 1], ids=["reset", "step"])
-def test_an_observation_of_the_wrong_shape_names_its_environment(shape, t, quick_transport):
+def test_an_observation_of_the_wrong_shape_names_its_environment(shape, t, transport):
     def observe(env):
         return np.zeros(shape if (env.index, env.t) == (2, t) else 3, np.float32)
 
-    with Pool(counters(observe=observe), **quick_transport) as pool:
+    with Pool(counters(observe=observe), **transport) as pool:
         if t == 1:
             pool.reset()
         with pytest.raises(ValueError, match="environment 2"):
             pool.step(noop()) if t == 1 else pool.reset()
 
 
-def test_a_wrong_shape_is_not_broadcast_even_if_every_environment_agrees(quick_transport):
+def test_a_wrong_shape_is_not_broadcast_even_if_every_environment_agrees(transport):
     env_fns = counters(
         observation_space=spaces.Dict(position=VECTOR),
         observe=lambda env: {"position": np.zeros(1, np.float32)},
     )
     with (
-        Pool(env_fns, **quick_transport) as pool,
+        Pool(env_fns, **transport) as pool,
         pytest.raises(ValueError, match=r"environment \d: its observation"),
     ):
         pool.reset()

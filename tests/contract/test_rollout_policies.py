@@ -11,10 +11,9 @@ from gymnasium.error import AlreadyPendingCallError, ResetNeeded
 
 from stepwell import PolicyOutput, Pool
 from tests.support.envs import SimulatorError, T, counters, noop, wait_for, when
-from tests.support.transports import QUICK_CONTEXT
 
 routes = pytest.mark.parametrize("policy_in", ["workers", "caller"])
-FORKED = {"workers": 2, "context": QUICK_CONTEXT}
+IN_WORKERS = {"workers": 2}
 
 
 def idle(obs, env_ids, episode_start, **others):
@@ -22,8 +21,8 @@ def idle(obs, env_ids, episode_start, **others):
 
 
 @pytest.fixture
-def pool(quick_transport):
-    with Pool(counters(4, 99), on_failure="replay", **quick_transport) as pool:
+def pool(transport):
+    with Pool(counters(4, 99), on_failure="replay", **transport) as pool:
         pool.reset()
         yield pool
 
@@ -107,7 +106,7 @@ def test_a_policy_that_does_not_pickle_runs_in_the_caller():
         with lock:
             return noop(len(env_ids))
 
-    with Pool(counters(), **FORKED) as pool:
+    with Pool(counters(), **IN_WORKERS) as pool:
         pool.reset()
         with pytest.raises(pickle.PicklingError, match='policy_in="caller"'):
             pool.collect(locked, 2)
@@ -121,7 +120,7 @@ def test_the_caller_serves_one_block_while_another_is_stuck(tmp_path):
         return noop(len(env_ids))
 
     env_fns = counters(4, 99, on_step=when(wait_for(tmp_path / "go"), index=0))
-    with Pool(env_fns, **FORKED) as pool:
+    with Pool(env_fns, **IN_WORKERS) as pool:
         pool.reset()
         assert len(pool.collect(release_at_the_end, 20, policy_in="caller")) == 20
 
@@ -144,7 +143,7 @@ def test_a_generator_in_the_policy_never_repeats_but_a_seeded_run_does(name):
 
         return np.array([pool.collect(policy, 3).record["drawn"] for _ in range(2)])
 
-    with Pool(counters(), **FORKED) as pool:
+    with Pool(counters(), **IN_WORKERS) as pool:
         pool.reset()
         drawn = run(pool, make(0))
         assert len(np.unique(drawn)) == drawn.size
@@ -161,7 +160,7 @@ def uses_globals(obs, env_ids, episode_start):
 
 
 def test_environments_are_not_blamed_for_the_globals_that_a_policy_uses():
-    with Pool(counters(), seeding="episode", **FORKED) as pool:  # A warning would be an error.
+    with Pool(counters(), seeding="episode", **IN_WORKERS) as pool:  # A warning would be an error.
         for _ in range(2):
             pool.reset(seed=0)
             actions = pool.collect(uses_globals, 9).actions

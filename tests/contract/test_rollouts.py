@@ -18,7 +18,6 @@ from tests.support.rollouts import (
     recurrent,
 )
 from tests.support.runs import SENSITIVE
-from tests.support.transports import quick
 
 automatic = pytest.mark.parametrize("mode", AUTOMATIC, ids=lambda mode: mode.value)
 routes = pytest.mark.parametrize("policy_in", ["workers", "caller"])
@@ -30,10 +29,10 @@ def idle(obs, env_ids, episode_start):
 
 @automatic
 @routes
-def test_rollouts_and_steps_take_turns_on_any_subset(quick_transport, mode, policy_in):
+def test_rollouts_and_steps_take_turns_on_any_subset(transport, mode, policy_in):
     env_fns = staggered(5, **SENSITIVE)
     with (
-        Pool(env_fns, autoreset_mode=mode, **quick_transport) as pool,
+        Pool(env_fns, autoreset_mode=mode, **transport) as pool,
         Pool(env_fns, autoreset_mode=mode, workers=0) as plain,
     ):
         pool.reset(seed=0)
@@ -69,7 +68,7 @@ def test_workers_in_groups_share_a_call_of_the_policy(mode, groups, sizes, name)
         return obs
 
     with (
-        Pool(env_fns, autoreset_mode=mode, **quick({"workers": 4})) as pool,
+        Pool(env_fns, autoreset_mode=mode, workers=4) as pool,
         Pool(env_fns, autoreset_mode=mode, workers=0) as plain,
     ):
         pool.reset(seed=0)
@@ -95,10 +94,10 @@ OPTIONS = {
 
 @automatic
 @pytest.mark.parametrize("name", OPTIONS)
-def test_no_option_makes_a_difference(quick_transport, mode, name):
+def test_no_option_makes_a_difference(transport, mode, name):
     env_fns, options = staggered(4, **SENSITIVE), {"autoreset_mode": mode, **OPTIONS[name]}
     inputs, state = noise(12, 4), np.zeros(4, int)
-    with Pool(env_fns, **options, **quick_transport) as pool:
+    with Pool(env_fns, **options, **transport) as pool:
         pool.reset(seed=0)
         rollout = pool.collect(recurrent, 12, inputs=inputs, state=state)
         pool.collect(idle, 5)
@@ -127,7 +126,7 @@ def at(nested, *index):
 
 @automatic
 @pytest.mark.parametrize("name", SPACES)
-def test_given_actions_in_any_space_with_vector_rewards(quick_transport, mode, name):
+def test_given_actions_in_any_space_with_vector_rewards(transport, mode, name):
     space = SPACES[name]
     env_fns = staggered(
         4,
@@ -141,7 +140,7 @@ def test_given_actions_in_any_space_with_vector_rewards(quick_transport, mode, n
     )
     options = {"autoreset_mode": mode, "vector_rewards": True}
     with (
-        Pool(env_fns, **options, **quick_transport) as pool,
+        Pool(env_fns, **options, **transport) as pool,
         Pool(env_fns, **options, workers=0) as plain,
     ):
         pool.reset(seed=3)
@@ -165,12 +164,12 @@ def test_given_actions_in_any_space_with_vector_rewards(quick_transport, mode, n
 
 
 @routes
-def test_a_long_rollout_of_a_real_environment(quick_transport, policy_in):
+def test_a_long_rollout_of_a_real_environment(transport, policy_in):
     def lean(obs, env_ids, episode_start):
         return (obs[:, 2] > 0).astype(int)
 
     env_fns = [lambda: gym.make("CartPole-v1")] * 16
-    with Pool(env_fns, autoreset_mode="SameStep", **quick_transport) as pool:
+    with Pool(env_fns, autoreset_mode="SameStep", **transport) as pool:
         pool.reset(seed=0)
         rollout = pool.collect(lean, 700, policy_in=policy_in)
     plain = gym.vector.SyncVectorEnv(env_fns, autoreset_mode="SameStep")
@@ -182,23 +181,23 @@ def test_a_long_rollout_of_a_real_environment(quick_transport, policy_in):
     assert rollout.ended.sum() > 100
 
 
-def test_an_environment_that_changes_its_action_leaves_the_record_alone(quick_transport):
+def test_an_environment_that_changes_its_action_leaves_the_record_alone(transport):
     def scribble(env):
         env.actions[-1][0] = 9
 
     env_fns = counters(2, action_space=spaces.Box(0, 1, (1,)), on_step=scribble)
-    with Pool(env_fns, **quick_transport) as pool:
+    with Pool(env_fns, **transport) as pool:
         pool.reset()
         assert not pool.step_many([[[0.0], [0.0]]] * 2).actions.any()
         assert not pool.step_many(np.zeros((2, 2, 1))).actions.any()
 
 
 @automatic
-def test_a_checkpoint_between_rollouts_goes_on_alike(quick_transport, mode, tmp_path):
+def test_a_checkpoint_between_rollouts_goes_on_alike(transport, mode, tmp_path):
     env_fns = [*staggered(3, **SENSITIVE), *counters(1, 1000, **SENSITIVE)]
     options = {"autoreset_mode": mode, "journal": True}
     inputs, state = noise(600, 4), np.zeros(4, int)
-    with Pool(env_fns, **options, **quick_transport) as pool:
+    with Pool(env_fns, **options, **transport) as pool:
         pool.reset(seed=0)
         state = pool.collect(recurrent, 600, inputs=inputs, state=state).state
         pool.save(tmp_path / "saved")
@@ -211,13 +210,13 @@ def test_a_checkpoint_between_rollouts_goes_on_alike(quick_transport, mode, tmp_
     assert_same_batches(actual, list(expected))
 
 
-def test_rollouts_that_are_sent_run_in_order_with_the_policy_as_it_was(quick_transport):
+def test_rollouts_that_are_sent_run_in_order_with_the_policy_as_it_was(transport):
     action = np.array([1])
 
     def constant(obs, env_ids, episode_start):
         return action.repeat(len(env_ids))
 
-    with Pool(counters(4, 99), **quick_transport) as pool:
+    with Pool(counters(4, 99), **transport) as pool:
         pool.reset()
         first = pool.send_collect(constant, 3)
         action[0] = 2
@@ -229,10 +228,10 @@ def test_rollouts_that_are_sent_run_in_order_with_the_policy_as_it_was(quick_tra
         assert first.result() is first.result()
 
 
-def test_a_sent_rollout_can_be_waited_for_again(quick_transport, tmp_path):
-    if not quick_transport["workers"]:
-        quick_transport = {"workers": 1}
-    with Pool(counters(on_step=wait_for(tmp_path / "go")), **quick_transport) as pool:
+def test_a_sent_rollout_can_be_waited_for_again(transport, tmp_path):
+    if not transport["workers"]:
+        transport = {"workers": 1}
+    with Pool(counters(on_step=wait_for(tmp_path / "go")), **transport) as pool:
         pool.reset()
         pending = pool.send_collect(idle, 2)
         with pytest.raises(TimeoutError):

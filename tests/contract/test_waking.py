@@ -12,10 +12,10 @@ from tests.support.transports import PORTABLE
 LONG_ENOUGH_TO_SLEEP = 0.1
 
 
-def test_a_send_wakes_every_worker_without_waiting_for_recv(quick_transport, tmp_path):
+def test_a_send_wakes_every_worker_without_waiting_for_recv(transport, tmp_path):
     path = tmp_path / "steps"
     path.touch()
-    with Pool(counters(on_step=log_to(path, lambda env: env.index)), **quick_transport) as pool:
+    with Pool(counters(on_step=log_to(path, lambda env: env.index)), **transport) as pool:
         pool.reset()
         time.sleep(LONG_ENOUGH_TO_SLEEP)
         pool.send(noop())
@@ -38,7 +38,7 @@ def test_the_worker_on_the_callers_core_is_woken_last(neighbour, env_ids, monkey
     if len(allowed) < 2:
         pytest.skip("needs two cores")
     cores = sorted(allowed)
-    with Pool(counters(2), workers=2, context="fork") as pool:
+    with Pool(counters(2), workers=2) as pool:
         pool.map(lambda env: os.sched_setaffinity(0, {cores[env.index]}))
         pool.reset()
         doorbells = [handle.worker.link._doorbell for handle in pool._group.handles]

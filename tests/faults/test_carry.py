@@ -22,9 +22,8 @@ from tests.support.stateful import (
     torques,
     with_curriculum,
 )
-from tests.support.transports import QUICK_CONTEXT
 
-WORKERS = {"workers": 2, "context": QUICK_CONTEXT}
+WORKERS = {"workers": 2}
 
 
 @pytest.fixture
@@ -74,12 +73,10 @@ def test_so_it_does_with_derived_seeds_and_recycled_instances(options, at, worke
     assert_identical(seen, undisturbed(normalised, 40, 2, seeding=options.get("seeding")))
 
 
-def test_so_it_does_in_a_rollout(quick_transport, marker):
-    hook = kill if quick_transport["workers"] else break_down
+def test_so_it_does_in_a_rollout(transport, marker):
+    hook = kill if transport["workers"] else break_down
     actions = np.stack([torques(step, 4) for step in range(40)])
-    with Pool(
-        failing_last(normalised, marker, hook), on_failure="replay", **quick_transport
-    ) as pool:
+    with Pool(failing_last(normalised, marker, hook), on_failure="replay", **transport) as pool:
         pool.reset(seed=0)
         first = pool.step_many(actions[:20])
         marker.touch()
@@ -171,9 +168,9 @@ def test_a_replay_that_differs_names_the_remedy(marker):
         assert "name that in carry" in pool.step(torques(0, 4)).infos["env_failure"][3]
 
 
-def test_a_name_that_no_environment_has_is_refused(quick_transport):
+def test_a_name_that_no_environment_has_is_refused(transport):
     with pytest.raises(ValueError, match=r"'lifetme', which no layer .* did you mean 'lifetime'"):
-        Pool([with_curriculum] * 2, carry=("lifetme",), **quick_transport)
+        Pool([with_curriculum] * 2, carry=("lifetme",), **transport)
 
 
 def test_a_name_that_only_some_environments_have_is_accepted():

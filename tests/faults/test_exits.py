@@ -16,10 +16,10 @@ def cancel(env):
 
 
 @pytest.mark.parametrize("leave", [call_exit, cancel])
-def test_it_is_blamed_filed_and_counted_like_any_failure(leave, quick_transport, tmp_path):
+def test_it_is_blamed_filed_and_counted_like_any_failure(leave, transport, tmp_path):
     env_fns = counters(on_step=when(leave, index=2))
     options = {"on_failure": "restart", "max_restarts": 1, "journal": True, "failure_dir": tmp_path}
-    with Pool(env_fns, autoreset_mode="SameStep", **options, **quick_transport) as pool:
+    with Pool(env_fns, autoreset_mode="SameStep", **options, **transport) as pool:
         pool.reset()
         assert pool.step(noop()).valid.tolist() == [True, True, False, True]
         with pytest.raises(EnvExitError, match="Gave up after 2 failures") as caught:

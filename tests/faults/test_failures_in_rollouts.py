@@ -27,16 +27,16 @@ from tests.support.rollouts import (
 from tests.support.runs import SENSITIVE
 from tests.support.scripts import environment
 from tests.support.signals import handling, raising, signal_caller
-from tests.support.transports import TRANSPORTS, label, quick
+from tests.support.transports import TRANSPORTS, label
 
 automatic = pytest.mark.parametrize("mode", AUTOMATIC, ids=lambda mode: mode.value)
 routes = pytest.mark.parametrize("policy_in", ["workers", "caller"])
 
 
 @pytest.fixture(params=TRANSPORTS[-1:], ids=label)
-def quick_transport(request):
+def transport(request):
     """Only workers can die."""
-    return quick(request.param)
+    return request.param
 
 
 def idle(obs, env_ids, episode_start):
@@ -56,14 +56,14 @@ def undisturbed(inputs, **options):
 
 @automatic
 @pytest.mark.parametrize("name", ["exception", "kill", "sleep"])
-def test_replay_hides_failures_in_steps_and_resets(quick_transport, mode, name, tmp_path):
+def test_replay_hides_failures_in_steps_and_resets(transport, mode, name, tmp_path):
     fault, inputs = FAULTS[name], noise(20, 4)
     in_step = when(once(tmp_path / "step", fault.hook), index=3, t=3)
     in_reset = when(once(tmp_path / "reset", fault.hook), index=1, episode=2)
     options = {"autoreset_mode": mode, "record_episodes": True}
     env_fns = staggered(on_step=in_step, on_reset=in_reset, **SENSITIVE)
     survival = {"on_failure": "replay", **deadlines_for(fault)}
-    with Pool(env_fns, **options, **survival, **quick_transport) as pool:
+    with Pool(env_fns, **options, **survival, **transport) as pool:
         assert_same_rollout(collect(pool, inputs), undisturbed(inputs, **options))
         assert all(pool.statistics().replays[1::2])
         assert not any(pool.statistics().restarts)
@@ -73,10 +73,10 @@ def test_replay_hides_failures_in_steps_and_resets(quick_transport, mode, name, 
 @routes
 @pytest.mark.parametrize(("name", "t"), [("exception", 3), ("kill", 1), ("kill", 3)])
 @pytest.mark.in_turn
-def test_a_restart_gives_the_rows_of_step(quick_transport, mode, policy_in, name, t, tmp_path):
+def test_a_restart_gives_the_rows_of_step(transport, mode, policy_in, name, t, tmp_path):
     def build(marker):
         hook = when(once(tmp_path / marker, FAULTS[name].hook), index=3, t=t)
-        options = {"autoreset_mode": mode, "on_failure": "restart", **quick_transport}
+        options = {"autoreset_mode": mode, "on_failure": "restart", **transport}
         return Pool(staggered(on_step=hook, **SENSITIVE), **options)
 
     inputs = noise(9, 4)
@@ -89,7 +89,7 @@ def test_a_restart_gives_the_rows_of_step(quick_transport, mode, policy_in, name
 
 
 @pytest.mark.in_turn
-def test_deaths_between_steps_do_not_add_up_while_the_rollout_gets_on(quick_transport, tmp_path):
+def test_deaths_between_steps_do_not_add_up_while_the_rollout_gets_on(transport, tmp_path):
     def killed_at_times(obs, env_ids, episode_start, inputs, state):
         if 0 in env_ids and inputs[0] >= 100:
             once(tmp_path / str(inputs[0]), kill)(None)
@@ -97,14 +97,14 @@ def test_deaths_between_steps_do_not_add_up_while_the_rollout_gets_on(quick_tran
 
     inputs = noise(12, 4)
     inputs[[0, 2, 3, 7, 11], 0] = range(100, 105)
-    with Pool(staggered(**SENSITIVE), on_failure="replay", **quick_transport) as pool:
+    with Pool(staggered(**SENSITIVE), on_failure="replay", **transport) as pool:
         assert_same_rollout(collect(pool, inputs, killed_at_times), undisturbed(inputs))
         assert pool.statistics().worker_deaths == 5
 
 
 @pytest.mark.in_turn
-def test_a_policy_that_always_crashes_is_named_and_no_environment_is(quick_transport):
-    with Pool(counters(1), on_failure="replay", **quick_transport) as pool:
+def test_a_policy_that_always_crashes_is_named_and_no_environment_is(transport):
+    with Pool(counters(1), on_failure="replay", **transport) as pool:
         pool.reset()
         with pytest.raises(WorkerDiedError, match="during a call of the policy") as caught:
             pool.collect(lambda *arguments: kill(None), 3)
@@ -116,13 +116,13 @@ def test_a_policy_that_always_crashes_is_named_and_no_environment_is(quick_trans
 @pytest.mark.parametrize(
     "on_failure", [pytest.param("restart", marks=pytest.mark.in_turn), "replay"]
 )
-def test_text_observations_survive_a_death(quick_transport, on_failure, tmp_path):
+def test_text_observations_survive_a_death(transport, on_failure, tmp_path):
     def build(marker):
         hook = when(once(tmp_path / marker, kill), index=3, t=3)
         env_fns = staggered(
             observation_space=spaces.Text(9), observe=sample_observation, on_step=hook
         )
-        pool = Pool(env_fns, on_failure=on_failure, restart_delay=0, **quick_transport)
+        pool = Pool(env_fns, on_failure=on_failure, restart_delay=0, **transport)
         pool.reset(seed=0)
         return pool
 
@@ -132,10 +132,10 @@ def test_text_observations_survive_a_death(quick_transport, on_failure, tmp_path
 
 @routes
 @pytest.mark.parametrize("name", ["exception", "segfault", "hang-in-c"])
-def test_a_raised_failure_needs_a_reset(quick_transport, policy_in, name, tmp_path):
+def test_a_raised_failure_needs_a_reset(transport, policy_in, name, tmp_path):
     fault = FAULTS[name]
     env_fns = counters(4, 9, on_step=when(once(tmp_path / "done", fault.hook), index=1, t=4))
-    with Pool(env_fns, **deadlines_for(fault), **quick_transport) as pool:
+    with Pool(env_fns, **deadlines_for(fault), **transport) as pool:
         pool.reset()
         with pytest.raises(fault.error, match=fault.message) as caught:
             pool.collect(idle, 8, policy_in=policy_in)
@@ -146,19 +146,19 @@ def test_a_raised_failure_needs_a_reset(quick_transport, policy_in, name, tmp_pa
         assert pool.collect(idle, 8).last_obs[:, T].tolist() == [8] * 4
 
 
-def test_a_deadline_is_for_one_step_and_not_for_the_rollout_or_the_policy(quick_transport):
+def test_a_deadline_is_for_one_step_and_not_for_the_rollout_or_the_policy(transport):
     def slow_at_first(obs, env_ids, episode_start):
         time.sleep(0.7 * episode_start[0])
         return noop(1)
 
     env_fns = counters(1, 99, on_step=lambda env: time.sleep(0.02))
-    with Pool(env_fns, step_timeout=0.5, **quick_transport) as pool:
+    with Pool(env_fns, step_timeout=0.5, **transport) as pool:
         pool.reset()
         assert pool.collect(slow_at_first, 50).valid.all()
 
 
-def test_closing_ends_a_long_rollout(quick_transport, caplog):
-    with Pool(counters(on_step=lambda env: time.sleep(0.01)), **quick_transport) as pool:
+def test_closing_ends_a_long_rollout(transport, caplog):
+    with Pool(counters(on_step=lambda env: time.sleep(0.01)), **transport) as pool:
         pool.reset()
         pool.send_collect(idle, 20_000)
         pool.send_collect(idle, 20_000)
@@ -173,7 +173,7 @@ def test_after_an_interrupt_a_checkpoint_restores(policy_in, tmp_path):
 
     signal_caller_now = signal_caller(signal.SIGUSR1)
     hook = when(once(tmp_path / "done", interrupt), index=0, t=3)
-    options = quick({"workers": 2, "journal": True})
+    options = {"workers": 2, "journal": True}
     with Pool(counters(4, 99, on_step=hook, **SENSITIVE), **options) as pool:
         pool.reset(seed=0)
         with (
@@ -189,15 +189,13 @@ def test_after_an_interrupt_a_checkpoint_restores(policy_in, tmp_path):
 
 @pytest.mark.parametrize("name", ["raises_in_step", "crashes_in_step"])
 def test_a_failure_file_meets_the_failure_again(name, tmp_path, caplog):
-    options = quick(
-        {
-            "workers": 1,
-            "on_failure": "restart",
-            "max_restarts": 99,
-            "restart_delay": 0,
-            "journal": True,
-        }
-    )
+    options = {
+        "workers": 1,
+        "on_failure": "restart",
+        "max_restarts": 99,
+        "restart_delay": 0,
+        "journal": True,
+    }
     with Pool([getattr(brittle, name)] * 2, failure_dir=tmp_path, **options) as pool:
         pool.set_attr("goal", 1)
         pool.reset(seed=0)

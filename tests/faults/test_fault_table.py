@@ -7,7 +7,6 @@ import pytest
 from stepwell import Pool
 from tests.support.envs import T, counters, noop, when
 from tests.support.faults import FAULTS, Faulty, deadlines_for, once
-from tests.support.transports import QUICK_CONTEXT
 
 pytestmark = pytest.mark.timeout(30)
 
@@ -18,7 +17,7 @@ def whole_life(stage, hook, **options):
     names = {"construction": "on_init", "call": "on_unused"}
     hooks = {} if stage == "call" else {names.get(stage, f"on_{stage}"): hook}
     env_fns = [lambda index=index: Faulty(index, **hooks) for index in range(4)]
-    with Pool(env_fns, workers=2, context=QUICK_CONTEXT, **options) as pool:
+    with Pool(env_fns, workers=2, **options) as pool:
         pool.reset()
         for _ in range(5):
             pool.step(noop())
@@ -98,7 +97,7 @@ def test_a_fault_that_keeps_coming_ends_in_the_original_error(name, stage, caplo
 @pytest.mark.parametrize("prefetch", [0, 1])
 def test_reset_makes_the_pool_usable_again(fault, prefetch, tmp_path):
     env_fns = counters(on_step=when(once(tmp_path / "done", fault.hook), index=2))
-    options = {"workers": 2, "context": QUICK_CONTEXT, "prefetch": prefetch, **deadlines_for(fault)}
+    options = {"workers": 2, "prefetch": prefetch, **deadlines_for(fault)}
     with Pool(env_fns, **options) as pool:
         pool.set_attr("goal", [5, 6, 7, 8])
         pool.reset()

@@ -8,7 +8,6 @@ import pytest
 
 from benchmarks.interrupts import CALLS, NUM_ENVS, WatchedPool, soak
 from tests.support.signals import NewPlaces, handling, raising
-from tests.support.transports import QUICK_CONTEXT
 
 
 class PreemptedError(Exception):
@@ -17,7 +16,7 @@ class PreemptedError(Exception):
 
 @pytest.mark.timeout(120, method="thread")  # The soak needs SIGALRM for itself.
 def test_random_interrupts_leave_a_whole_state_that_restores():
-    counts, faults = soak(200, context=QUICK_CONTEXT)
+    counts, faults = soak(200)
     assert faults == []
     assert {"array step", "list step", "broadcast"} <= {name for name, _ in counts}
 
@@ -28,7 +27,7 @@ def test_random_interrupts_leave_a_whole_state_that_restores():
 )
 def test_an_interrupt_at_each_place_in_a_call_leaves_a_whole_state(name, error):
     places, outcomes = NewPlaces(signal.SIGUSR1), set()
-    with WatchedPool(context=QUICK_CONTEXT) as watched, handling(signal.SIGUSR1, raising(error)):
+    with WatchedPool() as watched, handling(signal.SIGUSR1, raising(error)):
         handler = signal.getsignal(signal.SIGUSR1)
         while True:
             with suppress(error):
@@ -47,7 +46,7 @@ def test_an_interrupt_at_each_place_in_a_call_leaves_a_whole_state(name, error):
 @pytest.mark.parametrize("name", ["array step", "list step", "reset", "broadcast"])
 def test_a_handler_may_save_at_each_place_in_a_call(name, tmp_path):
     places, path = NewPlaces(signal.SIGUSR1), tmp_path / "run"
-    with WatchedPool(context=QUICK_CONTEXT) as watched:
+    with WatchedPool() as watched:
         pool, seen = watched.pool, []
 
         def look(number, frame):
@@ -72,7 +71,7 @@ def test_a_handler_may_save_at_each_place_in_a_call(name, tmp_path):
     ],
 )
 def test_the_check_notices_a_state_that_is_not_whole(harm, fault):
-    with WatchedPool(context=QUICK_CONTEXT) as watched:
+    with WatchedPool() as watched:
         harm(watched.pool)
         with pytest.raises(AssertionError, match=fault):
             watched.check()

@@ -10,9 +10,8 @@ from stepwell import Pool, WorkerDiedError
 from stepwell._policies.failures import FailurePolicy
 from tests.support.envs import Counter, SimulatorError, break_down, log_to, noop, when
 from tests.support.faults import kill, once
-from tests.support.transports import QUICK_CONTEXT
 
-WORKER = {"workers": 1, "context": QUICK_CONTEXT}
+WORKER = {"workers": 1}
 
 
 def test_the_delay_doubles_up_to_a_minute():

@@ -13,11 +13,10 @@ import pytest
 from stepwell import AsyncVectorEnv, Pool, WorkerDiedError
 from tests.support.envs import T, counters, noop, wait_for, when
 from tests.support.faults import kill, pid
-from tests.support.transports import QUICK_CONTEXT
 
 pytestmark = pytest.mark.timeout(30)
 
-FORKED = {"workers": 2, "context": QUICK_CONTEXT}
+IN_WORKERS = {"workers": 2}
 
 
 def test_a_death_is_noticed_while_another_worker_is_still_busy(tmp_path):
@@ -33,7 +32,7 @@ def test_a_death_is_noticed_while_another_worker_is_still_busy(tmp_path):
 
 
 def test_a_worker_killed_while_idle_fails_the_next_step():
-    with Pool(counters(), **FORKED) as pool:
+    with Pool(counters(), **IN_WORKERS) as pool:
         pool.reset()
         os.kill(pool.call("run", (pid,))[3], signal.SIGKILL)
         with pytest.raises(WorkerDiedError, match="SIGKILL while no environment was running"):
@@ -42,7 +41,7 @@ def test_a_worker_killed_while_idle_fails_the_next_step():
 
 def test_a_slow_but_healthy_block_is_no_hang():
     env_fns = counters(10, on_step=lambda env: time.sleep(0.1))
-    with Pool(env_fns, workers=1, context=QUICK_CONTEXT, step_timeout=0.5) as pool:
+    with Pool(env_fns, workers=1, step_timeout=0.5) as pool:
         pool.reset()
         assert pool.step(noop(10)).valid.all()
 
@@ -51,14 +50,14 @@ def test_a_slow_but_healthy_block_is_no_hang():
 def test_an_automatic_reset_has_the_deadline_of_a_reset(prefetch):
     env_fns = counters(2, length=1, on_reset=lambda env: time.sleep(0.6))
     options = {"step_timeout": 0.3, "reset_timeout": 10, "autoreset_mode": "SameStep"}
-    with Pool(env_fns, prefetch=prefetch, **options, **FORKED) as pool:
+    with Pool(env_fns, prefetch=prefetch, **options, **IN_WORKERS) as pool:
         pool.reset()
         assert pool.step(noop(2)).terminated.all()
         assert pool.step(noop(2)).terminated.all()
 
 
 def test_time_between_calls_counts_towards_no_deadline():
-    with Pool(counters(), step_timeout=0.2, **FORKED) as pool:
+    with Pool(counters(), step_timeout=0.2, **IN_WORKERS) as pool:
         pool.reset()
         pool.send(noop())
         time.sleep(0.5)
@@ -66,7 +65,7 @@ def test_time_between_calls_counts_towards_no_deadline():
 
 
 def test_a_result_that_cannot_be_pickled_is_an_error_and_not_a_death():
-    with Pool(counters(), **FORKED) as pool:
+    with Pool(counters(), **IN_WORKERS) as pool:
         pool.reset()
         with pytest.raises(Exception, match="pickle"):
             pool.call("run", (lambda env: threading.Lock(),))
@@ -74,7 +73,7 @@ def test_a_result_that_cannot_be_pickled_is_an_error_and_not_a_death():
 
 
 def test_an_argument_that_cannot_be_pickled_reaches_no_worker():
-    with Pool(counters(), **FORKED) as pool:
+    with Pool(counters(), **IN_WORKERS) as pool:
         with pytest.raises(Exception, match="pickle"):
             pool.set_attr("goal", [1, 1, 1, threading.Lock()])
         assert pool.get_attr("goal") == (0, 0, 0, 0)
@@ -82,7 +81,7 @@ def test_an_argument_that_cannot_be_pickled_reaches_no_worker():
 
 def test_a_step_that_timed_out_does_not_answer_the_next(tmp_path):
     env_fns = counters(length=9, on_step=when(wait_for(tmp_path / "go"), t=1), inform=own_time)
-    with AsyncVectorEnv(env_fns, **FORKED) as envs:
+    with AsyncVectorEnv(env_fns, **IN_WORKERS) as envs:
         envs.reset()
         envs.step_async(noop())
         with pytest.raises(multiprocessing.TimeoutError):
@@ -106,7 +105,7 @@ def test_an_interrupt_at_any_moment_leaves_later_results_fresh():
 
     earlier = signal.signal(signal.SIGALRM, interrupt)
     try:
-        with AsyncVectorEnv(counters(length=10**9, inform=own_time), **FORKED) as envs:
+        with AsyncVectorEnv(counters(length=10**9, inform=own_time), **IN_WORKERS) as envs:
             envs.reset()
             while interrupts < 600:
                 try:

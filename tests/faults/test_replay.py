@@ -25,7 +25,7 @@ from tests.support.stateful import Curriculum
 
 pytestmark = pytest.mark.timeout(60)
 
-REPLAYING = {"on_failure": "replay", "workers": 2, "context": "fork", "restart_delay": 0}
+REPLAYING = {"on_failure": "replay", "workers": 2, "restart_delay": 0}
 SEEDINGS = {"index": {}, "episode": {"seeding": "episode"}, "prefetch": {"prefetch": 1}}
 
 
@@ -214,15 +214,13 @@ def test_an_episode_past_the_limit_is_restarted_and_the_user_is_told(monkeypatch
 
 
 @pytest.mark.parametrize("form", [np.array, list])
-def test_an_environment_may_change_its_action(form, quick_transport, tmp_path):
+def test_an_environment_may_change_its_action(form, transport, tmp_path):
     def double(env):
         env.actions[-1] *= 2
         when(once(tmp_path / "done", break_down), t=3)(env)
 
     config = {"action_space": gym.spaces.Box(0, 9, (1,)), "pay": lambda env: env.actions[-1]}
-    with Pool(
-        counters(1, 9, on_step=double, **config), on_failure="replay", **quick_transport
-    ) as pool:
+    with Pool(counters(1, 9, on_step=double, **config), on_failure="replay", **transport) as pool:
         pool.reset()
         assert [pool.step(form([np.ones(1)])).rewards[0] for _ in range(4)] == [2] * 4
 

@@ -11,11 +11,10 @@ from gymnasium.vector import AutoresetMode
 from stepwell import Pool
 from tests.support.envs import Counter, T, break_down, counters, log_to, noop, when
 from tests.support.faults import kill, once, pid
-from tests.support.transports import QUICK_CONTEXT
 
 pytestmark = pytest.mark.timeout(30)
 
-OPTIONS = {"workers": 2, "context": QUICK_CONTEXT, "on_failure": "restart", "restart_delay": 0}
+OPTIONS = {"workers": 2, "on_failure": "restart", "restart_delay": 0}
 VECTORS = {"reward_space": spaces.Box(-9, 9, (2,), np.int32), "pay": lambda env: [1, -env.t]}
 
 
@@ -84,9 +83,9 @@ def test_a_death_between_episodes_adds_no_second_ending():
         ]
 
 
-def test_a_failed_automatic_reset_keeps_the_real_ending(quick_transport, tmp_path):
+def test_a_failed_automatic_reset_keeps_the_real_ending(transport, tmp_path):
     on_reset = when(once(tmp_path / "done", break_down), index=1, episode=1)
-    options = {"on_failure": "restart", "autoreset_mode": "SameStep", **quick_transport}
+    options = {"on_failure": "restart", "autoreset_mode": "SameStep", **transport}
     with Pool(counters(length=1, on_reset=on_reset), **options) as pool:
         pool.reset()
         batches = [pool.step(noop()), pool.step(noop())]
@@ -116,9 +115,9 @@ def test_a_rebuilt_environment_has_its_settings_and_a_new_seed(hook, tmp_path):
     assert state["seeds"][0] not in (5, None)
 
 
-def test_finishing_an_episode_forgives_earlier_failures(quick_transport):
+def test_finishing_an_episode_forgives_earlier_failures(transport):
     env_fns = counters(1, length=1, on_step=when(break_down, episode=1))
-    with Pool(env_fns, on_failure="restart", max_restarts=1, **quick_transport) as pool:
+    with Pool(env_fns, on_failure="restart", max_restarts=1, **transport) as pool:
         pool.reset()
         for _ in range(20):
             pool.step(noop(1))
@@ -134,9 +133,7 @@ def test_recycling_replaces_a_process_that_an_environment_has_to_itself(mode):
             os.abort()
 
     env_fns, lengths = counters(2, on_reset=abort_in_the_third), []
-    with Pool(
-        env_fns, workers=2, context=QUICK_CONTEXT, recycle_after=1, autoreset_mode=mode
-    ) as pool:
+    with Pool(env_fns, workers=2, recycle_after=1, autoreset_mode=mode) as pool:
         pool.reset()
         while len(lengths) < 20:
             batch = pool.step(noop(2))
@@ -149,10 +146,10 @@ def test_recycling_replaces_a_process_that_an_environment_has_to_itself(mode):
 
 
 @pytest.mark.parametrize("prefetch", [0, 1])
-def test_recycling_closes_each_instance_after_its_episodes(quick_transport, prefetch, tmp_path):
+def test_recycling_closes_each_instance_after_its_episodes(transport, prefetch, tmp_path):
     on_close = log_to(tmp_path / "log", lambda env: (env.episode + 1, env.goal))
     options = {"recycle_after": 2, "autoreset_mode": "SameStep", "prefetch": prefetch}
-    with Pool(counters(4, length=1, on_close=on_close), **options, **quick_transport) as pool:
+    with Pool(counters(4, length=1, on_close=on_close), **options, **transport) as pool:
         pool.set_attr("goal", 7)
         pool.reset(seed=0)
         for _ in range(7 - prefetch):
@@ -164,7 +161,7 @@ def test_recycling_closes_each_instance_after_its_episodes(quick_transport, pref
 def test_recycling_keeps_the_random_numbers(workers):
     def run(**options):
         env_fns = counters(2, length=1, pay=lambda env: env.np_random.random())
-        with Pool(env_fns, context=QUICK_CONTEXT, workers=workers, **options) as pool:
+        with Pool(env_fns, workers=workers, **options) as pool:
             pool.reset(seed=3)
             return [pool.step(noop(2)).rewards.tolist() for _ in range(8)]
 

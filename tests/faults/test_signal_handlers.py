@@ -11,7 +11,6 @@ from stepwell import AsyncVectorEnv, Pool
 from tests.support.compare import assert_identical
 from tests.support.envs import SimulatorError, T, break_down, counters, noop, wait_for, when
 from tests.support.signals import handling, raising, signal_caller
-from tests.support.transports import QUICK_CONTEXT
 
 pytestmark = pytest.mark.timeout(30, method="thread")  # Some tests need SIGALRM for themselves.
 
@@ -34,7 +33,7 @@ def signalled_in_second_step(folder, use, kind=Pool, **options):
         use(pool)
 
     with (
-        kind(env_fns, workers=2, context=QUICK_CONTEXT, journal=True, **options) as pool,
+        kind(env_fns, workers=2, journal=True, **options) as pool,
         handling(signal.SIGUSR1, handler),
     ):
         pool.reset(seed=0)
@@ -176,7 +175,7 @@ def test_between_calls_the_handlers_are_the_users(number, workers):
         lambda pool: pool.step(noop(3)),
         lambda pool: pool.map(break_down),
     ]
-    with Pool(counters(), workers=workers, context=QUICK_CONTEXT if workers else None) as pool:
+    with Pool(counters(), workers=workers) as pool:
         for handler in (raising(KeyError), signal.SIG_IGN, raising(ValueError), signal.SIG_DFL):
             with handling(number, handler):
                 installed = [signal.getsignal(each) for each in NUMBERS]

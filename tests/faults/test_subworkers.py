@@ -20,7 +20,6 @@ from tests.support.envs import SimulatorError, break_down, log_to
 from tests.support.faults import FAULTS, hold_the_gil, kill, leave, pid, segfault
 from tests.support.scripts import environment
 from tests.support.talk import KINDS, alone, at, pause, row_of, talks, until
-from tests.support.transports import QUICK_CONTEXT
 
 pytestmark = pytest.mark.parametrize("kind", KINDS)
 
@@ -35,7 +34,7 @@ def build(kind, pool_type=Pool, count=4, workers=2, **arguments):
     hooks = {name: arguments.pop(name) for name in list(arguments) if name.startswith("on_")}
     arguments["on_failure"] = hooks.pop("on_failure", "raise")
     env_fns, options = talks(kind, count, **hooks)
-    defaults = {"workers": workers, "context": QUICK_CONTEXT, "restart_delay": 0}
+    defaults = {"workers": workers, "restart_delay": 0}
     return pool_type(env_fns, **defaults | options | arguments)
 
 

@@ -10,7 +10,6 @@ import pytest
 
 from stepwell import Episode, MultiAgentVectorEnv, Pool, aio, evaluate
 from tests.support.faults import kill, once
-from tests.support.transports import QUICK_CONTEXT
 
 pytestmark = [
     pytest.mark.needs(package="pettingzoo"),
@@ -18,7 +17,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
 ]
 
-TWO = {"workers": 2, "context": QUICK_CONTEXT}
+TWO = {"workers": 2}
 COUNT = 4
 
 
@@ -105,9 +104,9 @@ def play_first_ready(pool, seeds, moves_of):
 
 @games
 @pytest.mark.parametrize("cheats", [False, True], ids=["legal", "illegal"])
-def test_games_equal_pettingzoos_own_loop(name, cheats, quick_transport):
+def test_games_equal_pettingzoos_own_loop(name, cheats, transport):
     expected = {seed: reference(name, seed, cheats=cheats) for seed in range(24)}
-    with Pool([GAMES[name]] * COUNT, autoreset_mode="Disabled", **quick_transport) as pool:
+    with Pool([GAMES[name]] * COUNT, autoreset_mode="Disabled", **transport) as pool:
         turns = play_first_ready(pool, expected, lambda seed: expected[seed][1])
     for seed, (own, _) in expected.items():
         assert by_agent(turns[seed]) == by_agent(own)

@@ -6,9 +6,6 @@ ON_RAY = os.environ.get("STEPWELL_TEST_BACKEND") == "ray"
 PORTABLE = not hasattr(os, "eventfd")
 """True on macOS and Windows, and under tests/platforms/like_macos."""
 
-QUICK_CONTEXT = "fork" if PORTABLE else None
-"""An interpreter takes half a second to start, so most tests fork unless told otherwise."""
-
 TRANSPORTS = [{"workers": 0}, {"workers": 2}, {"workers": 2, "threads": True}]
 if ON_RAY or PORTABLE:
     TRANSPORTS = [{"workers": 2, "backend": "ray"} if ON_RAY else {"workers": 2}]
@@ -17,10 +14,3 @@ if ON_RAY or PORTABLE:
 def label(options):
     """A test id that `pytest -k workers:0` can select."""
     return "+".join(f"{name}:{value}" for name, value in options.items())
-
-
-def quick(options):
-    """The same transport, started in the quickest way."""
-    if options["workers"] == 0:
-        return options
-    return {"context": QUICK_CONTEXT, **options}

@@ -18,7 +18,7 @@ from tests.contract.adapters.peers import forked
 from tests.support.envs import Counter, T, counters, noop, staggered, wait_for
 from tests.support.reference import assert_same_run, tour
 
-FORKED = {"workers": 2, "context": "fork"}
+IN_WORKERS = {"workers": 2}
 
 STARTS = {
     "reset": lambda envs: envs.reset_async(),
@@ -28,8 +28,8 @@ STARTS = {
 
 
 @pytest.fixture
-def envs(quick_transport):
-    with AsyncVectorEnv(counters(length=9), **quick_transport) as envs:
+def envs(transport):
+    with AsyncVectorEnv(counters(length=9), **transport) as envs:
         envs.reset()
         yield envs
 
@@ -53,7 +53,7 @@ def test_positional_arguments_are_in_the_order_of_the_original():
 )
 def test_arguments_of_the_original_are_accepted(arguments):
     with (
-        AsyncVectorEnv(staggered(), context="fork", **arguments) as engine,
+        AsyncVectorEnv(staggered(), **arguments) as engine,
         closing(SyncVectorEnv(staggered())) as reference,
     ):
         assert_same_run(engine, reference, tour(4))
@@ -94,19 +94,19 @@ def bounded(index):
     ["different", (gym.spaces.Box(0, 99, (4, 3)), gym.spaces.Box(0, 99, (3,)))],
     ids=["different", "given spaces"],
 )
-def test_observation_modes_give_the_spaces_of_the_reference(observation_mode, quick_transport):
+def test_observation_modes_give_the_spaces_of_the_reference(observation_mode, transport):
     env_fns = [partial(bounded, index) for index in range(4)]
     with (
-        AsyncVectorEnv(env_fns, observation_mode=observation_mode, **quick_transport) as engine,
+        AsyncVectorEnv(env_fns, observation_mode=observation_mode, **transport) as engine,
         closing(SyncVectorEnv(env_fns, observation_mode=observation_mode)) as reference,
     ):
         assert_same_run(engine, reference, tour(4))
 
 
-def test_different_observation_spaces_must_still_share_a_shape(quick_transport):
+def test_different_observation_spaces_must_still_share_a_shape(transport):
     env_fns = [Counter, partial(Counter, observation_space=gym.spaces.Box(0, 1, (2,)))]
     with pytest.raises(RuntimeError, match="shape"):
-        AsyncVectorEnv(env_fns, observation_mode="different", **quick_transport)
+        AsyncVectorEnv(env_fns, observation_mode="different", **transport)
 
 
 def test_a_reset_mask_is_neither_taken_from_the_caller_nor_passed_on(envs):
@@ -117,10 +117,10 @@ def test_a_reset_mask_is_neither_taken_from_the_caller_nor_passed_on(envs):
     assert envs.get_attr("seeds")[1] == [None, 11]
 
 
-def test_an_environment_cannot_change_the_options_of_the_caller(quick_transport):
+def test_an_environment_cannot_change_the_options_of_the_caller(transport):
     options = {"level": 2}
     env_fns = counters(on_reset=lambda env: env.options[-1].clear())
-    with AsyncVectorEnv(env_fns, **quick_transport) as envs:
+    with AsyncVectorEnv(env_fns, **transport) as envs:
         envs.reset(options=options)
     assert options == {"level": 2}
 
@@ -184,7 +184,7 @@ def test_a_pending_call_admits_only_its_own_wait(envs, pending):
 def timed_out(tmp_path):
     """A vector environment whose first step has outlasted a wait, and may now finish."""
     gate = tmp_path / "gate"
-    with AsyncVectorEnv(counters(length=9, on_step=wait_for(gate)), **FORKED) as envs:
+    with AsyncVectorEnv(counters(length=9, on_step=wait_for(gate)), **IN_WORKERS) as envs:
         envs.reset()
         envs.step_async(noop())
         with pytest.raises(multiprocessing.TimeoutError):
@@ -212,7 +212,7 @@ def test_get_attr_calls_a_callable_and_set_attr_splits_a_list(envs):
 
 @pytest.mark.parametrize("arguments", [{"terminate": True}, {"timeout": 0.05}], ids=str)
 def test_close_can_end_a_step_that_never_returns(arguments, tmp_path):
-    envs = AsyncVectorEnv(counters(on_step=wait_for(tmp_path / "never")), **FORKED)
+    envs = AsyncVectorEnv(counters(on_step=wait_for(tmp_path / "never")), **IN_WORKERS)
     envs.reset()
     envs.step_async(noop())
     envs.close(**arguments)
@@ -229,13 +229,13 @@ def test_a_closed_environment_refuses_every_call(envs):
             getattr(envs, f"{name}_wait")()
 
 
-def test_the_multi_objective_class_shows_the_unbatched_reward_space(quick_transport):
+def test_the_multi_objective_class_shows_the_unbatched_reward_space(transport):
     space = gym.spaces.Box(0, 9, (3,), np.int32)
     env_fns = [
         lambda env_fn=env_fn: gym.Wrapper(env_fn())
         for env_fn in counters(reward_space=space, pay=lambda env: np.full(3, env.index))
     ]
-    with MOAsyncVectorEnv(env_fns, **quick_transport) as envs:
+    with MOAsyncVectorEnv(env_fns, **transport) as envs:
         assert isinstance(envs, gym.vector.VectorEnv)
         assert envs.reward_space == space
         envs.reset()
@@ -264,7 +264,7 @@ def test_the_multi_objective_class_gives_mo_gymnasiums_results(mode):
 @pytest.mark.parametrize(("limit", "workers"), [(6, 2), (np.int64(1), 1)])
 def test_max_concurrency_never_raises_the_number_of_workers(limit, workers, monkeypatch):
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "2")
-    with AsyncVectorEnv(counters(6), context="fork", max_concurrency=limit) as envs:
+    with AsyncVectorEnv(counters(6), max_concurrency=limit) as envs:
         assert len(set(envs.pool.worker_of)) == min(workers, usable_cores())
         assert envs.max_concurrency == limit
 

@@ -31,7 +31,7 @@ pytestmark = pytest.mark.timeout(30)
 def cached(request):
     if request.param == "built":
         return lambda env_fns: CachedEnvWrapper([make_env() for make_env in env_fns])
-    return partial(CachedEnvWrapper, context="fork")
+    return CachedEnvWrapper
 
 
 @pytest.mark.filterwarnings("ignore:.*`seed` function is dropped")  # The original has it.
@@ -112,5 +112,5 @@ def test_closing_returns_though_an_instance_blocks(tmp_path):
         log_to(tmp_path / "log", lambda env: env.index)(env)
         when(sleep_for_ever, index=0)(env)
 
-    CachedEnvWrapper(counters(2, on_close=on_close), context="fork", reset_timeout=0.5).close()
+    CachedEnvWrapper(counters(2, on_close=on_close), reset_timeout=0.5).close()
     assert sorted((tmp_path / "log").read_text().split()) == ["0", "1"]

@@ -24,8 +24,8 @@ def idle(obs, env_ids, episode_start):
 
 
 @pytest.mark.parametrize("num_envs", [1, 3, 20])
-def test_each_episode_is_the_plain_one_of_its_seed(num_envs, quick_transport):
-    result = evaluate(lean, CARTPOLE, 7, num_envs=num_envs, seed=5, **quick_transport)
+def test_each_episode_is_the_plain_one_of_its_seed(num_envs, transport):
+    result = evaluate(lean, CARTPOLE, 7, num_envs=num_envs, seed=5, **transport)
     seeds = [np.random.SeedSequence(5, spawn_key=(k,)).generate_state(1)[0] for k in range(7)]
     env, expected = CARTPOLE(), []
     for seed in seeds:
@@ -38,7 +38,7 @@ def test_each_episode_is_the_plain_one_of_its_seed(num_envs, quick_transport):
     assert result.seeds.tolist() == seeds
 
 
-def test_long_episodes_count_in_full_and_finished_environments_rest(quick_transport, tmp_path):
+def test_long_episodes_count_in_full_and_finished_environments_rest(transport, tmp_path):
     seeds = evaluate(idle, Counter, 4, workers=0).seeds.tolist()
     length_of = dict(zip(seeds, [2, 3, 5, 50], strict=True))
     make_env = partial(
@@ -46,7 +46,7 @@ def test_long_episodes_count_in_full_and_finished_environments_rest(quick_transp
         on_reset=lambda env: setattr(env, "length", length_of[env.seeds[-1]]),
         on_step=log_to(tmp_path / "steps", lambda env: env.t),
     )
-    result = evaluate(idle, make_env, 4, num_envs=4, **quick_transport)
+    result = evaluate(idle, make_env, 4, num_envs=4, **transport)
     assert result.lengths.tolist() == [2, 3, 5, 50]
     assert len((tmp_path / "steps").read_text().split()) == 60
 
@@ -75,7 +75,7 @@ def test_vector_returns_have_a_column_for_each_objective():
 def test_an_episode_that_a_failure_cuts_short_is_run_again(hook, tmp_path):
     make_env = partial(Counter, pay=lambda env: env.np_random.random())
     faulty = partial(make_env, on_step=when(once(tmp_path / "done", hook), episode=1, t=2))
-    options = {"on_failure": "restart", "workers": 2, "context": "fork"}
+    options = {"on_failure": "restart", "workers": 2}
     result = evaluate(idle, faulty, 9, num_envs=4, **options)
     assert (tmp_path / "done").exists()
     assert result.returns.tolist() == evaluate(idle, make_env, 9, workers=0).returns.tolist()

@@ -19,9 +19,8 @@ from tests.support.faults import kill, leave, once, segfault, sleep_for_ever
 from tests.support.robots import Reach, episodes_of, plain_loop, steer
 from tests.support.scripts import ROOT, environment
 from tests.support.talk import AsyncTalk
-from tests.support.transports import QUICK_CONTEXT
 
-TWO = {"workers": 2, "context": QUICK_CONTEXT, "restart_delay": 0}
+TWO = {"workers": 2, "restart_delay": 0}
 EPISODES = episodes_of(14)
 
 ways = pytest.mark.parametrize(
@@ -41,11 +40,9 @@ def fields(result):
 
 @ways
 @pytest.mark.parametrize("num_envs", [1, 5, 30])
-def test_results_are_a_plain_loops_and_each_episode_runs_once(
-    way, num_envs, quick_transport, tmp_path
-):
+def test_results_are_a_plain_loops_and_each_episode_runs_once(way, num_envs, transport, tmp_path):
     make = partial(Reach, on_reset=log_to(tmp_path / "log", lambda env: env.task))
-    result = evaluate(policy_for(way), make, EPISODES, num_envs=num_envs, **way, **quick_transport)
+    result = evaluate(policy_for(way), make, EPISODES, num_envs=num_envs, **way, **transport)
     assert_identical(fields(result), plain_loop(policy_for(way), Reach, EPISODES))
     assert sorted(map(int, (tmp_path / "log").read_text().split())) == list(range(len(EPISODES)))
     assert result.seeds.tolist() == [episode.seed for episode in EPISODES]

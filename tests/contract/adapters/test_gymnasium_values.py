@@ -44,8 +44,8 @@ def test_every_form_of_action_arrives_as_it_does_in_gymnasium(space, count):
     [spaces.Discrete(5), spaces.Box(0, 1, (1,)), spaces.Dict(a=EMPTY, b=BOX), EMPTY],
     ids=["Discrete", "Box of one", "empty Box in a Dict", "empty Box"],
 )
-def test_short_and_empty_axes_of_actions_reach_workers(space, quick_transport):
-    assert_actions_arrive_alike(space, 3, quick_transport)
+def test_short_and_empty_axes_of_actions_reach_workers(space, transport):
+    assert_actions_arrive_alike(space, 3, transport)
 
 
 def test_actions_with_a_short_axis_are_replayed_as_they_were_given(tmp_path):
@@ -115,9 +115,9 @@ def test_an_observation_with_its_axes_in_another_order_is_refused():
     ids=["first in a Dict", "last in a Dict", "alone"],
 )
 @pytest.mark.parametrize("on_failure", ["raise", "replay"])
-def test_a_box_of_size_zero_can_be_observed(space, on_failure, mode, quick_transport):
+def test_a_box_of_size_zero_can_be_observed(space, on_failure, mode, transport):
     env_fns = staggered(observation_space=space, action_space=space, observe=sample_observation)
-    assert_matches_sync(env_fns, tour(4, 3), mode, {"on_failure": on_failure, **quick_transport})
+    assert_matches_sync(env_fns, tour(4, 3), mode, {"on_failure": on_failure, **transport})
 
 
 def test_flags_and_rewards_of_one_element_count_as_scalars():

@@ -55,7 +55,7 @@ def test_a_native_vector_env_is_left_to_gymnasium():
         assert (type(envs), envs.num_envs) == (type(original), 3)
 
 
-def test_wrappers_keywords_and_options_all_take_effect(mode, quick_transport):
+def test_wrappers_keywords_and_options_all_take_effect(mode, transport):
     wrappers = [
         partial(gym.wrappers.TransformReward, func=lambda reward: reward + 1),
         partial(gym.wrappers.TransformReward, func=lambda reward: reward * 3),
@@ -63,7 +63,7 @@ def test_wrappers_keywords_and_options_all_take_effect(mode, quick_transport):
     keywords = {"wrappers": wrappers, "g": 1.6, "max_episode_steps": 5}
     options = {"autoreset_mode": mode}
     with (
-        stepwell.make_vec("Pendulum-v1", 3, None, options | quick_transport, **keywords) as engine,
+        stepwell.make_vec("Pendulum-v1", 3, None, options | transport, **keywords) as engine,
         closing(gym.make_vec("Pendulum-v1", 3, "sync", options, **keywords)) as reference,
     ):
         assert assert_same_run(engine, reference, tour(3)) > 0

@@ -104,13 +104,13 @@ def test_a_bad_argument_is_caught_as_in_gymnasium(arguments, words):
     ],
     ids=["missing key", "short tuple", "lossy cast", "wrong shape"],
 )
-def test_a_bad_observation_is_caught_as_in_gymnasium(space, value, quick_transport):
+def test_a_bad_observation_is_caught_as_in_gymnasium(space, value, transport):
     def observe(env):  # Only one is bad, since the first error to arrive is the one raised.
         return env.observation_space.sample() if env.index else value
 
     env_fns = counters(2, observation_space=space, observe=observe)
     with (
-        stepwell.AsyncVectorEnv(env_fns, **quick_transport) as ours,
+        stepwell.AsyncVectorEnv(env_fns, **transport) as ours,
         closing(gym.vector.SyncVectorEnv(env_fns)) as peer,
     ):
         assert_caught_alike(resetting(), ours, peer, "environment 0: its observation")
@@ -119,7 +119,7 @@ def test_a_bad_observation_is_caught_as_in_gymnasium(space, value, quick_transpo
 def test_a_workers_death_is_caught_as_in_gymnasium():
     env_fns = counters(1, on_step=lambda env: os.kill(os.getpid(), signal.SIGKILL))
     with (
-        stepwell.AsyncVectorEnv(env_fns, context="fork") as ours,
+        stepwell.AsyncVectorEnv(env_fns) as ours,
         forked(gym.vector.AsyncVectorEnv, env_fns) as peer,
     ):
         ours.reset(), peer.reset()
@@ -128,7 +128,7 @@ def test_a_workers_death_is_caught_as_in_gymnasium():
 
 def test_the_death_of_an_idle_worker_is_caught_as_in_gymnasium():
     with (
-        stepwell.AsyncVectorEnv(counters(1), context="fork") as ours,
+        stepwell.AsyncVectorEnv(counters(1)) as ours,
         forked(gym.vector.AsyncVectorEnv, counters(1)) as peer,
     ):
         ours.reset(), peer.reset()

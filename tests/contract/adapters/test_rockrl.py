@@ -10,9 +10,9 @@ from tests.support.compare import assert_identical
 from tests.support.envs import Counter, SimulatorError, T, break_down
 
 
-def test_rockrls_training_loop_equals_a_plain_one(quick_transport):
+def test_rockrls_training_loop_equals_a_plain_one(transport):
     plain = [gym.make("CartPole-v1") for _ in range(3)]
-    with VectorizedEnv(gym.make, 3, quick_transport, id="CartPole-v1") as envs:
+    with VectorizedEnv(gym.make, 3, transport, id="CartPole-v1") as envs:
         assert envs._max_episode_steps == 500
         assert envs.observation_space == plain[0].observation_space
         states, infos = envs.reset(seed=4)
@@ -63,8 +63,8 @@ def test_the_last_info_and_the_statistics_are_in_the_list():
     assert (info["t"], info["episode"]["l"]) == (1, 1)
 
 
-def test_what_hangs_the_original_is_an_error(quick_transport):
-    with VectorizedEnv(Counter, 2, quick_transport) as envs:
+def test_what_hangs_the_original_is_an_error(transport):
+    with VectorizedEnv(Counter, 2, transport) as envs:
         envs.reset()
         for actions in ([0], [0, 0, 0]):
             with pytest.raises(ValueError, match="for 2 environments"):

@@ -42,7 +42,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("name", WRAPPERS)
-def test_a_gymnasium_wrapper_cannot_tell_the_difference(name, quick_transport):
+def test_a_gymnasium_wrapper_cannot_tell_the_difference(name, transport):
     env_fns = staggered(
         observation_space=gym.spaces.Box(0, 99, (3,)),
         action_space=gym.spaces.Box(-1, 1, (2,)),
@@ -50,21 +50,21 @@ def test_a_gymnasium_wrapper_cannot_tell_the_difference(name, quick_transport):
         inform=lambda env: {"t": env.t} if env.index % 2 else {},
     )
     with (
-        stepwell.AsyncVectorEnv(env_fns, **quick_transport) as engine,
+        stepwell.AsyncVectorEnv(env_fns, **transport) as engine,
         closing(SyncVectorEnv(env_fns)) as reference,
     ):
         assert assert_same_run(WRAPPERS[name](engine), WRAPPERS[name](reference), CALLS) > 0
 
 
-def test_closing_a_wrapper_closes_the_pool(quick_transport):
-    envs = stepwell.AsyncVectorEnv(staggered(), **quick_transport)
+def test_closing_a_wrapper_closes_the_pool(transport):
+    envs = stepwell.AsyncVectorEnv(staggered(), **transport)
     vector.RecordEpisodeStatistics(envs).close()
     with pytest.raises(gym.error.ClosedEnvironmentError):
         envs.pool.reset()
 
 
 @pytest.mark.needs(package="mo_gymnasium")
-def test_multi_objective_statistics_equal_those_over_the_original(mode, quick_transport):
+def test_multi_objective_statistics_equal_those_over_the_original(mode, transport):
     import mo_gymnasium.wrappers.vector as mo_vector
 
     env_fns = staggered(
@@ -78,6 +78,6 @@ def test_multi_objective_statistics_equal_those_over_the_original(mode, quick_tr
     original = partial(mo_vector.MOAsyncVectorEnv, shared_memory=False, context="fork")
     with (
         closing(original(env_fns, autoreset_mode=mode)) as reference,
-        stepwell.MOAsyncVectorEnv(env_fns, autoreset_mode=mode, **quick_transport) as engine,
+        stepwell.MOAsyncVectorEnv(env_fns, autoreset_mode=mode, **transport) as engine,
     ):
         assert assert_same_run(recorded(engine), recorded(reference), CALLS) > 0

@@ -32,9 +32,9 @@ def test_factories_that_capture_one_environment_give_separate_ones(context):
 
 
 @pytest.mark.parametrize("wrap", [lambda env: env, gym.Wrapper], ids=["bare", "wrapped"])
-def test_one_instance_behind_two_indices_is_an_error(wrap, quick_transport):
+def test_one_instance_behind_two_indices_is_an_error(wrap, transport):
     with pytest.raises(ValueError, match=r"same|instance"):
-        Pool([lambda: wrap(process_state.only_instance())] * 4, **quick_transport)
+        Pool([lambda: wrap(process_state.only_instance())] * 4, **transport)
 
 
 def test_without_workers_a_captured_environment_is_one_instance():
@@ -68,7 +68,7 @@ def test_an_import_that_seeds_does_not_make_workers_alike(draw, tmp_path):
 
 def draws(draw, seed, **config):
     """Three steps' draws from a global generator, a row for each of two workers."""
-    with Pool(counters(2, pay=draw, **config), workers=2, context="fork") as pool:
+    with Pool(counters(2, pay=draw, **config), workers=2) as pool:
         pool.reset(seed=seed)
         return np.transpose([pool.step(noop(2)).rewards for _ in range(3)])
 

@@ -37,15 +37,15 @@ def world(tmp_path, monkeypatch):
     del sys.modules["world"]
 
 
-def test_a_dict_that_all_refill_is_copied_in_time(world, quick_transport, mode):
-    with Pool(counters(inform=world.refill_info), autoreset_mode=mode, **quick_transport) as pool:
+def test_a_dict_that_all_refill_is_copied_in_time(world, transport, mode):
+    with Pool(counters(inform=world.refill_info), autoreset_mode=mode, **transport) as pool:
         batches = [pool.reset(), pool.step(noop()), pool.step(noop())]
     for t, batch in enumerate(batches):
         assert batch.info_list == [{"name": f"env {it}", "at": [it, t]} for it in range(4)]
 
 
 def test_a_frame_that_all_refill_is_copied_in_time(world):
-    with Pool(counters(), workers=2, context="fork") as pool:
+    with Pool(counters(), workers=2) as pool:
         assert [frame[0] for frame in pool.map(world.refill_frame)] == [0, 1, 2, 3]
 
 
@@ -56,7 +56,7 @@ def test_a_failure_at_the_start_points_to_the_shared_process(hook, fault):
         env_fns = counters(2, **{hook: when(fault, index=1)})
         with (
             pytest.raises((SimulatorError, EnvTimeoutError)) as caught,
-            Pool(env_fns, workers=workers, context="fork", reset_timeout=0.5) as pool,
+            Pool(env_fns, workers=workers, reset_timeout=0.5) as pool,
         ):
             pool.reset()
         return "".join(getattr(caught.value, "__notes__", []))
@@ -85,7 +85,7 @@ def note_cores(env):
 def test_what_environments_start_has_every_core_at_every_stage(prefetch, tmp_path):
     cores = len(os.sched_getaffinity(0))
     hooks = dict.fromkeys(["on_init", "on_reset", "on_step"], note_cores)
-    with Pool(counters(cores, **hooks), context="fork", prefetch=prefetch) as pool:
+    with Pool(counters(cores, **hooks), prefetch=prefetch) as pool:
         for _ in range(2):
             pool.reset()
             for pause in (0, 0, 0.02, 0, 0.02):  # Workers both spin and sleep.
@@ -101,9 +101,7 @@ def test_what_environments_start_has_every_core_at_every_stage(prefetch, tmp_pat
 def test_idle_workers_wait_on_a_core_each_unless_told_not_to(pin_workers):
     cores = os.sched_getaffinity(0)
     expected = [{core} if pin_workers else cores for core in sorted(cores)]
-    with Pool(
-        counters(len(cores)), workers=len(cores), context="fork", pin_workers=pin_workers
-    ) as pool:
+    with Pool(counters(len(cores)), workers=len(cores), pin_workers=pin_workers) as pool:
         pids, deadline = pool.map(lambda env: os.getpid()), time.monotonic() + 30
         time.sleep(0.1)
         while (found := list(map(os.sched_getaffinity, pids))) != expected:

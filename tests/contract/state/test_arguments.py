@@ -48,17 +48,17 @@ def history(env):
 
 
 @pytest.mark.parametrize("name", USES)
-def test_an_iterator_of_ids_does_what_a_list_does(name, quick_transport):
+def test_an_iterator_of_ids_does_what_a_list_does(name, transport):
     def run(ids):
-        with Pool(counters(), **quick_transport) as pool:
+        with Pool(counters(), **transport) as pool:
             pool.reset(seed=0)
             return USES[name](pool, ids), pool.reset(seed=0).obs, pool.map(history)
 
     assert_identical(run(lambda: iter([3, 0])), run(lambda: [3, 0]))
 
 
-def test_an_iterator_of_ids_resets_after_a_failure_with_others_in_flight(quick_transport):
-    with Pool(counters(on_step=when(break_down, index=0)), **quick_transport) as pool:
+def test_an_iterator_of_ids_resets_after_a_failure_with_others_in_flight(transport):
+    with Pool(counters(on_step=when(break_down, index=0)), **transport) as pool:
         pool.reset()
         pool.send([0], [0])
         pool.send([0], [3])
@@ -68,18 +68,18 @@ def test_an_iterator_of_ids_resets_after_a_failure_with_others_in_flight(quick_t
 
 
 @pytest.mark.needs(package="pettingzoo")
-def test_an_iterator_of_ids_gives_the_agent_mask(quick_transport):
+def test_an_iterator_of_ids_gives_the_agent_mask(transport):
     from tests.support.relay import relays
 
-    with Pool(relays(), **quick_transport) as pool:
+    with Pool(relays(), **transport) as pool:
         pool.reset(seed=0)
         assert_identical(pool.agent_mask(iter([1, 0])), pool.agent_mask([1, 0]))
 
 
 @pytest.mark.parametrize("ids", [None, [3, 0]], ids=str)
 @pytest.mark.parametrize("before", ["nothing", "a failure", "a rebuild"])
-def test_a_reset_that_was_discarded_still_counts(before, ids, quick_transport):
-    with Pool(counters(on_step=when(break_down, goal=1)), **quick_transport) as pool:
+def test_a_reset_that_was_discarded_still_counts(before, ids, transport):
+    with Pool(counters(on_step=when(break_down, goal=1)), **transport) as pool:
         if before != "nothing":
             pool.reset()
         if before == "a rebuild":
@@ -100,11 +100,11 @@ def test_a_reset_that_was_discarded_still_counts(before, ids, quick_transport):
 @pytest.mark.parametrize("prefetch", [0, 1])
 @pytest.mark.parametrize("default", [None, {"level": 2}], ids=str)
 def test_empty_options_reach_the_environment_unless_there_are_reset_options(
-    default, prefetch, quick_transport
+    default, prefetch, transport
 ):
     empty = default or {}
     cases = [({}, (empty, empty)), (None, (default, default)), ([{}, None], (empty, default))]
-    with Pool(counters(2), prefetch=prefetch, reset_options=default, **quick_transport) as pool:
+    with Pool(counters(2), prefetch=prefetch, reset_options=default, **transport) as pool:
         pool.reset(seed=0)
         for given, expected in cases:
             pool.reset(options=given)

@@ -24,10 +24,10 @@ from tests.support.stateful import (
 
 @pytest.mark.parametrize("steps", [0, 5, 6, 23])
 @pytest.mark.parametrize(("make", "carry"), [(normalised, ()), (with_curriculum, "lifetime")])
-def test_another_pool_goes_on_alike(make, carry, steps, quick_transport, caplog):
+def test_another_pool_goes_on_alike(make, carry, steps, transport, caplog):
     with (
-        started(make, steps, carry=carry, **quick_transport) as pool,
-        Pool([make] * 3, journal=True, carry=carry, **quick_transport) as other,
+        started(make, steps, carry=carry, **transport) as pool,
+        Pool([make] * 3, journal=True, carry=carry, **transport) as other,
     ):
         other.restore(saved(pool))
         other.restore(saved(other))

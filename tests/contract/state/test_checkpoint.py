@@ -44,13 +44,13 @@ TUNABLES = [partial(Tunable, index, 2 + index, **SENSITIVE) for index in range(4
 
 
 @pytest.mark.parametrize("seeding", [{}, {"seeding": "episode"}, {"prefetch": 1}], ids=str)
-def test_a_run_goes_on_as_it_would_have(seeding, mode, quick_transport, tmp_path):
+def test_a_run_goes_on_as_it_would_have(seeding, mode, transport, tmp_path):
     options = {"journal": True, "record_episodes": True, "discount": 0.9, "autoreset_mode": mode}
-    with Pool(TUNABLES, **options, **seeding, workers=3, context="fork") as first:
+    with Pool(TUNABLES, **options, **seeding, workers=3) as first:
         curriculum(first)
         first.save(tmp_path / "new folder" / "run")
         there, expected = first.observe(), play(first, 15)
-    with Pool(TUNABLES, **options, **seeding, **quick_transport) as second:
+    with Pool(TUNABLES, **options, **seeding, **transport) as second:
         for _ in range(2):  # The second time, over a pool that has been used.
             batch = second.restore(tmp_path / "new folder" / "run")
             assert_identical(batch.obs, there)
@@ -71,7 +71,7 @@ def test_variable_size_observations_and_several_agents(tmp_path):
         with Pool(env_fns, journal=True, workers=0) as first:
             play(first, 12, seed=0)
             first.save(tmp_path / "run")
-            with Pool(env_fns, journal=True, context="fork") as second:
+            with Pool(env_fns, journal=True) as second:
                 assert_identical(second.restore(tmp_path / "run").obs, first.observe())
                 assert_identical(play(second, 9), play(first, 9))
 

@@ -11,7 +11,6 @@ import pytest
 
 from stepwell import Pool
 from tests.support.compare import assert_identical
-from tests.support.transports import quick
 
 WORKERS = pytest.mark.parametrize("workers", [0, 1])
 
@@ -51,7 +50,7 @@ def test_a_long_episode_does_not_keep_its_neighbours_actions(form, workers, tmp_
     count, width, steps = 32, 256, 600
     env_fns = [partial(Forgetful, 5 if index else 10**6, width) for index in range(count)]
     chance = np.random.default_rng(0)
-    with Pool(env_fns, journal=True, **quick({"workers": workers})) as pool:
+    with Pool(env_fns, journal=True, workers=workers) as pool:
         pool.reset(seed=0)
 
         def run():
@@ -69,7 +68,7 @@ def test_a_long_episode_does_not_keep_its_neighbours_actions(form, workers, tmp_
 def test_the_journal_lets_go_of_episodes_that_have_ended(workers):
     count, width, steps = 4, 256, 2400
     env_fns = [partial(Forgetful, 3 + index, width) for index in range(count)]
-    with Pool(env_fns, journal=True, **quick({"workers": workers})) as pool:
+    with Pool(env_fns, journal=True, workers=workers) as pool:
         pool.reset(seed=0)
 
         def run():

@@ -69,7 +69,7 @@ def read(batch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_batches_read_late_equal_those_read_at_once(kind, mode, quick_transport):
+def test_batches_read_late_equal_those_read_at_once(kind, mode, transport):
     def run(keep):
         options = {
             "autoreset_mode": mode,
@@ -78,7 +78,7 @@ def test_batches_read_late_equal_those_read_at_once(kind, mode, quick_transport)
             "restart_delay": 0,
         }
         kept = []
-        with Pool(staggered(**KINDS[kind]), **options, **quick_transport) as pool:
+        with Pool(staggered(**KINDS[kind]), **options, **transport) as pool:
             for step in WAYS.values():
                 kept.append(keep(pool.reset(seed=0)))
                 for _ in range(8):
@@ -93,10 +93,10 @@ def test_batches_read_late_equal_those_read_at_once(kind, mode, quick_transport)
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_writing_to_a_batch_changes_neither_the_pool_nor_another_batch(way, quick_transport):
+def test_writing_to_a_batch_changes_neither_the_pool_nor_another_batch(way, transport):
     def run(scribble):
         seen = []
-        with Pool(staggered(**KINDS["numbers"]), **quick_transport) as pool:
+        with Pool(staggered(**KINDS["numbers"]), **transport) as pool:
             pool.reset(seed=0)
             for _ in range(6):
                 batch = WAYS[way](pool)

@@ -14,7 +14,6 @@ from tests.support.envs import Counter, break_down, log_to
 from tests.support.faults import kill
 from tests.support.runs import SENSITIVE
 from tests.support.stateful import normalised, pendulum, run, saved, started, with_curriculum
-from tests.support.transports import QUICK_CONTEXT
 
 
 def push(pool, env_ids, steps=3):
@@ -27,10 +26,10 @@ def push(pool, env_ids, steps=3):
 
 @pytest.mark.parametrize("options", [{}, {"seeding": "episode"}, {"recycle_after": 1}], ids=str)
 @pytest.mark.parametrize(("make", "carry"), [(normalised, ()), (with_curriculum, "lifetime")])
-def test_branches_go_on_as_their_source(make, carry, options, quick_transport):
+def test_branches_go_on_as_their_source(make, carry, options, transport):
     with (
-        started(make, 14, carry=carry, **quick_transport, **options) as pool,
-        Pool([make] * 4, journal=True, carry=carry, **quick_transport, **options) as other,
+        started(make, 14, carry=carry, **transport, **options) as pool,
+        Pool([make] * 4, journal=True, carry=carry, **transport, **options) as other,
     ):
         snapshot, obs = pickle.loads(pickle.dumps(pool.snapshot(1))), pool.observe([1])[0]
         (expected,) = push(pool, [1])
@@ -61,8 +60,8 @@ def test_under_episode_seeding_they_are_those_that_would_have_come():
 
 
 @pytest.mark.parametrize("bonuses", [[0.0] * 3, [1.0, 2.0, 3.0]])
-def test_later_episodes_have_their_own_settings_and_state(bonuses, quick_transport):
-    with started(with_curriculum, 0, carry="lifetime", **quick_transport) as pool:
+def test_later_episodes_have_their_own_settings_and_state(bonuses, transport):
+    with started(with_curriculum, 0, carry="lifetime", **transport) as pool:
         pool.set_attr("bonus", bonuses)
         pool.reset()
         push(pool, [0], 4)
@@ -74,8 +73,8 @@ def test_later_episodes_have_their_own_settings_and_state(bonuses, quick_transpo
         assert (pool.get_attr("bonus"), pool.get_attr("lifetime")) == (tuple(bonuses), (4, 1, 0))
 
 
-def test_the_others_are_not_disturbed(quick_transport):
-    with started(normalised, 8, **quick_transport) as pool, started(normalised, 8) as twin:
+def test_the_others_are_not_disturbed(transport):
+    with started(normalised, 8, **transport) as pool, started(normalised, 8) as twin:
         pool.load_snapshot(pool.snapshot(0), [1])
         assert_identical(push(pool, [0, 2], 12), push(twin, [0, 2], 12))
 
@@ -107,7 +106,7 @@ def test_loading_builds_no_instance(tmp_path):
 @pytest.mark.parametrize("hook", [break_down, kill])
 def test_a_branch_survives_a_failure_and_a_checkpoint(hook, at, tmp_path):
     make = partial(normalised, tmp_path / "fail", hook, at)
-    options = {"on_failure": "replay", "workers": 2, "context": QUICK_CONTEXT}
+    options = {"on_failure": "replay", "workers": 2}
     with started(make, 8, **options) as pool, started(normalised, 8) as twin:
         for each in pool, twin:
             each.load_snapshot(each.snapshot(0), [2])

@@ -53,8 +53,8 @@ def steps(envs, count, seed=None):
 
 
 @pytest.mark.parametrize("count", [0, 11, 12, 14])
-def test_another_stack_goes_on_alike(count, build, quick_transport):
-    envs, other = build(**quick_transport), build(**quick_transport)
+def test_another_stack_goes_on_alike(count, build, transport):
+    envs, other = build(**transport), build(**transport)
     obs = steps(envs, count, seed=0)[-1][0]
     state = json.loads(json.dumps(stepwell.state_dict(envs)))
     assert_identical(stepwell.load_state_dict(other, state), obs)

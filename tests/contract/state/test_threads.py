@@ -26,7 +26,7 @@ USES = [
 
 @pytest.mark.timeout(30)
 @pytest.mark.parametrize("first", ["main thread", "other thread"])
-def test_a_second_thread_is_refused_and_the_first_is_unharmed(first, quick_transport, tmp_path):
+def test_a_second_thread_is_refused_and_the_first_is_unharmed(first, transport, tmp_path):
     started, gate = tmp_path / "started", tmp_path / "gate"
     hook = when(lambda env: (started.touch(), wait_for(gate)(env)), index=3, t=1)
 
@@ -43,7 +43,7 @@ def test_a_second_thread_is_refused_and_the_first_is_unharmed(first, quick_trans
             gate.touch()
 
     here, there = (step, intrude) if first == "main thread" else (intrude, step)
-    with Pool(counters(on_step=hook), **quick_transport) as pool, ThreadPoolExecutor(1) as thread:
+    with Pool(counters(on_step=hook), **transport) as pool, ThreadPoolExecutor(1) as thread:
         pool.reset()
         other = thread.submit(there)
         here()
@@ -52,8 +52,8 @@ def test_a_second_thread_is_refused_and_the_first_is_unharmed(first, quick_trans
         assert pool.get_attr("goal") == pool.get_attr("renders") == (0,) * 4
 
 
-def test_threads_may_take_turns(quick_transport):
-    with Pool(counters(length=99), **quick_transport) as pool, ThreadPoolExecutor(1) as thread:
+def test_threads_may_take_turns(transport):
+    with Pool(counters(length=99), **transport) as pool, ThreadPoolExecutor(1) as thread:
         thread.submit(pool.reset).result()
         for t in (1, 4):
             assert pool.step(noop()).obs[:, T].tolist() == [t] * 4
@@ -64,7 +64,7 @@ def test_threads_may_take_turns(quick_transport):
         assert pool.closed
 
 
-def test_threads_that_race_lose_no_step_and_repeat_none(quick_transport):
+def test_threads_that_race_lose_no_step_and_repeat_none(transport):
     def race():
         seen = []
         while len(seen) < 100:
@@ -76,18 +76,18 @@ def test_threads_that_race_lose_no_step_and_repeat_none(quick_transport):
                 time.sleep(0)
         return seen
 
-    with Pool(counters(length=999), **quick_transport) as pool, ThreadPoolExecutor(3) as threads:
+    with Pool(counters(length=999), **transport) as pool, ThreadPoolExecutor(3) as threads:
         pool.reset()
         racers = [threads.submit(race) for _ in range(3)]
         seen = sorted(row for racer in racers for row in racer.result())
     assert seen == [[t] * 4 for t in range(1, 301)]
 
 
-def test_each_thread_may_have_a_pool_of_its_own(quick_transport, tmp_path):
+def test_each_thread_may_have_a_pool_of_its_own(transport, tmp_path):
     gate = tmp_path / "gate"
     with (
-        Pool(counters(on_step=wait_for(gate)), **quick_transport) as waiting,
-        Pool(counters(on_step=lambda env: gate.touch()), **quick_transport) as opening,
+        Pool(counters(on_step=wait_for(gate)), **transport) as waiting,
+        Pool(counters(on_step=lambda env: gate.touch()), **transport) as opening,
         ThreadPoolExecutor(1) as thread,
     ):
         waiting.reset()

@@ -37,10 +37,10 @@ def rows(batch):
     takes=st.lists(st.tuples(st.integers(1, 5), st.integers(0, 4)), min_size=20, max_size=40),
     mode=st.sampled_from(["NextStep", "SameStep"]),
 )
-def test_each_trajectory_equals_the_reference(takes, mode, quick_transport):
+def test_each_trajectory_equals_the_reference(takes, mode, transport):
     env_fns = staggered(5, pay=lambda env: env.np_random.random(), inform=lambda env: {"t": env.t})
     seen = collections.defaultdict(list)
-    with Pool(env_fns, autoreset_mode=mode, **quick_transport) as pool:
+    with Pool(env_fns, autoreset_mode=mode, **transport) as pool:
         pool.send_reset(seed=1)
         for least, more in takes:
             batch = pool.recv(least, least + more)
@@ -57,7 +57,7 @@ def test_each_trajectory_equals_the_reference(takes, mode, quick_transport):
 
 def test_the_others_go_on_while_one_resets(tmp_path):
     env_fns = counters(on_reset=when(wait_for(tmp_path / "go"), index=0))
-    with Pool(env_fns, workers=4, context="fork") as pool:
+    with Pool(env_fns, workers=4) as pool:
         pool.send_reset()
         for _ in range(300):
             batch = pool.recv(1)
@@ -67,9 +67,9 @@ def test_the_others_go_on_while_one_resets(tmp_path):
         assert pool.recv().env_ids[0] == 0
 
 
-def test_nobody_starves_with_a_fixed_batch_shape(quick_transport):
+def test_nobody_starves_with_a_fixed_batch_shape(transport):
     turns = collections.Counter()
-    with Pool(counters(7), **quick_transport) as pool:
+    with Pool(counters(7), **transport) as pool:
         pool.send_reset()
         for _ in range(70):
             time.sleep(0.002)
@@ -81,8 +81,8 @@ def test_nobody_starves_with_a_fixed_batch_shape(quick_transport):
     assert min(turns[env_id] for env_id in range(7)) >= 5
 
 
-def test_two_halves_come_back_in_turn_and_whole(quick_transport):
-    with Pool([partial(gym.make, "CartPole-v1")] * 8, **quick_transport) as pool:
+def test_two_halves_come_back_in_turn_and_whole(transport):
+    with Pool([partial(gym.make, "CartPole-v1")] * 8, **transport) as pool:
         halves = [[0, 2, 4, 6], [1, 3, 5, 7]]
         for half in halves:
             pool.send_reset(half)
@@ -94,7 +94,7 @@ def test_two_halves_come_back_in_turn_and_whole(quick_transport):
 
 def test_a_timeout_loses_nothing(tmp_path):
     env_fns = counters(on_step=when(wait_for(tmp_path / "go"), index=3))
-    with Pool(env_fns, workers=2, context="fork") as pool:
+    with Pool(env_fns, workers=2) as pool:
         pool.reset()
         pool.send(noop())
         for timeout in (0, 0.05):
@@ -107,7 +107,7 @@ def test_a_timeout_loses_nothing(tmp_path):
 
 def test_step_waits_for_its_own_environments_alone(tmp_path):
     env_fns = counters(on_step=when(wait_for(tmp_path / "go"), index=0))
-    with Pool(env_fns, workers=2, context="fork") as pool:
+    with Pool(env_fns, workers=2) as pool:
         pool.reset()
         pool.send(noop(2), [0, 1])
         assert pool.step(noop(2), [2, 3]).env_ids.tolist() == [2, 3]
@@ -115,15 +115,15 @@ def test_step_waits_for_its_own_environments_alone(tmp_path):
         assert pool.recv().env_ids.tolist() == [0, 1]
 
 
-def test_more_requests_than_a_worker_can_be_posted_at_once(quick_transport):
-    with Pool(counters(100), **quick_transport) as pool:
+def test_more_requests_than_a_worker_can_be_posted_at_once(transport):
+    with Pool(counters(100), **transport) as pool:
         for env_id in reversed(range(100)):
             pool.send_reset([env_id])
         assert pool.recv().obs[:, INDEX].tolist() == list(reversed(range(100)))
 
 
-def test_calls_out_of_order_change_nothing(quick_transport):
-    with Pool(counters(), **quick_transport) as pool:
+def test_calls_out_of_order_change_nothing(transport):
+    with Pool(counters(), **transport) as pool:
         pool.reset()
         with pytest.raises(NoAsyncCallError):
             pool.recv()
@@ -139,8 +139,8 @@ def test_calls_out_of_order_change_nothing(quick_transport):
         assert pool.observe()[:, T].tolist() == [0, 1, 1, 0]
 
 
-def test_a_failure_costs_only_the_request_that_it_was_in(quick_transport):
-    with Pool(counters(on_step=when(break_down, index=3)), **quick_transport) as pool:
+def test_a_failure_costs_only_the_request_that_it_was_in(transport):
+    with Pool(counters(on_step=when(break_down, index=3)), **transport) as pool:
         pool.reset()
         pool.send(noop(3), [0, 1, 2])
         pool.send(np.zeros(1, int), [3])
@@ -149,8 +149,8 @@ def test_a_failure_costs_only_the_request_that_it_was_in(quick_transport):
         assert pool.recv().obs[:, T].tolist() == [1, 1, 1]
 
 
-def test_reset_is_enough_after_a_failure_in_recv(quick_transport):
-    with Pool(counters(on_step=when(break_down, index=3, episode=0)), **quick_transport) as pool:
+def test_reset_is_enough_after_a_failure_in_recv(transport):
+    with Pool(counters(on_step=when(break_down, index=3, episode=0)), **transport) as pool:
         pool.reset()
         for half in ([2, 3], [0, 1]):
             pool.send(noop(2), half)

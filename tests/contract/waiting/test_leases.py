@@ -17,9 +17,8 @@ from tests.support.compare import assert_identical
 from tests.support.envs import Counter, SimulatorError, break_down, counters, log_to
 from tests.support.scripts import run_python
 from tests.support.talk import AsyncTalk, alone, at, pause, talks, until
-from tests.support.transports import QUICK_CONTEXT
 
-TWO = {"workers": 2, "context": QUICK_CONTEXT}
+TWO = {"workers": 2}
 
 
 async def episode(pool, seed, options=None):
@@ -47,14 +46,14 @@ async def test_more_tasks_than_environments_each_get_a_plain_loops_results(kind)
             assert_identical(results, expected)
 
 
-async def test_arrays_and_vector_rewards_are_as_the_environment_gave_them(quick_transport):
+async def test_arrays_and_vector_rewards_are_as_the_environment_gave_them(transport):
     config = {
         "reward_space": spaces.Box(0, 9, (2,)),
         "pay": lambda env: np.array([1, env.t], np.float32),
         "inform": lambda env: {"t": env.t},
     }
     plain = Counter(0, **config)
-    pool = aio.Pool(counters(1, **config), vector_rewards=True, **quick_transport)
+    pool = aio.Pool(counters(1, **config), vector_rewards=True, **transport)
     async with pool, pool.lease() as env:
         results = [await env.reset(seed=1)] + [await env.step(2) for _ in range(4)]
         assert pool.single_action_space == plain.action_space
@@ -112,7 +111,7 @@ async def test_a_task_that_is_cancelled_as_it_is_granted_a_lease_gives_it_back(t
 
 async def test_an_environment_is_not_leased_again_while_a_cancelled_call_runs(kind, tmp_path):
     env_fns, options = talks(kind, 2, on_step=at(until(tmp_path / "go"), index=0))
-    async with aio.Pool(env_fns, workers=1, context=QUICK_CONTEXT, **options) as pool:
+    async with aio.Pool(env_fns, workers=1, **options) as pool:
         async with pool.lease() as env:
             await env.reset()
             with pytest.raises(TimeoutError):

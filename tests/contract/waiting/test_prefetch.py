@@ -66,12 +66,12 @@ calls = st.one_of(
 
 
 @given(script=st.lists(calls, min_size=8, max_size=25), prefetch=st.integers(1, 3))
-def test_no_episode_prepared_under_old_settings_is_served(script, prefetch, quick_transport):
+def test_no_episode_prepared_under_old_settings_is_served(script, prefetch, transport):
     def run(**options):
         with Pool([Maze] * 2, seeding="episode", autoreset_mode="SameStep", **options) as pool:
             return [pool.reset(seed=0).obs, *[call(pool) for call in script]]
 
-    assert_identical(run(prefetch=prefetch, **quick_transport), run(workers=0))
+    assert_identical(run(prefetch=prefetch, **transport), run(workers=0))
 
 
 def lines_once_there_are(count, path):
@@ -80,22 +80,22 @@ def lines_once_there_are(count, path):
     return path.read_text().splitlines()
 
 
-def test_steps_and_prepared_episodes_do_not_wait_for_a_reset(quick_transport, tmp_path):
+def test_steps_and_prepared_episodes_do_not_wait_for_a_reset(transport, tmp_path):
     def on_reset(env):
         if env.episode > 0:
             wait_for(tmp_path / "go")(env)
 
     env_fns = counters(1, on_reset=on_reset)
-    with Pool(env_fns, prefetch=2, autoreset_mode="SameStep", **quick_transport) as pool:
+    with Pool(env_fns, prefetch=2, autoreset_mode="SameStep", **transport) as pool:
         pool.reset()
         assert sum(pool.step(noop(1)).terminated[0] for _ in range(8)) == 2
         (tmp_path / "go").touch()
         assert pool.step(noop(1)).terminated[0]
 
 
-def test_a_plain_call_leaves_the_spares_alone(quick_transport, tmp_path):
+def test_a_plain_call_leaves_the_spares_alone(transport, tmp_path):
     env_fns = counters(1, on_reset=log_to(tmp_path / "log", lambda env: env.seeds[-1]))
-    with Pool(env_fns, prefetch=2, autoreset_mode="SameStep", **quick_transport) as pool:
+    with Pool(env_fns, prefetch=2, autoreset_mode="SameStep", **transport) as pool:
         pool.reset()
         for _ in range(6):
             pool.call("render")
@@ -105,13 +105,13 @@ def test_a_plain_call_leaves_the_spares_alone(quick_transport, tmp_path):
     assert len(seeds) == len(set(seeds)) == 5
 
 
-def test_settings_pile_no_work_on_a_busy_spare(quick_transport, tmp_path):
+def test_settings_pile_no_work_on_a_busy_spare(transport, tmp_path):
     def on_reset(env):
         log_to(tmp_path / "log", lambda env: env.goal)(env)
         if env.episode > 0:
             wait_for(tmp_path / "go")(env)
 
-    with Pool(counters(1, on_reset=on_reset), prefetch=1, **quick_transport) as pool:
+    with Pool(counters(1, on_reset=on_reset), prefetch=1, **transport) as pool:
         pool.reset()
         pool.reset()
         for goal in range(1, 51):
@@ -142,7 +142,7 @@ def test_close_does_not_wait_for_a_spare_that_never_finishes(tmp_path):
             sleep_for_ever(env)
 
     env_fns = counters(1, on_reset=on_reset, on_close=log_to(tmp_path / "log", pid))
-    with Pool(env_fns, prefetch=1, context="fork") as pool:
+    with Pool(env_fns, prefetch=1) as pool:
         pool.reset()
         pool.reset()
     assert len(set((tmp_path / "log").read_text().split())) == 2
@@ -180,7 +180,7 @@ def test_spares_have_global_generators_of_their_own():
     env_fns = counters(2, length=1, pay=lambda env: np.random.random())
 
     def run():
-        with Pool(env_fns, prefetch=1, autoreset_mode="SameStep", context="fork") as pool:
+        with Pool(env_fns, prefetch=1, autoreset_mode="SameStep") as pool:
             pool.reset(seed=0)
             return list(itertools.chain(*[pool.step(noop(2)).rewards for _ in range(4)]))
 
@@ -190,7 +190,7 @@ def test_spares_have_global_generators_of_their_own():
 
 
 def test_rebuild_replaces_the_spares_too():
-    with Pool(counters(1), prefetch=1, context="fork") as pool:
+    with Pool(counters(1), prefetch=1) as pool:
         before = {(pool.reset(), pool.map(pid))[1] for _ in range(2)}
         pool.rebuild()
         assert before.isdisjoint({(pool.reset(), pool.map(pid))[1] for _ in range(2)})

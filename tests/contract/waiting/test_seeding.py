@@ -20,11 +20,11 @@ def seen(batch, key):
 
 
 @pytest.fixture(params=[0, 2], ids="prefetch:{}".format)
-def new_pool(request, quick_transport):
+def new_pool(request, transport):
     """Builds pools of four one-step environments, so that every step shows a reset."""
     common = {"seeding": "episode", "autoreset_mode": "SameStep", "prefetch": request.param}
     env_fns = counters(length=1, inform=report)
-    return lambda **options: Pool(env_fns, **common, **quick_transport, **options)
+    return lambda **options: Pool(env_fns, **common, **transport, **options)
 
 
 def test_episode_seeds_follow_the_documented_formula(new_pool):
@@ -66,10 +66,10 @@ def test_options_given_to_a_reset_hold_for_that_one_alone(new_pool):
         assert seen(pool.step(noop()), "options") == [{"level": 1}] * 4
 
 
-def test_an_environment_cannot_use_up_its_reset_options(quick_transport):
+def test_an_environment_cannot_use_up_its_reset_options(transport):
     options = {"level": 1}
     env_fns = counters(length=1, on_reset=lambda env: env.options[-1].pop("level"))
-    with Pool(env_fns, reset_options=options, autoreset_mode="SameStep", **quick_transport) as pool:
+    with Pool(env_fns, reset_options=options, autoreset_mode="SameStep", **transport) as pool:
         pool.reset()
         assert pool.step(noop()).valid.all()
     assert options == {"level": 1}

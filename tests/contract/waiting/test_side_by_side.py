@@ -19,9 +19,8 @@ from tests.support.envs import Counter, counters, log_to, noop, sample_observati
 from tests.support.reference import assert_matches_sync, assert_same_run, tour
 from tests.support.scripts import run_python
 from tests.support.talk import AsyncTalk, Talk, alone, at, pause, row_of, talks, until
-from tests.support.transports import QUICK_CONTEXT
 
-TWO = {"workers": 2, "context": QUICK_CONTEXT}
+TWO = {"workers": 2}
 WORDS = [f"wört {t} 🙂" for t in range(9)]
 UNEVEN = {name: lambda env: pause(env, (7 - env.index) / 2000) for name in ("on_reset", "on_step")}
 
@@ -72,7 +71,7 @@ def test_a_rollout_equals_a_plain_loop(kind, policy_in):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_slow_environment_holds_up_no_other(kind, workers, tmp_path):
     env_fns, options = talks(kind, 3, on_step=at(until(tmp_path / "go"), index=0))
-    with Pool(env_fns, workers=workers, context=QUICK_CONTEXT, **options) as pool:
+    with Pool(env_fns, workers=workers, **options) as pool:
         pool.reset()
         pool.send(["a", "b", "c"])
         assert pool.recv(min_envs=2).env_ids.tolist() == [1, 2]
@@ -88,7 +87,7 @@ def test_work_that_is_sent_starts_while_the_caller_is_away(kind, tmp_path):
         return until(tmp_path / "go")(env)
 
     env_fns, options = talks(kind, 3, on_step=on_step)
-    with Pool(env_fns, workers=1, context=QUICK_CONTEXT, **options) as pool:
+    with Pool(env_fns, workers=1, **options) as pool:
         pool.reset()
         for env_id in range(3):
             pool.send(["a"], [env_id])
@@ -266,7 +265,7 @@ def test_a_checkpoint_and_a_snapshot_bring_back_text_episodes(kind, tmp_path):
 def test_global_generators_give_what_a_process_for_each_would():
     def run(**options):
         env_fns = counters(3, pay=lambda env: random.random() + np.random.rand())
-        with Pool(env_fns, context=QUICK_CONTEXT, **options) as pool:
+        with Pool(env_fns, **options) as pool:
             pool.reset(seed=1)
             return pool.step_many([noop(3)] * 6).rewards
 

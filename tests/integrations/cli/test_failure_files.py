@@ -23,7 +23,7 @@ def replay(*arguments, typed=""):
 
 
 def record(name, folder, **options):
-    options = {"journal": True, "failure_dir": folder, "workers": 1, "context": "fork", **options}
+    options = {"journal": True, "failure_dir": folder, "workers": 1, **options}
     with Pool([getattr(brittle, name)] * 2, **options) as pool:
         pool.set_attr("goal", 1)
         with pytest.raises((SimulatorError, WorkerDiedError)) as caught:

@@ -98,7 +98,7 @@ if __name__ == "__main__":
     options = {"journal": True, "failure_dir": "it's broken", "workers": 0}
     pool = lambda make, **more: stepwell.AsyncVectorEnv([make], **options | more)
     by_id = lambda name, **more: stepwell.make_vec(name, 1, None, options, **more)
-    apart = {"workers": 1, "context": "fork"}
+    apart = {"workers": 1}
     pools = {
         "id of a module": lambda: by_id("Maze-v0", fault="raise"),
         "id of the script": lambda: pool(lambda: gym.make("Local-v0", fault="raise")),

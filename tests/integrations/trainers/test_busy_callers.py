@@ -78,7 +78,7 @@ before, was_fork = first_image()
 env = make()
 expected = env.reset(seed=0)[0]
 after, is_still_fork = first_image()
-print(was_fork, is_still_fork, expected.any(), (before == expected).all(), (after == expected).all())
+print(was_fork, is_still_fork, expected.any(), *[(it == expected).all() for it in (before, after)])
 env.close()
 """
 

@@ -40,13 +40,13 @@ def assert_same_steps(rollout, batches):
 
 @automatic
 @pytest.mark.parametrize("objectives", [None, {"a": 2, "b": 1, "c": 3}], ids=["scalar", "vector"])
-def test_agents_that_come_and_go(quick_transport, mode, objectives, tmp_path):
+def test_agents_that_come_and_go(transport, mode, objectives, tmp_path):
     options = {"autoreset_mode": mode, "vector_rewards": bool(objectives)}
-    dies = when(once(tmp_path / "done", kill), index=1, t=4 if quick_transport["workers"] else -1)
+    dies = when(once(tmp_path / "done", kill), index=1, t=4 if transport["workers"] else -1)
     with (
         Pool(
             relays(objectives=objectives, on_step=dies),
-            **options | quick_transport,
+            **options | transport,
             on_failure="replay",
         ) as pool,
         Pool(relays(objectives=objectives), **options, workers=0) as plain,
@@ -66,11 +66,11 @@ def test_agents_that_come_and_go(quick_transport, mode, objectives, tmp_path):
         assert_same_steps(pool.step_many(rollout.actions), again)
 
 
-def test_a_missing_action_is_named(quick_transport):
+def test_a_missing_action_is_named(transport):
     def without_c(obs, env_ids, episode_start):
         return {agent: it for agent, it in by_time(obs, env_ids, None).items() if agent != "c"}
 
-    with Pool(relays(), **quick_transport) as pool:
+    with Pool(relays(), **transport) as pool:
         obs = pool.reset().obs
         with pytest.raises(ValueError, match="needs an action for 'c'"):
             pool.step_many([without_c(obs, pool.env_ids, None)])
@@ -80,13 +80,13 @@ def test_a_missing_action_is_named(quick_transport):
 
 
 @automatic
-def test_agents_that_are_made_up_on_the_way(mode, quick_transport):
+def test_agents_that_are_made_up_on_the_way(mode, transport):
     def everyone_idles(obs, env_ids, episode_start):
         return {agent: np.zeros(len(env_ids), int) for agent in obs}
 
     env_fns = [generated_agents_parallel_v0.parallel_env] * 2
     with (
-        Pool(env_fns, autoreset_mode=mode, **quick_transport) as pool,
+        Pool(env_fns, autoreset_mode=mode, **transport) as pool,
         Pool(env_fns, autoreset_mode=mode, workers=0) as plain,
     ):
         pool.reset(seed=1)

@@ -48,9 +48,9 @@ def assert_row(actual, expected, row):
 
 
 @pytest.mark.parametrize("name", ENVS)
-def test_trajectories_equal_a_plain_loop(name, mode, quick_transport):
+def test_trajectories_equal_a_plain_loop(name, mode, transport):
     plain = [ENVS[name]() for _ in range(3)]
-    with MultiAgentVectorEnv([ENVS[name]] * 3, autoreset_mode=mode, **quick_transport) as envs:
+    with MultiAgentVectorEnv([ENVS[name]] * 3, autoreset_mode=mode, **transport) as envs:
         assert envs.possible_agents == list(plain[0].possible_agents)
         obs, _ = envs.reset(seed=5)
         assert obs in envs.observation_space
@@ -82,12 +82,12 @@ def test_trajectories_equal_a_plain_loop(name, mode, quick_transport):
 
 
 @pytest.mark.parametrize("autoreset_mode", ["NextStep", "SameStep"])
-def test_agents_that_are_made_up_on_the_way(autoreset_mode, quick_transport):
+def test_agents_that_are_made_up_on_the_way(autoreset_mode, transport):
     def make_env():
         return generated_agents_parallel_v0.parallel_env(max_cycles=40)
 
     plain, seen = [make_env(), make_env()], set()
-    with Pool([make_env] * 2, autoreset_mode=autoreset_mode, **quick_transport) as pool:
+    with Pool([make_env] * 2, autoreset_mode=autoreset_mode, **transport) as pool:
         assert pool.possible_agents == ()
         for row, result in enumerate(pool.reset(seed=1).by_env()):
             assert_identical(dict(sorted(result.obs.items())), plain[row].reset(seed=1 + row)[0])
@@ -112,8 +112,8 @@ def idle(pool):
     return {agent: 0 * batch for agent, batch in pool.action_space.sample().items()}
 
 
-def test_the_mask_follows_the_agents_and_last_rewards_arrive_once(quick_transport):
-    with Pool(relays(1), record_episodes=True, **quick_transport) as pool:
+def test_the_mask_follows_the_agents_and_last_rewards_arrive_once(transport):
+    with Pool(relays(1), record_episodes=True, **transport) as pool:
         batches = [pool.reset(), *[pool.step(idle(pool)) for _ in range(8)]]
 
     def over_time(field, agent):
@@ -133,11 +133,11 @@ def test_the_mask_follows_the_agents_and_last_rewards_arrive_once(quick_transpor
 
 
 @pytest.mark.parametrize("per_env", [False, True])
-def test_a_missing_or_unknown_agent_changes_nothing(per_env, quick_transport):
+def test_a_missing_or_unknown_agent_changes_nothing(per_env, transport):
     def form(actions):
         return [row_of(actions, row) for row in range(3)] if per_env else actions
 
-    with MultiAgentVectorEnv(relays(), **quick_transport) as envs:
+    with MultiAgentVectorEnv(relays(), **transport) as envs:
         envs.reset()
         actions = idle(envs.pool)
         with pytest.raises(ValueError, match="environment 0 needs an action for 'b'"):
@@ -152,14 +152,14 @@ def test_a_missing_or_unknown_agent_changes_nothing(per_env, quick_transport):
         assert envs.state().tolist() == [[0, 1], [1, 1], [2, 1]]
 
 
-def test_each_agent_has_its_own_vector_of_rewards(mode, quick_transport):
+def test_each_agent_has_its_own_vector_of_rewards(mode, transport):
     env_fns = relays(objectives={"a": 2, "b": 3, "c": 1})
-    with Pool(env_fns, vector_rewards=True, autoreset_mode=mode, **quick_transport) as pool:
+    with Pool(env_fns, vector_rewards=True, autoreset_mode=mode, **transport) as pool:
         pool.reset()
         rewards = [pool.step(idle(pool)).rewards for _ in range(7)][-1]
         assert pool.reward_space["b"].shape == (3,)
     assert_identical(rewards, {a: np.full((3, n), 7, np.int32) for a, n in zip("abc", (2, 3, 1))})  # noqa: B905
-    with Pool(env_fns, **quick_transport) as pool:
+    with Pool(env_fns, **transport) as pool:
         pool.reset()
         with pytest.raises(ValueError, match="vector_rewards=True"):
             pool.step(idle(pool))
@@ -177,7 +177,7 @@ def test_action_masks_and_settings(transport):
 @pytest.mark.parametrize("hook", [break_down, kill])
 def test_a_failure_truncates_the_agents_that_were_in_the_episode(hook, mode, tmp_path):
     env_fns = relays(2, on_step=when(once(tmp_path / "done", hook), index=1, t=3))
-    with Pool(env_fns, on_failure="restart", autoreset_mode=mode, context="fork") as pool:
+    with Pool(env_fns, on_failure="restart", autoreset_mode=mode) as pool:
         pool.reset()
         batch = [pool.step(idle(pool)) for _ in range(3)][-1]
     assert row_of(batch.truncated, 1) == {"a": True, "b": False, "c": False}
@@ -195,13 +195,13 @@ def test_evaluate_gives_returns_by_agent():
     assert (result.returns["b"].tolist(), result.lengths.tolist()) == ([16] * 3, [7] * 3)
 
 
-def test_the_wrong_kind_of_environment_is_refused(quick_transport):
+def test_the_wrong_kind_of_environment_is_refused(transport):
     with pytest.raises(TypeError, match=r"use stepwell\.MultiAgentVectorEnv"):
-        AsyncVectorEnv(relays(), **quick_transport)
+        AsyncVectorEnv(relays(), **transport)
     with pytest.raises(TypeError, match=r"use stepwell\.AsyncVectorEnv"):
-        MultiAgentVectorEnv(counters(), **quick_transport)
+        MultiAgentVectorEnv(counters(), **transport)
     with pytest.raises(RuntimeError, match="possible_agents differ: environment 1"):
-        MultiAgentVectorEnv([Relay, ENVS["spread"]], **quick_transport)
+        MultiAgentVectorEnv([Relay, ENVS["spread"]], **transport)
 
 
 def test_agents_as_rows_never_join_two_lives(mode):
@@ -228,7 +228,7 @@ def test_sb3_trains_a_shared_policy():
 
     from stepwell.sb3 import Sb3VecEnvWrapper
 
-    with MultiAgentVectorEnv(relays(alike=True), context="fork") as envs:
+    with MultiAgentVectorEnv(relays(alike=True)) as envs:
         rows = Sb3VecEnvWrapper(envs.agents_as_rows())
         model = sb3.PPO("MlpPolicy", rows, n_steps=64, n_epochs=1, device="cpu").learn(64)
     assert {episode["l"] for episode in model.ep_info_buffer} == {2, 4, 7}

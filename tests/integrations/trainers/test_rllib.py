@@ -55,8 +55,8 @@ class Turns(MultiAgentEnv):
         return obs, {0: 0.5, self.t % 2: 1}, {"__all__": self.t == 4}, {"__all__": False}, {}
 
 
-def test_a_pool_follows_rllibs_rules_for_who_acts(quick_transport):
-    with Pool([Turns] * 2, **quick_transport) as pool:
+def test_a_pool_follows_rllibs_rules_for_who_acts(transport):
+    with Pool([Turns] * 2, **transport) as pool:
         batches = [pool.reset(), *[pool.step({0: [0, 0], 1: [0, 0]}) for _ in range(5)]]
     assert [batch.agent_mask[0][0] for batch in batches] == [1, 0, 1, 0, 0, 1]
     assert [batch.agent_mask[1][0] for batch in batches] == [0, 1, 0, 1, 0, 0]
@@ -72,8 +72,8 @@ def poll_all(env, count):
     return merged
 
 
-def test_a_base_env_with_one_agent(quick_transport):
-    with PoolBaseEnv(counters(2, length=1), record_episodes=True, **quick_transport) as env:
+def test_a_base_env_with_one_agent(transport):
+    with PoolBaseEnv(counters(2, length=1), record_episodes=True, **transport) as env:
         assert isinstance(env, BaseEnv)
         assert "pool" not in vars(env)
         env.reset(seed=3)
@@ -98,7 +98,7 @@ def test_a_base_env_with_one_agent(quick_transport):
 
 
 def test_sub_environments_can_be_used_while_they_step():
-    with PoolBaseEnv(counters(2), workers=2, context="fork") as env:
+    with PoolBaseEnv(counters(2), workers=2) as env:
         poll_all(env, 2)
         env.send_actions({0: {"agent0": 0}, 1: {"agent0": 0}})
         assert [each.run(lambda env: env.t) for each in env.get_sub_environments()] == [1, 1]
@@ -107,7 +107,7 @@ def test_sub_environments_can_be_used_while_they_step():
 
 def test_poll_does_not_wait_for_a_slow_environment(tmp_path):
     env_fns = counters(2, on_reset=when(wait_for(tmp_path / "go"), index=0))
-    with PoolBaseEnv(env_fns, workers=2, context="fork") as env:
+    with PoolBaseEnv(env_fns, workers=2) as env:
         assert list(env.poll()[0]) == [1]
         (tmp_path / "go").touch()
         assert list(env.poll()[0]) == [0]

@@ -26,7 +26,7 @@ from tests.support.strategies import any_space
 
 PAIR = spaces.Tuple([spaces.Discrete(9), spaces.Discrete(9)])
 ARM = spaces.Dict(arm=BOX, grip=spaces.Discrete(2))
-FORKED = {"start_method": "fork", "workers": 2}
+IN_WORKERS = {"workers": 2}
 
 
 @contextmanager
@@ -75,7 +75,7 @@ ACTIONS = {
 @pytest.mark.parametrize("name", ACTIONS)
 def test_each_environment_gets_its_own_whole_action(name):
     space, batches = ACTIONS[name]
-    assert_alike(counters(2, action_space=space), delivering(*batches), **FORKED)
+    assert_alike(counters(2, action_space=space), delivering(*batches), **IN_WORKERS)
 
 
 @given(any_space, st.integers(1, 3))
@@ -157,7 +157,7 @@ def test_reset_is_given_options_only_if_there_are_some(kind, wrap):
         envs.env_method("reset", seed=9)
         return envs.get_attr("seeds"), envs.get_attr("options"), envs.env_is_wrapped(gym.Wrapper)
 
-    assert_alike([lambda: wrap(kind())] * 2, use, **FORKED)
+    assert_alike([lambda: wrap(kind())] * 2, use, **IN_WORKERS)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -206,7 +206,7 @@ def test_step_reset_and_close_can_be_called_by_name():
             envs.env_method("close"),
         ]
 
-    assert_alike([WithLevels] * 2, use, **FORKED)
+    assert_alike([WithLevels] * 2, use, **IN_WORKERS)
 
 
 @pytest.mark.parametrize("option", [{"record_episodes": True}, {"on_failure": "replay"}], ids=str)
@@ -219,10 +219,10 @@ def test_a_step_by_name_is_refused_where_it_would_go_unrecorded(option):
 
 
 @pytest.mark.parametrize("on_failure", ["raise", "replay"])
-def test_attributes_can_be_used_between_the_halves_of_a_step(on_failure, quick_transport):
+def test_attributes_can_be_used_between_the_halves_of_a_step(on_failure, transport):
     env_fns = staggered(inform=lambda env: {"text": f"at {env.t}"})
     dummy = vec_env.DummyVecEnv(env_fns)
-    with SubprocVecEnv(env_fns, on_failure=on_failure, **quick_transport) as envs:
+    with SubprocVecEnv(env_fns, on_failure=on_failure, **transport) as envs:
         envs.reset(), dummy.reset()
         for goal in range(5):
             expected = dummy.step(noop())
@@ -275,6 +275,6 @@ def kill(env):
 
 @pytest.mark.parametrize("name", MISTAKES)
 def test_a_mistake_is_caught_as_in_sb3(name):
-    with SubprocVecEnv(counters(1), "fork") as ours, sb3s_own(counters(1)) as peer:
+    with SubprocVecEnv(counters(1)) as ours, sb3s_own(counters(1)) as peer:
         ours.reset(), peer.reset()
         assert_caught_alike(MISTAKES[name][0], ours, peer, MISTAKES[name][1])

@@ -30,7 +30,7 @@ from tests.support.envs import Counter, sample_observation, when
 from tests.support.faults import kill, once
 from tests.support.scripts import run_python
 
-FORKED = {"start_method": "fork", "workers": 2}
+IN_WORKERS = {"workers": 2}
 SAME_STEP = {"autoreset_mode": "SameStep"}
 STEPS, ENVS = 16, 4
 BOX, IMAGE = spaces.Box(-3, 5, (3,), np.float64), spaces.Box(0, 255, (36, 36, 1), np.uint8)
@@ -161,7 +161,7 @@ def test_the_buffer_holds_what_sb3_computes_for_the_same_transitions(name, watch
     route, policy, observation_space, action_space, wrap = CASES[name]
     factories = env_fns(observation_space, action_space)
     watchers = [Watcher(), Watcher()] if watched else [None, None]
-    with SubprocVecEnv(factories, **FORKED) as envs:
+    with SubprocVecEnv(factories, **IN_WORKERS) as envs:
         ours = PPO(policy, wrap(envs), **SMALL)
         assert ours.rollout_route == route
         contents = rollouts(ours, 2, watchers[0])
@@ -182,7 +182,7 @@ def test_the_buffer_holds_what_sb3_computes_for_the_same_transitions(name, watch
     [("MlpPolicy", BOX, stacked), ("MultiInputPolicy", spaces.Dict(a=BOX, b=BOX), unchanged)],
 )
 def test_observation_statistics_are_frozen_for_a_rollout_and_then_merged(policy, space, wrap):
-    with SubprocVecEnv(env_fns(space), **FORKED) as envs:
+    with SubprocVecEnv(env_fns(space), **IN_WORKERS) as envs:
         ours = PPO(policy, wrap(vec_env.VecNormalize(envs, clip_obs=1.5)), **SMALL)
         contents = rollouts(ours, 2)
     normaliser = vec_env.VecNormalize(vec_env.DummyVecEnv(env_fns(space)), clip_obs=1.5)
@@ -246,7 +246,7 @@ def weights(model):
 def test_a_seeded_run_repeats_even_when_a_worker_is_killed(policy, tmp_path):
     def trained(**hooks):
         factories = env_fns(IMAGE, on_step=hooks.get("on_step", lambda env: None))
-        with SubprocVecEnv(factories, on_failure="replay", **FORKED) as envs:
+        with SubprocVecEnv(factories, on_failure="replay", **IN_WORKERS) as envs:
             model = PPO(policy, envs, **SMALL).learn(3 * STEPS * ENVS)
             return weights(model), envs.pool.statistics().worker_deaths
 
@@ -281,7 +281,7 @@ class Counting(RolloutBuffer):
 def test_what_no_fast_route_can_do_is_sb3s_own_loop_and_says_why(wrap, settings, reason, caplog):
     trained = []
     for algorithm in PPO, sb3.PPO:
-        with SubprocVecEnv(env_fns(), **FORKED) as envs:
+        with SubprocVecEnv(env_fns(), **IN_WORKERS) as envs:
             trained.append(algorithm("MlpPolicy", wrap(envs), **SMALL, **settings).learn(128))
     assert trained[0].rollout_route == "lock step"
     assert_identical(*map(weights, trained))
@@ -296,7 +296,7 @@ class Greedy(ActorCriticPolicy):
 
 def test_a_policy_that_numpy_would_not_equal_runs_in_the_caller(caplog):
     caplog.set_level(logging.INFO, "stepwell")
-    with SubprocVecEnv(env_fns(), **FORKED) as envs:
+    with SubprocVecEnv(env_fns(), **IN_WORKERS) as envs:
         assert abs(rollouts(PPO(Greedy, envs, **SMALL), 1)[0]["actions"]).max() < 0.1
         assert "Greedy has its own forward" in caplog.text
         gelu = PPO("MlpPolicy", envs, policy_kwargs={"activation_fn": torch.nn.GELU}, **SMALL)
@@ -316,7 +316,7 @@ def test_a_callback_that_uses_the_environments_gets_lock_step_from_then_on(caplo
             return True
 
     in_step = []
-    with SubprocVecEnv(env_fns(), **FORKED) as envs:
+    with SubprocVecEnv(env_fns(), **IN_WORKERS) as envs:
         PPO("MlpPolicy", envs, **SMALL).learn(4 * STEPS * ENVS, Asking())
     assert not all(in_step[:STEPS])
     assert in_step[STEPS:] == [True] * STEPS
@@ -325,7 +325,7 @@ def test_a_callback_that_uses_the_environments_gets_lock_step_from_then_on(caplo
 
 
 def test_a_callback_stops_training_and_a_later_learn_goes_on():
-    with SubprocVecEnv(env_fns(), **FORKED) as envs:
+    with SubprocVecEnv(env_fns(), **IN_WORKERS) as envs:
         model, watcher = PPO("MlpPolicy", stacked(envs), **SMALL), Watcher(stop_at=STEPS + 3)
         model.learn(1000, watcher)
         assert (model.num_timesteps, model._n_updates) == ((STEPS + 3) * ENVS, 1)
@@ -335,7 +335,7 @@ def test_a_callback_stops_training_and_a_later_learn_goes_on():
 
 @pytest.mark.parametrize(("algorithm", "stock"), [(PPO, sb3.PPO), (A2C, sb3.A2C)])
 def test_a_users_script_logs_evaluates_saves_and_loads(algorithm, stock, tmp_path, caplog):
-    make = partial(stepwell.sb3.make_vec_env, "CartPole-v1", vec_env_kwargs=FORKED)
+    make = partial(stepwell.sb3.make_vec_env, "CartPole-v1", vec_env_kwargs=IN_WORKERS)
     envs = vec_env.VecNormalize(make(4, monitor_dir=tmp_path))
     judge = EvalCallback(vec_env.VecNormalize(make(1), training=False), eval_freq=40, verbose=0)
     saver = CheckpointCallback(40, tmp_path, save_vecnormalize=True)
@@ -386,7 +386,7 @@ def test_a_torch_policy_may_take_and_return_tensors():
         noise = torch.rand(len(obs), 2, generator=generator)
         return stepwell.PolicyOutput(state + noise, {"noise": noise}, state)
 
-    with stepwell.Pool(env_fns(), workers=2, context="fork") as pool:
+    with stepwell.Pool(env_fns(), workers=2) as pool:
         pool.reset(seed=0)
         rollout = pool.collect(policy, 3, env_ids=[3, 0, 2], state=torch.zeros(3, 2))
     assert len(np.unique(rollout.record["noise"])) == 18

@@ -31,7 +31,6 @@ from tests.support.envs import Counter, break_down, sample_observation, when
 from tests.support.faults import kill
 from tests.support.jobs import episodes_in
 from tests.support.stateful import pendulum, run, saved, torques
-from tests.support.transports import QUICK_CONTEXT
 
 
 def monitored(folder, index, *failure, **arguments):
@@ -56,8 +55,8 @@ def calm_episodes(folder, steps, **options):
     ("hook", "options"),
     [
         (break_down, {"workers": 0}),
-        (kill, {"workers": 1, "context": QUICK_CONTEXT}),
-        (kill, {"workers": 2, "context": QUICK_CONTEXT, "recycle_after": 2}),
+        (kill, {"workers": 1}),
+        (kill, {"workers": 2, "recycle_after": 2}),
     ],
 )
 def test_a_replay_leaves_each_episode_in_the_file_once(hook, options, at, autoreset_mode, tmp_path):
@@ -306,7 +305,7 @@ def test_a_signal_in_a_step_saves_its_outcome(saves_in):
                 states.append(stepwell.state_dict(envs))
 
     def build(**hooks):
-        inner = SubprocVecEnv([partial(Counter, 0, 9, **hooks)], "fork", journal=True)
+        inner = SubprocVecEnv([partial(Counter, 0, 9, **hooks)], journal=True)
         return vec_env.VecNormalize(inner, norm_obs=False)
 
     envs, other = build(on_step=when(interrupt, t=3)), build()

@@ -32,7 +32,7 @@ from tests.support.envs import (
     when,
 )
 
-FORKED = {"start_method": "fork", "workers": 2}
+IN_WORKERS = {"workers": 2}
 SHORT_CARTPOLE = partial(gym.make, "CartPole-v1", max_episode_steps=20)
 
 
@@ -48,7 +48,7 @@ def weights_after_training(envs, callback=None):
     "wrap", [lambda envs: envs, vec_env.VecNormalize, partial(vec_env.VecFrameStack, n_stack=2)]
 )
 def test_ppo_learns_the_same_weights_as_on_dummy_vec_env(wrap):
-    ours = make_vec_env(SHORT_CARTPOLE, 4, vec_env_cls=SubprocVecEnv, vec_env_kwargs=FORKED)
+    ours = make_vec_env(SHORT_CARTPOLE, 4, vec_env_cls=SubprocVecEnv, vec_env_kwargs=IN_WORKERS)
     assert_identical(
         weights_after_training(wrap(ours)),
         weights_after_training(wrap(make_vec_env(SHORT_CARTPOLE, 4))),
@@ -86,7 +86,7 @@ def plain_dicts(value):
 
 def test_attributes_and_methods_follow_sb3s_rules():
     env_fns = [lambda i=i: Monitor(Counter(i)) if i else Counter(i) for i in range(3)]
-    with SubprocVecEnv(env_fns, **FORKED) as envs:
+    with SubprocVecEnv(env_fns, **IN_WORKERS) as envs:
         envs.set_attr("goal", [1, 2], indices=[0, -1])
         assert envs.get_attr("goal") == [[1, 2], 0, [1, 2]]
         assert envs.get_attr("index", 1) == envs.get_attr("index", np.int64(1)) == [1]
@@ -101,7 +101,7 @@ def test_attributes_and_methods_follow_sb3s_rules():
 
 def test_statistics_and_failures_are_in_the_info_of_the_ending():
     env_fns = counters(2, on_step=when(break_down, index=1, t=3))
-    with SubprocVecEnv(env_fns, record_episodes=True, on_failure="restart", **FORKED) as envs:
+    with SubprocVecEnv(env_fns, record_episodes=True, on_failure="restart", **IN_WORKERS) as envs:
         envs.reset()
         _, rewards, dones, (whole, cut) = [envs.step(noop(2)) for _ in range(3)][-1]
         assert envs.reset_infos == [{}, {}]
@@ -125,7 +125,7 @@ def test_make_vec_env_runs_without_a_warning_in_workers_that_must_import_sb3():
 
 
 def test_eval_callback_reads_the_monitors_episodes():
-    build = partial(make_vec_env, Counter, 4, vec_env_cls=SubprocVecEnv, vec_env_kwargs=FORKED)
+    build = partial(make_vec_env, Counter, 4, vec_env_cls=SubprocVecEnv, vec_env_kwargs=IN_WORKERS)
     with build() as judges:
         callback = EvalCallback(judges, eval_freq=64, verbose=0)
         weights_after_training(build(), callback)
@@ -136,7 +136,7 @@ def test_eval_callback_reads_the_monitors_episodes():
 def test_a_video_has_the_environments_frame_rate(tmp_path):
     from moviepy import VideoFileClip
 
-    envs = SubprocVecEnv(counters(render_mode="rgb_array"), **FORKED)
+    envs = SubprocVecEnv(counters(render_mode="rgb_array"), **IN_WORKERS)
     recorder = vec_env.VecVideoRecorder(envs, str(tmp_path), lambda step: step == 0, video_length=5)
     recorder.reset()
     for _ in range(6):
@@ -157,7 +157,7 @@ class Masked(Counter):
 
 @pytest.mark.parametrize("prefetch", [0, 1])
 def test_maskable_ppo_gets_the_live_instances_masks(prefetch):
-    with SubprocVecEnv([Masked] * 2, prefetch=prefetch, **FORKED) as envs:
+    with SubprocVecEnv([Masked] * 2, prefetch=prefetch, **IN_WORKERS) as envs:
         model = MaskablePPO("MlpPolicy", envs, n_steps=32, n_epochs=1, device="cpu").learn(64)
     assert set(model.rollout_buffer.actions.ravel()) == {0, 1, 2}
 
@@ -169,7 +169,7 @@ def test_ppo_learns_the_same_weights_though_a_worker_is_killed():
                 os.kill(envs.pool.map(lambda env: os.getpid())[0], signal.SIGKILL)
             return True
 
-    options = {"on_failure": "replay", **FORKED}
+    options = {"on_failure": "replay", **IN_WORKERS}
     envs = make_vec_env(SHORT_CARTPOLE, 4, vec_env_cls=SubprocVecEnv, vec_env_kwargs=options)
     broken = weights_after_training(envs, Assassin())
     assert envs.pool.statistics().worker_deaths == 2

@@ -260,7 +260,7 @@ def test_ppo_trains_on_it(device):
 VECTOR_ENVS = {
     "sync": SyncVectorEnv,
     "wrapped": lambda *args, **kwargs: VectorWrapper(SyncVectorEnv(*args, **kwargs)),
-    "stepwell": partial(stepwell.AsyncVectorEnv, context="fork"),
+    "stepwell": partial(stepwell.AsyncVectorEnv),
 }
 
 
