@@ -8,7 +8,6 @@ each session chooses its tests, and a package that they need and it lacks is a f
 """
 
 import json
-import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -31,12 +30,18 @@ TRAINERS, ON_RAY = "tests/integrations/trainers", "tests/integrations/on_ray"
 RLLIB, MJLAB = f"{TRAINERS}/test_rllib.py", f"{TRAINERS}/test_mjlab.py"
 DOCS, MINIHACK = "tests/integrations/test_docs.py", "tests/integrations/test_minihack.py"
 METAWORLD = "tests/integrations/test_metaworld.py"
-ADAPTERS = "tests/contract/adapters"
+FORKS, STREAMS = [f"tests/contract/processes/test_{it}.py" for it in ("forks", "generator_streams")]
+ADAPTERS = [
+    f"tests/contract/adapters/test_{name}.py"
+    for name in ("async_vector_env", "sync_vector_env", "gymnasium_values", "make_vec")
+    + ("peers_errors", "subclasses", "vector_wrappers")
+]
+"""The comparisons with Gymnasium's classes, which are run again for each of its versions."""
 STEPPING = (
     *sorted(f"tests/contract/{path.name}" for path in ROOT.glob("tests/contract/test_*.py")),
     "tests/integrations/test_real_envs.py",
 )
-"""The comparisons with Gymnasium, which are run again for each of its versions and each link."""
+"""The contract of stepping, which is run again for each link."""
 
 PARALLEL = "-n", "auto", "--dist", "worksteal"
 
@@ -121,13 +126,6 @@ def coverage(session: nox.Session) -> None:
 
 
 @nox.session(default=False, tags=["integration"])
-def twin(session: nox.Session) -> None:
-    """Run the contract and fault tests on the Python that stands in for the C extension."""
-    install(session, "-e", ".", *groups("test"))
-    pytest(session, *PARALLEL, "tests/contract", "tests/faults", "-m", "not needs", **TWIN)
-
-
-@nox.session(default=False, tags=["integration"])
 def sanitizers(session: nox.Session) -> None:
     """Test the C extension under GCC's sanitizers, and allow no warning from its compiler."""
     flags = "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv -g -O1"
@@ -167,8 +165,9 @@ def minihack(session: nox.Session) -> None:
     """Test with MiniHack, on the Gymnasium 1.2.0 that it pins, and with the fences of Arm."""
     pinned = "gymnasium==1.2.0", "setuptools<81"  # MiniHack imports pkg_resources.
     install(session, "-e", ".", *pinned, "minihack", "minigrid", *groups("test"))
-    chosen = "-m", f"not needs or {needing('minigrid')}"
-    pytest(session, *PARALLEL, *STEPPING, ADAPTERS, MINIHACK, *chosen, **like("arm"))
+    ring = [f"tests/contract/test_{name}.py" for name in ("waking", "infos", "subsets")]
+    chosen = "-m", "not needs", "-k", "not threads:True"
+    pytest(session, *PARALLEL, *ADAPTERS, *ring, STREAMS, MINIHACK, *chosen, **like("arm"))
 
 
 @nox.session(default=False, tags=["integration"])
@@ -185,7 +184,7 @@ def ray(session: nox.Session) -> None:
     install(session, "-e", ".[rllib]", "gymnasium==1.2.2", *optional, torch=True)
     by_file = "-n", "auto", "--dist", "loadfile"
     in_process = "-m", "not needs", "-k", "not workers:2"  # They meet workers below, on Ray.
-    pytest(session, *by_file, RLLIB, *STEPPING, ADAPTERS, *in_process)
+    pytest(session, *by_file, RLLIB, *ADAPTERS, *in_process)
     pytest(session, DOCS, "-m", needing("ray"))
     on_ray = ON_RAY, *STEPPING, "tests/faults/test_failures_in_rollouts.py"
     pytest(session, *on_ray, "-m", "not needs", STEPWELL_TEST_BACKEND="ray")
@@ -205,7 +204,6 @@ def mjlab(session: nox.Session) -> None:
     pytest(session, MJLAB)
 
 
-PYENV = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
 LOWEST = [each.replace(">=", "==") for each in PROJECT["project"]["dependencies"]]
 
 
@@ -217,32 +215,30 @@ def conda_python(session: nox.Session, *specification: str) -> Path:
 
 
 def run_platform_tests(
-    session: nox.Session, python: Path, *requirements: str, limits: str = ":"
+    session: nox.Session,
+    python: Path,
+    *requirements: str,
+    limits: str = ":",
+    tests: str = PLATFORM_TESTS,
 ) -> None:
     """Install into a new environment of `python`, and run the platform tests under `limits`."""
     folder = Path(session.create_tmp(), "venv")
     session.run("uv", "venv", "-q", "--clear", "--python", python, folder)
     add = "uv", "pip", "install", "-q", "--python", folder
     session.run(*add, ".", *requirements, *groups("test"))
-    command = f"{limits} && exec {folder}/bin/python -m pytest -q --no-skips {PLATFORM_TESTS}"
+    command = f"{limits} && exec {folder}/bin/python -m pytest -q --no-skips -n 2 {tests}"
     session.run("bash", "-c", command, external=True, env=KEEP_BYTECODE)
 
 
 @nox.session(default=False, tags=["platform"])
-@nox.parametrize("package", ["python=3.11", "python=3.14", "python-freethreading=3.14"])
+@nox.parametrize(
+    "package", ["python=3.12", "python=3.13", "python=3.14", "python-freethreading=3.14"]
+)
 def conda(session: nox.Session, package: str) -> None:
     """Test on one of conda-forge's Pythons. Needs micromamba."""
-    run_platform_tests(session, conda_python(session, package) / "bin/python")
-
-
-@nox.session(default=False, tags=["platform"])
-@nox.parametrize("version", ["3.12", "3.13"])
-def pyenv(session: nox.Session, version: str) -> None:
-    """Test on one of pyenv's Pythons, which must be installed."""
-    found = sorted(PYENV.glob(f"versions/{version}.*/bin/python"))
-    if not found:
-        session.error(f"Run: pyenv install {version}")
-    run_platform_tests(session, found[-1])
+    python = conda_python(session, package) / "bin/python"
+    # Forking leans on the standard library's insides, which differ between versions.
+    run_platform_tests(session, python, tests=f"{PLATFORM_TESTS} {FORKS}")
 
 
 @nox.session(default=False, tags=["platform"])
@@ -261,9 +257,10 @@ def lowest(session: nox.Session) -> None:
 
 @nox.session(default=False, tags=["platform"])
 def like_macos(session: nox.Session) -> None:
-    """Run the contract and fault tests on the portable link, as macOS gets it."""
+    """Test stepping and faults on the portable link and the twins, as macOS may get them."""
     install(session, "-e", ".", *groups("test"))
-    paths = PLATFORM_TESTS, *STEPPING, "tests/contract/state/test_threads.py", "tests/faults"
+    faults = "fault_table", "failures_in_rollouts", "interrupts", "signal_actions", "subworkers"
+    paths = [PLATFORM_TESTS, *STEPPING, *[f"tests/faults/test_{name}.py" for name in faults]]
     pytest(session, *PARALLEL, *paths, "-m", "not needs and not fast_link", **like("macos"))
 
 
