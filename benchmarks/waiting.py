@@ -3,7 +3,6 @@
 import itertools
 import statistics
 import time
-import warnings
 from functools import partial
 
 import claims
@@ -210,6 +209,5 @@ def straggler(args):
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", stepwell.PackingWarning)  # Sleeping stands in for work here.
     prefetch = minihack_one, minihack_eight, python_reset, latency
     claims.run(__doc__, *prefetch, halves, straggler, rounds=21)

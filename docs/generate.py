@@ -77,7 +77,7 @@ def public_names(module):
     """Returns the definition of each name in a public module's `__all__`."""
     body = ast.parse((SOURCE / f"{module.partition('.')[2] or '__init__'}.py").read_text()).body
     imported = {}
-    for node in body:
+    for node in [it for each in body for it in (each.body if type(each) is ast.Try else [each])]:
         if isinstance(node, ast.ImportFrom):
             path = SOURCE.parent.joinpath(*node.module.split("."))
             found = definitions(path / "__init__.py" if path.is_dir() else path.with_suffix(".py"))

@@ -107,14 +107,8 @@ class ContextError(StepwellError, RuntimeError):
     __module__ = "stepwell"
 
 
-class PackingWarning(UserWarning):
-    """Environments that share a worker would be better off with a process each."""
-
-    __module__ = "stepwell"
-
-
 class StateWarning(UserWarning):
-    """Warns that some state can't be carried or saved, as that of spares or an unknown wrapper."""
+    """Warns that a state dict leaves out an attribute of a vector wrapper, which is not data."""
 
     __module__ = "stepwell"
 

@@ -5,7 +5,6 @@ time runs out, so that most of it goes to telling the best apart.
 """
 
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -19,7 +18,6 @@ from stepwell._bench.faults import fault_of
 from stepwell._bench.host import Host
 from stepwell._bench.paired import turn_order
 from stepwell._bench.subject import Subject
-from stepwell._errors import PackingWarning
 from stepwell._policies.deadlines import Stage
 
 _BUILDING_SHARE = 0.45
@@ -119,7 +117,7 @@ def race(
         progress(activity, min(fraction, 1))
         return fraction
 
-    with ExitStack() as built, warnings.catch_warnings(action="ignore", category=PackingWarning):
+    with ExitStack() as built:
         steppers: dict[Layout, _Run] = {}
         for index, layout in enumerate(layouts):
             spent = report(f"Building {layout.num_envs} environments")

@@ -141,6 +141,6 @@ def _opened(factory: Payload) -> Any:
     except (ImportError, AttributeError) as error:
         error.add_note(
             "A worker is a fresh interpreter, and imports what the factory refers to by its name. "
-            'Put that in a module on sys.path, or pass context="fork" for workers to inherit it.'
+            "Put that in a module on sys.path."
         )
         raise
