@@ -21,12 +21,17 @@ from tests.support.scripts import ROOT, run_python
 
 SOURCE = """
 import functools
+from typing import NamedTuple
 import gymnasium as gym
 import numpy as np
+from gymnasium.spaces import flatten
 
 STATE, level, GRID = {"steps": 0}, 1, np.zeros(9_000_000, np.uint8)
 LEVELS = (it for it in range(99))
 FILE = open(__file__, "rb")
+
+class Own(gym.spaces.Discrete):
+    pass
 
 class Clock:
     _time = 0
@@ -60,6 +65,9 @@ def in_generator(env):
 
 def in_file(env):
     return FILE.read(1)[0]
+
+def through_a_library(env):
+    return flatten(Own(2), 0)[0]
 
 def there_and_back(env):
     STATE["steps"] += -1 if env.index % 2 else 1
@@ -365,6 +373,11 @@ def test_the_state_of_a_policy_is_not_the_environments(world):
         pool.reset()
         pool.collect(world.count_calls, 3)
         assert processes(pool) == 1
+
+
+def test_the_cache_of_a_librarys_function_is_no_shared_state(world):
+    with Pool(counters(2, pay=world.through_a_library)) as pool:
+        assert (rewards_of(pool, 1), processes(pool)) == ([[1, 1]], 1)
 
 
 def test_nothing_is_left_of_the_check_after_the_first_step():

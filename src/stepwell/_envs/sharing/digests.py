@@ -11,6 +11,7 @@ import mmap
 import pickle
 import random
 import sys
+from collections.abc import Collection
 from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
 
@@ -23,8 +24,8 @@ _READERS = io.BufferedReader, io.FileIO, io.TextIOWrapper
 _CACHE = type(functools.cache(len))
 _NO_SHARING = 2  # The last version of `marshal` that ignores which objects are the same.
 _CHUNK = 1 << 16
-_RESTLESS_PACKAGES = "IPython", "ipykernel", "matplotlib"
-"""Their objects count by type. A notebook's shell changes by itself, and a figure when pickled."""
+_TOOLS = "IPython", "ipykernel", "matplotlib", "_pytest", "hypothesis"
+"""Their objects count by type. They are large, and change by themselves or when pickled."""
 
 
 class Digester:
@@ -34,16 +35,16 @@ class Digester:
     This goes by `type(value)` throughout, since `isinstance` can run a lazy object's code.
     The global generators count by their type, and a file that is being read by its offset.
 
-    With `hidden`, what a pickle leaves out counts too: a function's closure, defaults and cache,
-    how far a generator has come, and the attributes of an `EzPickle`.
+    With `watched`, the names of some modules, what a pickle leaves out counts too: the closures,
+    defaults and caches of their functions, how far a generator has come, and an `EzPickle`'s state.
 
     Attributes:
-        modules: The names of the modules that the values so far refer to, or take code from.
+        modules: The names of the modules that define the functions and classes met so far.
     """
 
-    def __init__(self, hidden: bool = False, reads_arrays: bool = True) -> None:
+    def __init__(self, watched: Collection[str] = (), reads_arrays: bool = True) -> None:
         self.modules: set[Any] = set()
-        self._hidden, self._reads_arrays = hidden, reads_arrays
+        self._watched, self._reads_arrays = watched, reads_arrays
         of_torch = getattr(sys.modules.get("torch"), "default_generator", None)
         generators = random._inst, np.random.mtrand._rand, of_torch
         self._known = {id(it): (_name(type(it)), it) for it in generators if it is not None}
@@ -59,11 +60,10 @@ class Digester:
         if kind in _SCALARS and kind is not bytes:
             return _hash(marshal.dumps(value, _NO_SHARING))
         if issubclass(kind, ModuleType):
-            self.modules.add(name := object.__getattribute__(value, "__dict__").get("__name__"))
-            return self(name)
+            return self(object.__getattribute__(value, "__dict__").get("__name__"))
         if kind is FunctionType or issubclass(kind, type):
             self.modules.add(str(getattr(value, "__module__", None)))
-            if not (self._hidden and kind is FunctionType and any(_state_of(value))):
+            if not (kind is FunctionType and self._is_watched(value) and any(_state_of(value))):
                 return _name(value)
         if known := self._known.get(key):
             return known[0]
@@ -101,11 +101,12 @@ class Digester:
         if kind is FunctionType:
             cells, *others = _state_of(value)
             return self([_name(value), gc.get_referents(*cells or ()), *others])
-        if self._hidden and (kind is _CACHE or kind is GeneratorType):
+        is_cache = kind is _CACHE and self._is_watched(value.__wrapped__)
+        if is_cache or (kind is GeneratorType and self._watched):
             return self(gc.get_referents(value))
-        if self._hidden and issubclass(kind, EzPickle):
+        if self._watched and issubclass(kind, EzPickle):
             return self(vars(value))
-        if str(kind.__module__).partition(".")[0] in _RESTLESS_PACKAGES:
+        if str(kind.__module__).partition(".")[0] in _TOOLS:
             return _name(kind)
         if kind in _READERS and not value.writable():
             return self((value.name, value.tell()))
@@ -118,6 +119,10 @@ class Digester:
         if type(parts) is str:
             return self(parts)
         return self([*parts[:3], *[list(items or ()) for items in parts[3:5]]])
+
+    def _is_watched(self, function: Any) -> bool:
+        """Go by its globals, as a library's decorator takes the name of what it wraps."""
+        return getattr(function, "__globals__", {}).get("__name__") in self._watched
 
     def _in_order(self, items: list[Any] | tuple[Any, ...]) -> bytes:
         if _SCALARS.issuperset(map(type, items)):

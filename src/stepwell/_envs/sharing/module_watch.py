@@ -25,12 +25,14 @@ class ModuleWatch:
         self._classes: dict[type, None] = {}
         self._digests: dict[str, dict[str, bytes]] = {}
         self._slow: set[str] = set()
+        self._of_factory: set[Any] = set()
         self._reached: set[Any] = set()
+        """The modules that anything watched takes code from."""
 
     def follow(self, factory: Any) -> None:
         """Watch the modules that a factory refers to, even those that a test runner has loaded."""
-        (digest := Digester(hidden=True, reads_arrays=False))(factory)
-        self._reached |= digest.modules
+        (digest := Digester(_own_names(), reads_arrays=False))(factory)
+        self._of_factory, self._reached = digest.modules, self._reached | digest.modules
 
     def add(self, layers: Iterable[Any]) -> None:
         """Watch the classes of these layers, and the modules that define them."""
@@ -40,10 +42,11 @@ class ModuleWatch:
     def change(self, is_thorough: bool) -> str | None:
         """Return the name of a value that has changed since it was last seen, if there is one.
 
-        A look that is not thorough leaves the values that are slow to read for one that is.
+        A look that is not thorough reads only the modules of the factory and the layers, and
+        there leaves the values that are slow to read.
         """
-        digest, changed = Digester(hidden=True), []
-        for owner, values in self._owners():
+        digest, changed = Digester(_own_names()), []
+        for owner, values in self._owners(is_thorough):
             before, now = self._digests.get(owner), {}
             for name, value in values:
                 if before and not is_thorough and name in self._slow and name in before:
@@ -62,13 +65,14 @@ class ModuleWatch:
         self._reached |= digest.modules
         return changed[0] if changed else None
 
-    def _owners(self) -> Iterator[tuple[str, Iterator[tuple[str, Any]]]]:
+    def _owners(self, is_thorough: bool) -> Iterator[tuple[str, Iterator[tuple[str, Any]]]]:
         """Yield a name for each namespace that is watched, and its values."""
         namespaces = {
             name: it
             for it in watched_namespaces()
             # pytest loads every test module, and nothing imports those in the course of a step.
             if (name := str(it.get("__name__"))) in self._reached or not _is_test_module(it)
+            if is_thorough or name in self._of_factory
         }
         for kind in self._classes:
             name, module = kind.__module__, sys.modules.get(kind.__module__)
@@ -85,6 +89,10 @@ class ModuleWatch:
                     namespaces[f"globals of {id(kind)}"] = brought[0]
         for name, namespace in namespaces.items():
             yield name, values_of(namespace)
+
+
+def _own_names() -> set[str]:
+    return {str(it.get("__name__")) for it in watched_namespaces()}
 
 
 def _is_test_module(namespace: dict[str, Any]) -> bool:
