@@ -33,8 +33,10 @@ METAWORLD = "tests/integrations/test_metaworld.py"
 FORKS, STREAMS = [f"tests/contract/processes/test_{it}.py" for it in ("forks", "generator_streams")]
 ADAPTERS = [
     f"tests/contract/adapters/test_{name}.py"
-    for name in ("async_vector_env", "sync_vector_env", "gymnasium_values", "make_vec")
-    + ("peers_errors", "subclasses", "vector_wrappers")
+    for name in (
+        *("async_vector_env", "sync_vector_env", "gymnasium_values", "make_vec"),
+        *("peers_errors", "subclasses", "vector_wrappers"),
+    )
 ]
 """The comparisons with Gymnasium's classes, which are run again for each of its versions."""
 STEPPING = (

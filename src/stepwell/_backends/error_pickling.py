@@ -7,6 +7,7 @@ than `args`. So several forms are sent, and the caller takes the best one that i
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
+from traceback import walk_tb
 from typing import Any
 
 import tblib
@@ -16,6 +17,7 @@ from stepwell._errors import NO_MESSAGE, message_of
 _Dumps = Callable[[Any], bytes]
 
 _LONGEST_CHAIN = 8
+_MOST_FRAMES = 100  # All those of a RecursionError could not be pickled.
 
 
 def reduce_error(error: BaseException, dumps: _Dumps) -> tuple[Any, ...]:
@@ -23,7 +25,10 @@ def reduce_error(error: BaseException, dumps: _Dumps) -> tuple[Any, ...]:
     links: list[Any] = []
     link: BaseException | None = error
     while link is not None and len(links) < _LONGEST_CHAIN:
-        frames = link.__traceback__ and tblib.Traceback(link.__traceback__).as_dict()
+        traceback = link.__traceback__
+        for _ in range(len(list(walk_tb(traceback))) - _MOST_FRAMES):
+            traceback = traceback and traceback.tb_next
+        frames = traceback and tblib.Traceback(traceback).as_dict()
         forms = _forms(link, dumps)
         links.append((forms, type(link).__name__, message_of(link), frames, bool(link.__cause__)))
         link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)

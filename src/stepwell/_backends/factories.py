@@ -9,9 +9,11 @@ import ctypes
 import io
 import pickle
 import random
+import sys
 import weakref
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import CellType, FunctionType, ModuleType
@@ -22,33 +24,54 @@ from gymnasium.utils import EzPickle
 from numpy.typing import NDArray
 
 from stepwell._backends import pickling
+from stepwell._envs.sharing.reach import script_names
 from stepwell._protocol.payloads import ByReference, Payload
 
 _MOST_COPIED_BYTES = 4 << 20
 
 # An `EzPickle` forgets all but its constructor's arguments.
 _NEVER_COPIED = type, ModuleType, EzPickle, ctypes.Array, ctypes.Structure, ctypes._SimpleCData
-_GLOBAL_GENERATORS = {id(random.random.__self__), id(np.random.mtrand._rand)}  # type: ignore[attr-defined]
 
-_opening: ContextVar[list[Any]] = ContextVar("opening")
+never_copied = {id(random._inst), id(np.random.mtrand._rand)}
+"""The ids of further objects that the environments of a fork share."""
 inherited: "weakref.WeakValueDictionary[int, Inherited]" = weakref.WeakValueDictionary()
 """The factories that forks of this process can be given, by their ids."""
 
+_opening: ContextVar[list[Any]] = ContextVar("opening")
+_first_globals: dict[str, Any] = {}
+"""In a fork, the script's globals as they were inherited; `None` for one that is not copied."""
+
 
 class Inherited(ByReference):
-    """A factory that workers inherit. It pickles as a key, which only a later fork can look up."""
+    """A factory that workers inherit. It pickles as a key, which only a later fork can look up.
+
+    Attributes:
+        shared: What its latest opening has not copied.
+    """
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
+        self.shared: list[Any] = []
+        self._unchanged: tuple[bytes, _Shared] | None = None
         inherited[id(self)] = self
 
     def __reduce__(self) -> Any:
         return _look_up, (id(self),)
 
     def open(self) -> Any:
-        file, shared = io.BytesIO(), _Shared()
-        _Copier(file, shared).dump(self.value)
-        return shared.load(file.getvalue())
+        """Return a copy, and give the script's small globals that it uses new copies too."""
+        try:
+            data, shared = self._unchanged or _dump((self.value, _small_globals(self.value)))
+            if _Shared.is_alone and not self._unchanged:
+                self._unchanged = data, shared  # Only an instance that is rebuilt needs a copy.
+                return self.value
+            factory, copies = shared.load(data)
+        except Exception:  # It does not survive pickling.
+            self.shared[:] = [self.value]
+            return self.value
+        self.shared[:] = shared.values
+        vars(sys.modules["__main__"]).update(copies)
+        return factory
 
 
 @dataclass(frozen=True)
@@ -58,8 +81,12 @@ class _Pickled:
     data: bytes
     arrays: "list[_LargeArray]"
 
+    @property
+    def shared(self) -> list[Any]:
+        return [it.array for it in self.arrays]
+
     def open(self) -> Any:
-        return _Shared([it.array for it in self.arrays]).load(self.data)
+        return _Shared(self.shared).load(self.data)
 
 
 class _LargeArray:
@@ -175,10 +202,38 @@ def _stays_shared(value: Any) -> bool:
         while isinstance(value.base, np.ndarray):
             value = value.base
         return type(getattr(value.base, "obj", value.base)).__module__ not in ("builtins", "numpy")
-    if kind.__module__.startswith("torch") and hasattr(kind, "is_shared"):
+    if kind.__module__.startswith("torch") and hasattr(kind, "requires_grad"):
         return bool(value.is_shared())
     is_for_sharing = kind.__module__.startswith("multiprocessing")
-    return is_for_sharing or issubclass(kind, _NEVER_COPIED) or id(value) in _GLOBAL_GENERATORS
+    is_known = kind is object or issubclass(kind, _NEVER_COPIED) or id(value) in never_copied
+    return is_for_sharing or is_known
+
+
+def _dump(value: Any, file: io.BytesIO | None = None) -> tuple[bytes, _Shared]:
+    file, shared = file or io.BytesIO(), _Shared()
+    _Copier(file, shared).dump(value)
+    return file.getvalue(), shared
+
+
+class _SmallFile(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > _MOST_COPIED_BYTES:
+            raise OverflowError
+        return super().write(data)
+
+
+def _small_globals(factory: Any) -> dict[str, Any]:
+    """Return the script's globals that a factory uses, but for those that hold large data."""
+    script = vars(sys.modules["__main__"])
+    names = sorted(script_names([factory]) & script.keys())
+    for name in set(names) - _first_globals.keys():
+        _first_globals[name] = None
+        with suppress(Exception):
+            _, shared = _dump(value := script[name], _SmallFile())
+            is_constant = isinstance(value, int | float | str | bytes | FunctionType | type)
+            if not (is_constant or any(type(it) is np.ndarray for it in shared.values)):
+                _first_globals[name] = value
+    return {name: _first_globals[name] for name in names if _first_globals[name] is not None}
 
 
 def _look_up(key: int) -> Inherited:

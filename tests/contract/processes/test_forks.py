@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 
 import psutil
 import pytest
@@ -124,20 +125,39 @@ def test_work_for_a_thread_of_the_caller_is_refused_and_not_lost():
     writer.join()
 
 
-SERVICE = """
+SET_UPS = {
+    "thread": """
 import threading, time
 thread = threading.Thread(target=time.sleep, args=[999], daemon=True)
 thread.start()
+def use(env): print(thread.is_alive())
+""",
+    "seeded generator": """
+import random
+generator = random.Random(4)
+def use(env): print(generator.random() == random.Random(4).random())
+""",
+    "exit handler": """
+import atexit
+rows = []
+atexit.register(lambda: rows and print(*rows))
+def use(env): rows.append(True)
+""",
+}
 
-def report(env):
-    return thread.is_alive()
-"""
 
-
-def test_a_module_that_runs_a_thread_gets_fresh_workers(tmp_path):
-    (tmp_path / "service.py").write_text(SERVICE)
-    code = "import service\nprint(*stepwell.Pool(counters(1)).map(service.report))"
+@pytest.mark.parametrize("kind", SET_UPS)
+def test_what_a_module_sets_up_and_a_fork_would_lack_gets_fresh_workers(kind, tmp_path):
+    (tmp_path / "service.py").write_text(SET_UPS[kind])
+    code = "import service\nstepwell.Pool(counters(1, on_init=service.use)).close()"
     assert run_script(code, tmp_path) == ["True"]
+
+
+@pytest.mark.may_hold
+def test_work_for_a_thread_pool_of_multiprocessing_is_refused_and_does_not_hang():
+    refused = pytest.raises(RuntimeError, match="thread of the caller's")
+    with ThreadPool(1) as threads, refused:
+        Pool(counters(1, on_init=lambda env: threads.apply(int)))
 
 
 HALF_IMPORTED = """
@@ -172,11 +192,11 @@ GENERATORS = """
 import json, random
 import numpy as np
 from tests.support.faults import kill
-drawn, legacy, python = np.random.default_rng(), np.random.RandomState(), random.Random()
+drawn, legacy, python = [np.random.default_rng()], np.random.RandomState(), random.Random()
 seeded = np.random.default_rng(5)
 
 def draw(env):
-    return {"draws": [it.random() for it in (drawn, legacy, python, seeded)]}
+    return {"draws": [it.random() for it in (*drawn, legacy, python, seeded)]}
 
 with stepwell.Pool(counters(2, inform=draw), workers=2) as pool:
     rows = [it["draws"] for it in pool.reset().info_list]

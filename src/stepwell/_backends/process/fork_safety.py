@@ -1,8 +1,10 @@
 """Says whether this process can be forked, and forks it at a safe moment."""
 
 import _imp
+import atexit
 import ctypes
 import os
+import random
 import re
 import sys
 import threading
@@ -14,9 +16,10 @@ from importlib import _bootstrap
 from pathlib import Path
 from typing import Any
 
-from stepwell._backends.process import descriptors, inheritance
+from stepwell._backends.process import descriptors
 from stepwell._backends.process.features import has_fast_link
 from stepwell._envs.sharing.module_values import namespace_of, own_modules
+from stepwell._envs.sharing.reach import held_by
 
 _DEVICES = re.compile(r"/dev/(nvidia|dri/|kfd|dxg|accel|vfio|nvhost|nvgpu)\S*")
 _DRIVERS_AND_RUNTIMES = re.compile(
@@ -55,14 +58,30 @@ def obstacle() -> str | None:
         with suppress(OSError):
             if _THREAD_POOLS.match(name := (task / "comm").read_text(errors="replace").strip()):
                 return f"this process has a library's threads ({name})"
-    others = set(map(id, threading.enumerate())) - {
-        id(threading.current_thread()),
-        id(threading.main_thread()),
-    }
-    for module in own_modules() if others else ():
-        if inheritance.held_by([*namespace_of(module).values()], lambda it: id(it) in others):
-            return f"the module {module.__name__} holds a running thread"
+    return _obstacle_in_modules()
+
+
+def _obstacle_in_modules() -> str | None:
+    """Look for what one of the user's modules has set up, and would set up in a fresh worker."""
+    own = {module.__name__: [*namespace_of(module).values()] for module in own_modules()}
+    for handler in _exit_handlers():
+        if (name := getattr(handler, "__module__", None)) in own:
+            return f"the module {name} has an exit handler"
+    ours = threading.current_thread(), threading.main_thread()
+    others = {id(thread) for thread in threading.enumerate() if thread not in ours}
+    for name, values in own.items():
+        if random.Random in map(type, values):  # It does not show whether it was given a seed.
+            return f"the module {name} holds a random.Random"
+        if others and held_by(values, lambda it: id(it) in others):
+            return f"the module {name} holds a running thread"
     return None
+
+
+def _exit_handlers() -> list[Any]:
+    """Return `atexit`'s functions, which it shows only by comparing them with one to remove."""
+    handlers: list[Any] = []
+    atexit.unregister(type("Listener", (), {"__eq__": lambda _, it: bool(handlers.append(it))})())
+    return handlers
 
 
 def fork() -> int:

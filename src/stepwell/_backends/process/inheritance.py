@@ -4,7 +4,6 @@ import atexit
 import gc
 import io
 import itertools
-import logging
 import multiprocessing.util
 import os
 import queue
@@ -12,10 +11,9 @@ import random
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -24,34 +22,17 @@ from stepwell._backends import factories
 from stepwell._backends.context import logs
 from stepwell._backends.process import descriptors, maths_threads
 from stepwell._envs.sharing.module_values import namespace_of, own_modules, values_of
+from stepwell._envs.sharing.reach import held_by
 
-_NOT_SEARCHED = ModuleType, type, FrameType, logging.Logger
-_MOST_ITEMS = 1000
 _TRACKERS = "multiprocessing.resource_tracker", "joblib.externals.loky.backend.resource_tracker"
 _EXECUTOR_MODULES = "concurrent.futures.process", "joblib.externals.loky.process_executor"
+_SUBMITTING = {"multiprocessing.pool": "_check_running", "concurrent.futures.process": "submit"}
+"""By module, the method that gives work to a pool whose threads a fork lacks."""
 _LEAST_DRAWN_ENTROPY = 1 << 64
 
+_MOST_KEYS = 1000
+
 _templates = itertools.count()
-
-
-def held_by(roots: list[Any], is_wanted: Callable[[Any], bool], depth: int = 4) -> list[Any]:
-    """Return the wanted objects among `roots` and what they hold, short of modules and classes."""
-    seen: set[int] = set()
-    found: list[Any] = []
-    for _ in range(depth):
-        level = {id(it): it for it in roots if gc.is_tracked(it) and id(it) not in seen}
-        seen.update(level)
-        found += filter(is_wanted, level.values())
-        roots = gc.get_referents(*filter(_is_searched, level.values()))
-    return found
-
-
-def _is_searched(value: Any) -> bool:
-    if type(value) is dict and ("__spec__" in value or value is sys.modules):
-        return False  # The globals of a function.
-    if type(value) in (list, tuple, dict, set):
-        return len(value) <= _MOST_ITEMS
-    return not issubclass(type(value), _NOT_SEARCHED)
 
 
 class Inheritance:
@@ -64,8 +45,18 @@ class Inheritance:
         held += held_by(top_level, _is_shared)
         self._connections = [it for it in held if isinstance(it, Connection)]
         self._files = [it for it in held if descriptors.is_buffered_writer(it)]
-        kinds = random.Random, np.random.Generator, np.random.RandomState
-        self._generators = list({id(it): it for it in top_level if type(it) in kinds}.values())
+        self._pools = [it for it in held if type(it).__module__ in _SUBMITTING]
+        generators = [
+            *filter(_is_unseeded, held),
+            *[it for it in top_level if type(it) is random.Random],
+        ]
+        self._generators = list({id(it): it for it in generators}.values())
+        self._keys = [
+            key
+            for it in top_level
+            if type(it) in (dict, set, frozenset) and len(it) <= _MOST_KEYS
+            for key in it.copy()
+        ]
         self._number = next(_templates)
         self._threads = [it for it in threading.enumerate() if it is not threading.current_thread()]
         self._kept: list[Any] = []
@@ -80,6 +71,10 @@ class Inheritance:
         descriptors.make_private({own_descriptor, *self._shared_descriptors()})
         self._renew_streams()
         logs.forward_instead()
+        # A copy of one of these would draw the same numbers, or would be no key any more.
+        factories.never_copied.update(map(id, self._generators + self._keys))
+        for file in self._files:
+            atexit.register(_flush_unless_closed, file)
         maths_threads.limit_here()
 
     def settle_worker(self, own_descriptor: int, stream: Sequence[int]) -> None:
@@ -92,7 +87,7 @@ class Inheritance:
     def finish_worker(self) -> None:
         """Finalise a worker's objects and flush its files, as Python does at its exit."""
         gc.collect()
-        descriptors.flush([*gc.get_objects(), *self._files, sys.stdout, sys.stderr])
+        descriptors.flush([*gc.get_objects(), sys.stdout, sys.stderr])
 
     def _shared_descriptors(self) -> set[int]:
         """Return those of `multiprocessing`'s queues and pipes, which are made for sharing."""
@@ -126,6 +121,9 @@ class Inheritance:
                     executor._idle_semaphore = threading.Semaphore(0)
         for each in held_by(self._threads, lambda it: issubclass(type(it), queue.Queue)):
             each.put = _refuse
+        for pool in self._pools:
+            with suppress(AttributeError):
+                setattr(pool, _SUBMITTING[type(pool).__module__], _refuse)
         if events := sys.modules.get("asyncio.events"):
             events._event_loop_policy = None  # type: ignore[attr-defined]
             events._set_running_loop(None)
@@ -147,26 +145,35 @@ class Inheritance:
 
 
 def _is_shared(value: Any) -> bool:
-    return issubclass(type(value), Connection) or descriptors.is_buffered_writer(value)
+    is_of_process = issubclass(type(value), Connection) or type(value).__module__ in _SUBMITTING
+    return is_of_process or descriptors.is_buffered_writer(value) or _is_unseeded(value)
+
+
+def _is_unseeded(value: Any) -> bool:
+    """Return whether this is one of NumPy's generators, with a seed as long as the system gives."""
+    if type(value) not in (np.random.Generator, np.random.RandomState):
+        return False
+    entropy = getattr(value._bit_generator.seed_seq, "entropy", None)
+    is_global = value is np.random.mtrand._rand
+    return isinstance(entropy, int) and entropy >= _LEAST_DRAWN_ENTROPY and not is_global
+
+
+def _flush_unless_closed(file: Any) -> None:
+    if not file.closed:
+        file.flush()
 
 
 def _refuse(*arguments: Any, **keywords: Any) -> NoReturn:
     raise RuntimeError(
-        "this queue is read by a thread of the caller's, which a worker does not have; create "
-        "the object that it belongs to, such as a SummaryWriter, in the factory"
+        "this work would go to a thread of the caller's, which a worker does not have; create "
+        "the object that takes it, such as a SummaryWriter, in the factory"
     )
 
 
 def _diverge(generator: Any, stream: Sequence[int], template: int) -> None:
-    """Move a generator to a stream of its own, which follows from its state and so repeats.
-
-    One of NumPy's that was given a short seed is left alone, as every fresh interpreter would
-    have the same. Python's don't show whether they were seeded.
-    """
+    """Move a generator to a stream of its own, which follows from its state and so repeats."""
     if isinstance(generator, random.Random):
         generator.seed(str([generator.getrandbits(128), *stream]))
-        return
-    bits = getattr(generator, "bit_generator", None) or generator._bit_generator
-    entropy = getattr(bits.seed_seq, "entropy", None)
-    if isinstance(entropy, int) and entropy >= _LEAST_DRAWN_ENTROPY:
+    else:
+        bits = generator._bit_generator
         bits.state = type(bits)([*bits.random_raw(4), *stream, template]).state

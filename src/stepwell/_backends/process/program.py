@@ -49,7 +49,7 @@ class WorkerProgram:
             link.wait_on(self.core)
         streams = GlobalGenerators()
         builder = Builder(config.vector_rewards, streams)
-        check = SharingCheck(block, builder, streams, apart, status) if apart else None
+        check = SharingCheck(self.spec, builder, streams, apart, status) if apart else None
         build = check.build if check else builder
         return Worker(self.spec, host(build, streams=streams, sharing_check=check)).handle
 

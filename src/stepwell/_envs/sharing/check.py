@@ -9,6 +9,7 @@ import secrets
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol
 
 import psutil
@@ -21,7 +22,8 @@ from stepwell._envs.sharing.module_watch import ModuleWatch
 from stepwell._envs.sharing.process_wide import ProcessWideCheck
 from stepwell._envs.sharing.recorded import FixedFactory, RecordedInstance, fix_entropy
 from stepwell._policies.deadlines import Stage
-from stepwell._protocol.payloads import Payload
+from stepwell._protocol.config import WorkerSpec
+from stepwell._protocol.payloads import ByReference, Payload
 from stepwell._protocol.replies import Event, Failure, SharingProblem
 from stepwell._protocol.status import ACTIVITY, Status
 
@@ -71,7 +73,7 @@ class SharingCheck:
 
     def __init__(
         self,
-        block: range,
+        spec: WorkerSpec,
         builder: Builder,
         streams: GlobalGenerators,
         apart: Processes,
@@ -79,10 +81,11 @@ class SharingCheck:
     ) -> None:
         self.problem: SharingProblem | None = None
         self.is_over = False
-        self._block, self._streams, self._apart, self._status = block, streams, apart, status
+        self._block, self._streams, self._apart, self._status = spec.block, streams, apart, status
         self._build: Callable[..., Instance] = builder
         builder.on_built = self._note_layers
-        self._modules, self._simulators = ModuleWatch(), ProcessWideCheck()
+        inherited = [it.value for it in spec.factories if isinstance(it, ByReference)]
+        self._modules, self._simulators = ModuleWatch(inherited), ProcessWideCheck()
         self._instances: list[RecordedInstance] = []
         self._layers: Sequence[Any] = ()
         self._calls: Counter[str] = Counter()
@@ -94,7 +97,7 @@ class SharingCheck:
         if self.is_over:
             return self._build(env_id, factory, copy, goes_on_with)
         seed = secrets.randbits(64)
-        fixed = FixedFactory(factory, seed, self._note_factory)
+        fixed = FixedFactory(factory, seed, partial(self._note_factory, factory))
         try:
             inner = self._build(env_id, fixed, copy, goes_on_with)
         except ValueError as error:
@@ -133,7 +136,8 @@ class SharingCheck:
         events, self._events = self._events, []
         return events
 
-    def _note_factory(self, factory: Any) -> None:
+    def _note_factory(self, payload: Payload, factory: Any) -> None:
+        self._modules.hold(getattr(payload, "shared", ()))
         if not self._calls["build"]:
             self._modules.follow(factory)
             self._modules.change(True)
@@ -220,6 +224,10 @@ class SharingCheck:
                         "Reset it, or pass workers=len(env_fns) to have one each from the start."
                     )
             except Exception as error:
+                error.add_note(
+                    "It was being built a second time, in a process of its own. With "
+                    "workers=len(env_fns) each is built once."
+                )
                 self._events.append(Failure(instance.env_id, None, error, streak=1))
         self._status.words[ACTIVITY] = activity
         self._build = self._apart

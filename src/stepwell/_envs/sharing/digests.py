@@ -12,6 +12,7 @@ import pickle
 import random
 import sys
 from collections.abc import Collection
+from contextlib import suppress
 from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
 
@@ -23,6 +24,8 @@ _BUFFERS = bytearray, pickle.PickleBuffer
 _READERS = io.BufferedReader, io.FileIO, io.TextIOWrapper
 _CACHE = type(functools.cache(len))
 _NO_SHARING = 2  # The last version of `marshal` that ignores which objects are the same.
+_DEEPEST = 40  # Well within the recursion limit, which would make a digest depend on the stack.
+_MANY_ITEMS, _ROW = 256, 1024
 _CHUNK = 1 << 16
 _TOOLS = "IPython", "ipykernel", "matplotlib", "_pytest", "hypothesis"
 """Their objects count by type. They are large, and change by themselves or when pickled."""
@@ -53,6 +56,7 @@ class Digester:
         """The ids of the objects that are being digested."""
         self._in_cycles: dict[int, tuple[bytes, Any]] = {}
         self._cycles = 0
+        self._too_deep: list[Any] = []
 
     def __call__(self, value: Any) -> bytes:
         """Return the digest of a value, or of its type if it can't be pickled."""
@@ -70,12 +74,18 @@ class Digester:
         if key in self._open or key in self._in_cycles:
             self._cycles += 1
             return self._in_cycles[key][0] if key in self._in_cycles else b"cycle"
+        if len(self._open) >= _DEEPEST:
+            self._cycles += 1
+            self._too_deep.append(value)
+            return b"later"
         self._open.add(key)
         cycles = self._cycles
         try:
             digest = self._digest(kind, value)
         except Exception:
             digest = _name(kind)
+        while self._too_deep and len(self._open) == 1:
+            digest = _hash(digest, self(self._too_deep.pop()))
         self._open.remove(key)
         # The digest of a part of a cycle depends on where the cycle was entered.
         (self._known if cycles == self._cycles else self._in_cycles)[key] = digest, value
@@ -86,6 +96,12 @@ class Digester:
     def _digest(self, kind: type, value: Any) -> bytes:
         if kind is bytes or kind in _BUFFERS:
             return _hash(b"bytes", value)
+        if self._watched and kind in (list, tuple, dict, set) and len(value) > _MANY_ITEMS:
+            # Within one process, these are good enough, and a hundred times as fast.
+            with suppress(ValueError):
+                return _hash(marshal.dumps(value, _NO_SHARING))
+            with suppress(Exception):
+                return _hash(pickle.dumps(value))
         if kind is list or kind is tuple:
             return _hash(_name(kind), self._in_order(value))
         if kind is set or kind is frozenset:
@@ -139,6 +155,12 @@ class Digester:
             digest.update(str([getattr(array, it, "") for it in ("filename", "offset")]).encode())
         elif array.dtype.hasobject:
             digest.update(self(array.tolist()))
+        elif self._watched and self._reads_arrays and array.nbytes > _CHUNK and array.flags.forc:
+            # The sums of rows and of columns show nearly any change, five times as fast as a hash.
+            data = array.ravel("K").view(np.uint8)
+            rows = data[: data.size - data.size % (8 * _ROW)].view(np.uint64).reshape(-1, _ROW)
+            for part in rows.sum(0), rows.sum(1), data[rows.nbytes :]:
+                digest.update(part.data)
         elif self._reads_arrays:
             flags: Any = ["external_loop", "buffered", "zerosize_ok"]
             for chunk in np.nditer(array, flags, order="C", buffersize=_CHUNK):

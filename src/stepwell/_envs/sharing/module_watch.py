@@ -13,15 +13,24 @@ from stepwell._envs.sharing.module_values import (
     values_of,
     watched_namespaces,
 )
+from stepwell._envs.sharing.reach import script_names
 
+_HELD = "an object that their factories hold"
 _SLOW_SECONDS = 0.002
 _MADE_BY_IMPORTS = ModuleType, FunctionType, type
 
 
 class ModuleWatch:
-    """Compares the user's modules, and those of the environments' layers, with the last look."""
+    """Compares the user's modules, and those of the environments' layers, with the last look.
 
-    def __init__(self) -> None:
+    Where the `factories` are inherited, so is all the script's data, which may be large. Then only
+    the part counts that a fresh worker could have got: what its classes and the factories name.
+    """
+
+    def __init__(self, factories: list[Any]) -> None:
+        classes = [it for it in _script().values() if issubclass(type(it), type)]
+        self._named = script_names(factories + classes) if factories else None
+        self._held: dict[str, Any] = {}
         self._classes: dict[type, None] = {}
         self._digests: dict[str, dict[str, bytes]] = {}
         self._slow: set[str] = set()
@@ -33,6 +42,15 @@ class ModuleWatch:
         """Watch the modules that a factory refers to, even those that a test runner has loaded."""
         (digest := Digester(_own_names(), reads_arrays=False))(factory)
         self._of_factory, self._reached = digest.modules, self._reached | digest.modules
+
+    def hold(self, values: Iterable[Any]) -> None:
+        """Watch these objects of the factories' too."""
+        for value in values:
+            if f"held {id(value)}" not in self._held and not issubclass(
+                type(value), _MADE_BY_IMPORTS
+            ):
+                self._held[owner := f"held {id(value)}"] = value
+                self._digests[owner] = {_HELD: Digester(_own_names())(value)}
 
     def add(self, layers: Iterable[Any]) -> None:
         """Watch the classes of these layers, and the modules that define them."""
@@ -88,7 +106,19 @@ class ModuleWatch:
                 if brought := [it.__globals__ for it in methods if it.__globals__ is not own]:
                     namespaces[f"globals of {id(kind)}"] = brought[0]
         for name, namespace in namespaces.items():
+            if namespace is _script() and self._named is not None:
+                namespace = {
+                    key: it
+                    for key, it in namespace.items()
+                    if key in self._named or key == "__name__" or issubclass(type(it), type)
+                }
             yield name, values_of(namespace)
+        for owner, value in self._held.items() if is_thorough else ():
+            yield owner, iter([(_HELD, value)])
+
+
+def _script() -> dict[str, Any]:
+    return namespace_of(sys.modules["__main__"])
 
 
 def _own_names() -> set[str]:

@@ -15,13 +15,19 @@ from stepwell._envs.instance import Instance
 from stepwell._envs.sharing.digests import Digester
 from stepwell._protocol.payloads import ByReference, Payload
 
+_SEED_PYTHON = random.Random.seed
 _RECORDED = "reset", "run", "carry", "apply", "generator_state", "set_generator_state"
 
 
 def fix_entropy(env: Any, seed: int | None) -> None:
-    """Have NumPy's generators that are given no seed get theirs from `seed`, or as usual again."""
+    """Have the generators that are given no seed get theirs from `seed`, or as usual again."""
     source = secrets.randbits if seed is None else random.Random(seed).getrandbits
     vars(bit_generator)["randbits"] = source
+
+    def seed_python(self: Any, a: Any = None, version: int = 2) -> None:
+        _SEED_PYTHON(self, source(128) if a is None else a, version)
+
+    random.Random.seed = _SEED_PYTHON if seed is None else seed_python  # type: ignore[method-assign]
 
 
 @dataclass(frozen=True)
