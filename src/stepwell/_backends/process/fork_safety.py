@@ -80,7 +80,14 @@ def _obstacle_in_modules() -> str | None:
 def _exit_handlers() -> list[Any]:
     """Return `atexit`'s functions, which it shows only by comparing them with one to remove."""
     handlers: list[Any] = []
-    atexit.unregister(type("Listener", (), {"__eq__": lambda _, it: bool(handlers.append(it))})())
+
+    class Listener:
+        def __eq__(self, handler: object) -> bool:
+            handlers.append(handler)
+            return False
+
+    listener: Any = Listener()
+    atexit.unregister(listener)
     return handlers
 
 

@@ -21,7 +21,7 @@ import numpy as np
 from stepwell._backends import factories
 from stepwell._backends.context import logs
 from stepwell._backends.process import descriptors, maths_threads
-from stepwell._envs.sharing.module_values import namespace_of, own_modules, values_of
+from stepwell._envs.sharing.module_values import values_of, watched_namespaces
 from stepwell._envs.sharing.reach import held_by
 
 _TRACKERS = "multiprocessing.resource_tracker", "joblib.externals.loky.backend.resource_tracker"
@@ -39,8 +39,7 @@ class Inheritance:
     """Notes, just before a template is forked, what it and its workers must not share."""
 
     def __init__(self) -> None:
-        namespaces = map(namespace_of, [*own_modules(), sys.modules["__main__"]])
-        top_level = [value for each in namespaces for _, value in values_of(each)]
+        top_level = [value for each in watched_namespaces() for _, value in values_of(each)]
         held = held_by([it.value for it in factories.inherited.values()], _is_shared, 12)
         held += held_by(top_level, _is_shared)
         self._connections = [it for it in held if isinstance(it, Connection)]

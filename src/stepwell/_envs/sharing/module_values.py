@@ -17,7 +17,7 @@ _NOT_OWN = tuple(
     for folder in (sysconfig.get_path("stdlib"), str(pathlib.Path(__file__).parents[2]))
 )
 
-_last_search: tuple[int, str, list[ModuleType]] = 0, "", []
+_last_search: tuple[int, list[Any], list[ModuleType]] = 0, [None], []
 """How many modules there were, the name of the newest, and those that were the user's."""
 
 
@@ -29,22 +29,24 @@ def is_own(file: Any) -> bool:
 
 
 def own_modules() -> list[ModuleType]:
-    """Return the user's own modules, apart from the script."""
+    """Return the user's own modules, apart from the script.
+
+    Only the modules since the last search are read. To touch all would copy 10 MB after a fork.
+    """
     global _last_search
-    loaded = list(sys.modules.items())
-    _last_search = len(loaded), loaded[-1][0], _own_among(loaded)
+    count, last, own = _last_search
+    newest = list(islice(reversed(sys.modules.items()), max(len(sys.modules) - count + 1, 0)))
+    if newest[-1:] == last and all(sys.modules.get(it.__name__) is it for it in own):
+        _last_search = count + len(newest) - 1, newest[:1], own + _own_among(newest[-2::-1])
+    else:
+        loaded = list(sys.modules.items())
+        _last_search = len(loaded), loaded[-1:], _own_among(loaded)
     return _last_search[2].copy()
 
 
 def watched_namespaces() -> list[dict[str, Any]]:
-    """Return the namespaces of the user's own modules, and that of the script.
-
-    Only the modules since the last search are read. To touch all would copy 10 MB in a fork.
-    """
-    count, last, own = _last_search
-    newest = list(islice(reversed(sys.modules.items()), max(len(sys.modules) - count + 1, 0)))
-    found = own + _own_among(newest[:-1]) if newest and newest[-1][0] == last else own_modules()
-    return list(map(namespace_of, [*found, sys.modules["__main__"]]))
+    """Return the namespaces of the user's own modules, and that of the script."""
+    return list(map(namespace_of, [*own_modules(), sys.modules["__main__"]]))
 
 
 def _own_among(loaded: list[tuple[str, Any]]) -> list[ModuleType]:

@@ -40,7 +40,7 @@ def script_names(roots: list[Any]) -> set[str]:
     def is_code(value: Any) -> bool:
         if type(value) is FunctionType:
             return value.__globals__ is script
-        return _class_of(value).__module__ == "__main__"
+        return str(_class_of(value).__module__) == "__main__"
 
     while roots:
         found, roots = held_by(roots, is_code, 8), []
