@@ -7,7 +7,7 @@ from multiprocessing import forkserver, resource_tracker
 
 import pytest
 from gymnasium.vector import AutoresetMode
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 from stepwell._bench.loopback_ray import keep_ray_on_loopback
 from stepwell._pool import assembly
@@ -88,9 +88,34 @@ def _is_unfit_for_threads(item):
     return is_in_turn and "threads:True" in item.name
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption(
+        "--every-combination",
+        action="store_true",
+        help="run every combination of a test's parameters in workers, as in the caller",
+    )
+
+
+def _without_repeats_in_workers(items):
+    """Keeps each value of each parameter on each transport, and every combination in the caller."""
+    seen = set()
+    for item in items:
+        values = getattr(getattr(item, "callspec", None), "params", {})
+        transport = values.get("transport", {})
+        if transport.get("threads") and is_hypothesis_test(item.obj):
+            continue  # Generated values take the same way there as in any worker.
+        test = item.path, getattr(item, "originalname", None), label(transport)
+        pairs = {(*test, name, id(value)) for name, value in values.items()}
+        if not (transport.get("workers") and pairs <= seen):
+            seen |= pairs
+            yield item
+
+
+def pytest_collection_modifyitems(config, items):
     """Starting an actor is slow, so on Ray only the tests of a transport, or of Ray, are run."""
     items[:] = [it for it in items if not _is_unfit_for_threads(it)]
+    if not config.getoption("every_combination"):
+        items[:] = _without_repeats_in_workers(items)
     if ON_RAY:
         items[:] = [
             it for it in items if "transport" in it.fixturenames or it.path.parent.name == "on_ray"

@@ -33,7 +33,7 @@ def first():
 def stored(value):
     encoder = Encoder()
     encoded = encoder.encode(flatten(value))
-    flat = Decoder(bytes(encoder.data)).decode(encoded)
+    flat = Decoder(bytes(encoder.data), lambda nbytes: None).decode(encoded)
     check(flat)
     return flat
 
