@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from stepwell._backends.handle import WorkerSlice
+from stepwell._backends.process.allowance import available_memory
 from stepwell._buffers.actions import ActionCodec, PackedActions
 from stepwell._buffers.columns import Rows
 from stepwell._buffers.copying import copy_value
@@ -192,7 +192,7 @@ class RecordedSteps:
 
 def _check_memory(nbytes: int, steps: int, width: int) -> None:
     """Refuse a rollout that won't fit. The workers' copy and the caller's exist together."""
-    if nbytes > _ALWAYS_FITS and 2 * nbytes > (available := psutil.virtual_memory().available):
+    if nbytes > _ALWAYS_FITS and 2 * nbytes > (available := available_memory()):
         raise MemoryError(
             f"a rollout of {steps:,} steps of {width:,} environments needs {2 * nbytes / 1e9:,.1f} "
             f"GB, and {available / 1e9:,.1f} GB are available; take fewer steps at a time"
