@@ -32,7 +32,7 @@ class ProcessBackend:
         self._cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
         obstacle = None
         if context is None and (obstacle := "they run on Ray" if state else fork_safety.obstacle()):
-            log.info("Workers are fresh interpreters, since %s.", obstacle)
+            log.debug("Workers are fresh interpreters, since %s.", obstacle)
         method = context or ("fresh" if obstacle else "template")
         if state is None and method not in FORKS:
             state = CallerState.capture(is_compared=context is None)
