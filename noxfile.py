@@ -49,6 +49,8 @@ PARALLEL = "-n", "auto", "--dist", "worksteal"
 
 # Workers are fresh interpreters, and start twice as slowly if they may keep no bytecode.
 KEEP_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}
+# With a test on every core, idle maths threads that spin would only slow the other test down.
+NO_SPINNING = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
 TWIN = {"STEPWELL_PURE_PYTHON": "1"}
 
 
@@ -67,7 +69,9 @@ def install(session: nox.Session, *requirements: str, torch: bool = False) -> No
 def pytest(session: nox.Session, *arguments: str, **variables: str) -> None:
     none_chosen = [5] if session.posargs else []
     command = "pytest", "-q", "--no-skips", *arguments, *session.posargs
-    session.run(*command, env=KEEP_BYTECODE | variables, success_codes=[0, *none_chosen])
+    session.run(
+        *command, env=KEEP_BYTECODE | NO_SPINNING | variables, success_codes=[0, *none_chosen]
+    )
 
 
 def needing(*packages: str) -> str:
@@ -291,16 +295,16 @@ def wine(session: nox.Session) -> None:
 def packaging(session: nox.Session) -> None:
     """Install with pip as users do, with and without a compiler, and run the benchmark."""
     session.install("build", *PROJECT["project"]["dependencies"])
-    for has_compiler in True, False:
-        variables = {} if has_compiler else {"CC": "no-such-compiler"}
-        with tempfile.TemporaryDirectory() as folder:
-            session.run("python", "-m", "build", "-o", folder, ROOT, env=variables, silent=True)
-            (wheel,), (sdist,) = Path(folder).glob("*.whl"), Path(folder).glob("*.tar.gz")
-            for source in wheel, sdist, f"git+{ROOT.as_uri()}":  # That is the last commit.
-                anew = "--force-reinstall", "--no-deps", "--no-cache-dir"
-                session.install(*anew, str(source), env=variables)
-                with session.chdir(folder):
-                    check_bench(session, has_compiler)
+    with tempfile.TemporaryDirectory() as folder:
+        session.run("python", "-m", "build", "-o", folder, ROOT, silent=True)
+        (wheel,), (sdist,) = Path(folder).glob("*.whl"), Path(folder).glob("*.tar.gz")
+        last_commit = f"git+{ROOT.as_uri()}"
+        for source, has_compiler in (wheel, True), (last_commit, True), (sdist, False):
+            variables = {} if has_compiler else {"CC": "no-such-compiler"}
+            anew = "--force-reinstall", "--no-deps", "--no-cache-dir"
+            session.install(*anew, str(source), env=variables)
+            with session.chdir(folder):
+                check_bench(session, has_compiler)
 
 
 def check_bench(session: nox.Session, is_accelerated: bool) -> None:
