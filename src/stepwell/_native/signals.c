@@ -20,7 +20,7 @@ handler_of(PyObject *number)
 }
 
 static PyObject *
-swap_handlers(PyObject *module, PyObject *const *args, Py_ssize_t count)
+swap_handlers(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
     if (count != 3 || !PyTuple_CheckExact(args[0])) {
         return PyErr_Format(PyExc_TypeError, "swap_handlers takes a tuple and two flags");

@@ -96,16 +96,19 @@ with stepwell.Pool(counters(1, on_reset=speak)) as pool:
 
 FAMILIES = """
 import ale_py, minigrid, mo_gymnasium, stable_baselines3.common.monitor as monitor
+from mpe2 import simple_spread_v4
 from tests.support.process_state import cannot_fork
 
 def make():
     ids = "CartPole-v1", "Hopper-v5", "ALE/Pong-v5", "MiniGrid-Empty-5x5-v0", "fruit-tree-v0"
+    simple_spread_v4.parallel_env
     for env in [gymnasium.make(it, disable_env_checker=True) for it in ids]:
         env.reset(seed=0)
         env.step(env.action_space.sample())
     return monitor.Monitor(gymnasium.make("CartPole-v1"))
 
 gymnasium.vector.SyncVectorEnv([make])
+simple_spread_v4.parallel_env()
 with cannot_fork(), stepwell.Pool([make]) as pool:
     print(*pool.map(is_fork))
 """

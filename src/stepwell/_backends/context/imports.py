@@ -31,8 +31,10 @@ def settings_of(names: Iterable[str]) -> dict[str, bytes]:
     for namespace in [namespace_of(sys.modules[it]) for it in names if it in sys.modules]:
         is_lazy = "__getattr__" in namespace
         skipped = ModuleType | FunctionType | type if is_lazy else ModuleType
+        is_installed = not is_own(namespace.get("__file__"))
         for name, value in values_of(namespace):
-            if not issubclass(type(value), skipped):
+            # Constructors write their name or frame rate into their class's `metadata`.
+            if not (issubclass(type(value), skipped) or (is_installed and ".metadata[" in name)):
                 settings[name] = digest(value)
     return settings
 
