@@ -10,11 +10,13 @@ import random
 import struct
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 _TWISTER_BYTES = 625 * 4  # 624 words, and a position.
+_POINTER_BYTES = 6 * struct.calcsize("P")  # To the object, its state and its four functions.
 _TORCH_BYTES = 2544  # A twister with its seed, then a spare normal float and a spare double.
 _MARK = 0x5EED_5EED_0BAD_CAFE
 
@@ -24,18 +26,29 @@ def of_random() -> list[memoryview]:
     return [_at(id(random._inst) + header, _random.Random.__basicsize__ - header)]
 
 
-def of_numpy() -> list[memoryview]:
-    """Return the twister and the spare normal number, or nothing for another bit generator."""
-    twister, kind = np.random.get_bit_generator(), np.random.RandomState  # type: ignore[attr-defined]
-    if not isinstance(twister, np.random.MT19937):
-        return []
-    probe = kind(0)
+def of_numpy(generator: Any = np.random.mtrand._rand) -> list[memoryview]:
+    """Return a `RandomState`'s pointers to its bit generator, and its spare normal number.
+
+    So each stream has a bit generator of its own, whose 2.5 kB need no copying.
+    """
+    pointers, spare = _numpy_offsets()
+    return [_at(id(generator) + pointers, _POINTER_BYTES), _at(id(generator) + spare, 16)]
+
+
+@cache
+def _numpy_offsets() -> tuple[int, int]:
+    probe = np.random.RandomState(twister := np.random.MT19937(0))
     probe.set_state(probe.get_state(legacy=False) | {"has_gauss": 1, "gauss": float(_MARK)})
-    spare = bytes(_at(id(probe), kind.__basicsize__)).index(struct.pack("d", _MARK))
-    return [
-        _at(twister.ctypes.state_address, _TWISTER_BYTES),
-        _at(id(np.random.mtrand._rand) + spare - 8, 16),  # A flag comes before the number.
-    ]
+    fields = bytes(_at(id(probe), np.random.RandomState.__basicsize__))
+    pointers = fields.index(struct.pack("PP", id(twister), twister.ctypes.state_address))
+    return pointers, fields.index(struct.pack("d", _MARK)) - 8  # A flag comes before the number.
+
+
+def new_numpy_pointers(kind: Any) -> bytes:
+    """Return the pointers to a new bit generator. They own a reference to it, wherever they are."""
+    generator = np.random.RandomState(bits := kind(0))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(bits))
+    return bytes(of_numpy(generator)[0])
 
 
 def of_torch() -> list[memoryview]:

@@ -30,9 +30,13 @@ class GlobalGenerators:
 
     def __init__(self) -> None:
         self._each: weakref.WeakSet[Stream] = weakref.WeakSet()
-        self._switch = fastest(generator_memory.Switch)(_new_state(), random._inst, self._add_torch)
-        self._numpy = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        self._switch.regions.extend([*generator_memory.of_random(), *generator_memory.of_numpy()])
+        self._switch = fastest(generator_memory.Switch)(
+            [bytearray(_STATE_BYTES), None], random._inst, self._add_torch
+        )
+        self._switch.regions.extend([*generator_memory.of_numpy(), *generator_memory.of_random()])
+        self._numpy_kind = type(np.random.get_bit_generator())  # type: ignore[attr-defined]
+        self._unused: list[list[Any]] = []
+        """The states of streams that are gone, which still own a bit generator."""
         self._switch.awaited = "torch"
         self._knows_torch = True
         self.spare = self.new()
@@ -40,7 +44,10 @@ class GlobalGenerators:
 
     def new(self) -> "Stream":
         """Return a stream that nothing else has, and make it the active one."""
-        self._each.add(stream := Stream(self))
+        self._each.add(
+            stream := Stream(self, self._unused.pop() if self._unused else self._new_state())
+        )
+        weakref.finalize(stream, self._unused.append, stream.state).atexit = False
         stream.seed(np.random.SeedSequence())
         return stream
 
@@ -69,10 +76,12 @@ class GlobalGenerators:
 
     def obstacle(self) -> str | None:
         """Return why environments can't be given streams here, as the end of a sentence."""
-        now = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        if now is not self._numpy or not isinstance(now, np.random.MT19937):
-            return "use a bit generator of their own for `numpy.random`"
         return None if self._knows_torch else "have a torch whose generator can't be switched"
+
+    def _new_state(self) -> list[Any]:
+        """Return a state that is fit to use once it has been seeded."""
+        pointers = generator_memory.new_numpy_pointers(self._numpy_kind)
+        return [bytearray(pointers.ljust(_STATE_BYTES, b"\0")), None]
 
     def _add_torch(self) -> None:
         """Give every stream a part for torch, now that it has been imported."""
@@ -99,8 +108,8 @@ class Stream:
     words: list[int]
     """The latest seed of each generator."""
 
-    def __init__(self, streams: GlobalGenerators) -> None:
-        self.state = _new_state()
+    def __init__(self, streams: GlobalGenerators, state: list[Any]) -> None:
+        self.state = state
         self.activate = partial(streams.activate, self)
         self.bind = partial(streams.bind, self)
         self._streams = streams
@@ -130,11 +139,6 @@ class Stream:
         self._ours_to_seed = [it for it in _ALL if not _was_seeded(it, before[it], after[it])]
         if after[TORCH] is not None and before[TORCH] is None and TORCH in self._ours_to_seed:
             self.seed_torch(self.words[TORCH])
-
-
-def _new_state() -> list[Any]:
-    """Return a state of zeros, which is fit to use once it has been seeded."""
-    return [bytearray(_STATE_BYTES), None]
 
 
 def imported_torch() -> Any:

@@ -167,3 +167,14 @@ def test_a_torch_policy_follows_the_callers_seed(reset_seed):
         first = run(0)
         assert run(0) == first
         assert len({*first, *run(1)}) == 8
+
+
+@pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])
+def test_an_environment_may_give_numpy_a_bit_generator_of_its_own(kind):
+    def choose(env):
+        np.random.set_bit_generator(kind(env.index))
+
+    env_fns = counters(2, 2, on_reset=choose, pay=lambda env: np.random.rand())
+    expected = [np.random.RandomState(kind(index)).rand(2).tolist() for index in range(2)]
+    got = rewards(env_fns, 8, recycle_after=1, autoreset_mode="SameStep")
+    assert got.T.tolist() == [4 * it for it in expected]
