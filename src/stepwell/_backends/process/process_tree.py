@@ -81,11 +81,13 @@ def kill_remains(tree_names: Mapping[int, str]) -> None:
     The marks find those that have left their process group and lost their parent.
     """
     end = time.monotonic() + _TRACKER_SECONDS
-    while tree_names and (
-        found := [it for it in psutil.process_iter() if _belongs(it, tree_names)]
-    ):
+    found: list[psutil.Process] = []
+    while tree_names:
+        # A process loses its variables, and so its mark, some time before it has ended.
+        ending = [it for it in found if it.is_running() and _is_running(it)]
+        found = [it for it in psutil.process_iter() if it in ending or _belongs(it, tree_names)]
         kill(found)
-        if time.monotonic() > end:
+        if not found or time.monotonic() > end:
             return
         time.sleep(0.005)
 
