@@ -50,11 +50,12 @@ class Trial:
     turns: int
 
 
-def short_list(costs: Costs, sizes: Sequence[int]) -> list[Layout]:
+def short_list(costs: Costs, sizes: Sequence[int], is_async: bool = False) -> list[Layout]:
     """Return the layouts worth trying, likeliest first, in case there is no time to build all."""
     cores, layouts = usable_cores(), []
     if costs.cpu_share < WAITING_CPU_SHARE:
-        layouts += [Layout(size, cores, threads=True) for size in sizes[::-1] if size > cores]
+        # Async environments run side by side without threads.
+        layouts += [Layout(size, cores, 0, not is_async) for size in sizes[::-1] if size > cores]
         layouts += [Layout(size, min(size, MOST_PROCESSES)) for size in sizes]
     layouts += [Layout(size, min(size, cores)) for size in sizes]
     if costs.reset_share > 0.15 and costs.reset > 0.001:
@@ -150,7 +151,7 @@ def race(
     trials = {layout: Trial(layout, _rate(own), len(own)) for layout, own in turns.items()}
     good = [it for it in running if trials[it].rate >= _NEAR_ENOUGH * trials[running[0]].rate]
     best = min(good, key=lambda layout: (layout.prefetch, layout.num_envs))
-    lighter = best._replace(workers=usable_cores(), threads=True)
+    lighter = best._replace(workers=usable_cores(), threads=not subject.workload.is_async)
     if best.workers > lighter.workers and lighter in trials:
         is_enough = trials[lighter].rate >= THREADS_ARE_ENOUGH * trials[best].rate
         best = lighter if is_enough else best

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.vector.utils import batch_space, iterate
 
 from stepwell._envs.agents import find_agent_spaces, is_multi_agent, is_pettingzoo, is_turn_based
-from stepwell._envs.blocking import blocking
+from stepwell._envs.blocking import blocking, has_own_event_loop
 from stepwell._envs.parallel_agents import ALL
 
 # Enough to look random, yet few enough that fetching an action does not miss the cache.
@@ -38,6 +38,7 @@ class Workload:
     action_batches: list[Any]
     vector_rewards: bool
     multi_agent: bool = False
+    is_async: bool = False
     env_id: str | None = None
     env_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
@@ -86,6 +87,7 @@ class Workload:
             action_batches=batches,
             vector_rewards=np.size(reward) > 1,
             multi_agent=multi_agent,
+            is_async=has_own_event_loop(env),
             env_id=env_id,
             env_kwargs=env_kwargs or {},
         )

@@ -52,7 +52,8 @@ def tune(
         environment, subject = first_look(env, kwargs, 1, min(seconds / 20, 2), patience)
         costs = subject.costs
         with progress_bar() as progress, environment.trying():
-            layouts = tuning.short_list(costs, [num_envs] if num_envs else tuning.ladder(max_envs))
+            sizes = [num_envs] if num_envs else tuning.ladder(max_envs)
+            layouts = tuning.short_list(costs, sizes, subject.workload.is_async)
             left = seconds if subject.log.faults else max(start + seconds - time.monotonic(), 0.1)
             trials = tuning.choose(subject, layouts, left, think_ms / 1000, progress)
         line = _python(environment, subject, trials[0].layout, patience)

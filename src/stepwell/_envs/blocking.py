@@ -26,7 +26,7 @@ def blocking(make_env: Callable[[], Any]) -> Any:
             raise
     else:
         is_plain = not inspect.iscoroutine(built) and not any(map(is_async, layers_of(built)))
-        if is_plain or inspect.getattr_static(built, _MARK, False):
+        if is_plain or has_own_event_loop(built):
             return built
 
         def make_env() -> Any:
@@ -40,6 +40,11 @@ def blocking(make_env: Callable[[], Any]) -> Any:
     env.close = partial(_close, runner, getattr(env, "close", bool))
     setattr(env, _MARK, True)
     return env
+
+
+def has_own_event_loop(env: Any) -> bool:
+    """Return whether this is an async environment that `blocking` has built."""
+    return bool(inspect.getattr_static(env, _MARK, False))
 
 
 def _run(runner: asyncio.Runner, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

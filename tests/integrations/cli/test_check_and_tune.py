@@ -107,12 +107,12 @@ def test_tune_keeps_a_batch_size_that_is_given():
     assert "[tests.integrations.cli.faulty_envs.Waits] * 3" in result["python"]
 
 
-@pytest.mark.parametrize("name", ["Waits", "Awaits"])
-def test_tune_advises_threads_where_there_is_no_time_for_a_process_each(name):
+@pytest.mark.parametrize(("name", "threads"), [("Waits", ", threads=True"), ("Awaits", "")])
+def test_tune_advises_side_by_side_where_there_is_no_time_for_a_process_each(name, threads):
     size = 30 * tuning.usable_cores()
     named = f"tests.integrations.cli.faulty_envs:{name}"
     done = run("tune", named, "--seconds=3", f"--num-envs={size}")
-    assert done.stdout.endswith(", threads=True)\n"), done.stderr
+    assert done.stdout.endswith(f"workers={tuning.usable_cores()}{threads})\n"), done.stderr
 
 
 def test_the_short_list_follows_the_costs(monkeypatch):
