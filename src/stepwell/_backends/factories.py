@@ -24,6 +24,7 @@ from gymnasium.utils import EzPickle
 from numpy.typing import NDArray
 
 from stepwell._backends import pickling
+from stepwell._envs.generator_memory import RANDOM_FUNCTIONS
 from stepwell._envs.sharing.reach import script_names
 from stepwell._protocol.payloads import ByReference, Payload
 
@@ -32,7 +33,7 @@ _MOST_COPIED_BYTES = 4 << 20
 # An `EzPickle` forgets all but its constructor's arguments.
 _NEVER_COPIED = type, ModuleType, EzPickle, ctypes.Array, ctypes.Structure, ctypes._SimpleCData
 
-never_copied = {id(random._inst), id(np.random.mtrand._rand)}
+never_copied = set(map(id, [random._inst, np.random.mtrand._rand, *RANDOM_FUNCTIONS.values()]))
 """The ids of further objects that the environments of a fork share."""
 inherited: "weakref.WeakValueDictionary[int, Inherited]" = weakref.WeakValueDictionary()
 """The factories that forks of this process can be given, by their ids."""
@@ -227,13 +228,17 @@ def _small_globals(factory: Any) -> dict[str, Any]:
     script = vars(sys.modules["__main__"])
     names = sorted(script_names([factory]) & script.keys())
     for name in set(names) - _first_globals.keys():
-        _first_globals[name] = None
-        with suppress(Exception):
-            _, shared = _dump(value := script[name], _SmallFile())
-            is_constant = isinstance(value, int | float | str | bytes | FunctionType | type)
-            if not (is_constant or any(type(it) is np.ndarray for it in shared.values)):
-                _first_globals[name] = value
+        # Another thread may judge it meanwhile, or put a copy in its place. The first stands.
+        _first_globals.setdefault(name, value if _is_copied(value := script[name]) else None)
     return {name: _first_globals[name] for name in names if _first_globals[name] is not None}
+
+
+def _is_copied(value: Any) -> bool:
+    with suppress(Exception):
+        _, shared = _dump(value, _SmallFile())
+        is_constant = isinstance(value, int | float | str | bytes | FunctionType | type)
+        return not (is_constant or any(type(it) is np.ndarray for it in shared.values))
+    return False
 
 
 def _look_up(key: int) -> Inherited:

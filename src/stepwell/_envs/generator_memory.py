@@ -4,8 +4,8 @@ The libraries' own functions take about 100 µs to get and set these states, whi
 every step. Each place is confirmed by a known value before it is used.
 """
 
-import _random
 import ctypes
+import os
 import random
 import struct
 import sys
@@ -20,10 +20,36 @@ _POINTER_BYTES = 6 * struct.calcsize("P")  # To the object, its state and its fo
 _TORCH_BYTES = 2544  # A twister with its seed, then a spare normal float and a spare double.
 _MARK = 0x5EED_5EED_0BAD_CAFE
 
+RANDOM_FUNCTIONS = {
+    name: getattr(random, name)
+    for name in ("random", "getrandbits", "seed", "getstate", "setstate")
+}
+"""Those that touch the generator's state. They belong to no stream, and so are never copied."""
+
 
 def of_random() -> list[memoryview]:
-    header = object.__basicsize__
-    return [_at(id(random._inst) + header, _random.Random.__basicsize__ - header)]
+    """Return the pointers from the functions of `random` to the generator that they work on.
+
+    So each stream has a generator of its own, whose 2.5 kB need no copying.
+    """
+    vars(random._inst).update(RANDOM_FUNCTIONS)  # The module's other functions draw through these.
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=random.seed)  # As `random` has it for its own generator.
+    regions = []
+    for function in RANDOM_FUNCTIONS.values():
+        fields = bytes(_at(id(function), type(function).__basicsize__))
+        pointer = struct.pack("P", id(function.__self__))
+        regions.append(_at(id(function) + fields.index(pointer), len(pointer)))
+    return regions
+
+
+def new_random_pointers() -> bytes:
+    """Return the pointers to a new generator. They own references to it, wherever they are."""
+    generator = random.Random(0)
+    generator.__dict__ = vars(random._inst)  # It holds the spare normal number.
+    for _ in RANDOM_FUNCTIONS:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(generator))
+    return struct.pack("P", id(generator)) * len(RANDOM_FUNCTIONS)
 
 
 def of_numpy(generator: Any = np.random.mtrand._rand) -> list[memoryview]:

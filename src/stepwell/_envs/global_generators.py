@@ -19,7 +19,7 @@ from stepwell._native import fastest
 
 RANDOM, NUMPY, TORCH = _ALL = range(3)
 
-_STATE_BYTES = 8192
+_STATE_BYTES = 4096
 _TWISTER_WORDS = 624
 # A factory that leaves a generator further along than this is taken to have seeded it.
 _SEARCH_CHUNKS, _CHUNK = 16, 1 << 16
@@ -33,10 +33,10 @@ class GlobalGenerators:
         self._switch = fastest(generator_memory.Switch)(
             [bytearray(_STATE_BYTES), None], random._inst, self._add_torch
         )
-        self._switch.regions.extend([*generator_memory.of_numpy(), *generator_memory.of_random()])
+        self._switch.regions.extend([*generator_memory.of_random(), *generator_memory.of_numpy()])
         self._numpy_kind = type(np.random.get_bit_generator())  # type: ignore[attr-defined]
         self._unused: list[list[Any]] = []
-        """The states of streams that are gone, which still own a bit generator."""
+        """The states of streams that are gone, which still own their generators."""
         self._switch.awaited = "torch"
         self._knows_torch = True
         self.spare = self.new()
@@ -80,7 +80,8 @@ class GlobalGenerators:
 
     def _new_state(self) -> list[Any]:
         """Return a state that is fit to use once it has been seeded."""
-        pointers = generator_memory.new_numpy_pointers(self._numpy_kind)
+        pointers = generator_memory.new_random_pointers()
+        pointers += generator_memory.new_numpy_pointers(self._numpy_kind)
         return [bytearray(pointers.ljust(_STATE_BYTES, b"\0")), None]
 
     def _add_torch(self) -> None:

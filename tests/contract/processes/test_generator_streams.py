@@ -1,6 +1,7 @@
 """Each environment, and each copy of a policy, has its own stream of the global generators."""
 
 import importlib
+import os
 import random
 import sys
 import time
@@ -29,6 +30,10 @@ def scipy_draw():
 GENERATORS = [
     pytest.param(lambda seed: random.seed(seed), lambda: random.gauss(), id="random"),
     pytest.param(lambda seed: random.seed(seed), lambda: imported_early(), id="imported"),
+    pytest.param(
+        *(lambda seed: random._inst.seed(seed), lambda: random._inst.randrange(10**9)),
+        id="as networkx takes it",
+    ),
     pytest.param(lambda seed: np.random.seed(seed), lambda: np.random.randn(), id="numpy"),
     pytest.param(
         *(lambda seed: np.random.seed(seed), scipy_draw),
@@ -178,3 +183,24 @@ def test_an_environment_may_give_numpy_a_bit_generator_of_its_own(kind):
     expected = [np.random.RandomState(kind(index)).rand(2).tolist() for index in range(2)]
     got = rewards(env_fns, 8, recycle_after=1, autoreset_mode="SameStep")
     assert got.T.tolist() == [4 * it for it in expected]
+
+
+def test_a_factory_that_holds_a_function_of_random_draws_from_its_environments_stream(caplog):
+    def pay(env, draw=imported_early):
+        return draw()
+
+    env_fns = counters(3, 99, on_reset=lambda env: random.seed(env.index), pay=pay)
+    expected = [[it.random(), it.random()] for it in map(random.Random, range(3))]
+    assert rewards(env_fns, 2).T.tolist() == expected
+    assert not caplog.messages
+
+
+def test_the_children_of_an_environment_draw_other_numbers_than_it():
+    def draw_in_a_child(env):
+        reader, writer = os.pipe()
+        if os.fork() == 0:
+            os._exit(os.write(writer, random.randbytes(8)))
+        return os.read(reader, 8) != random.randbytes(8)
+
+    with Pool(counters(2)) as pool:
+        assert pool.map(draw_in_a_child) == (True, True)

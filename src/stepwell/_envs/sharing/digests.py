@@ -19,6 +19,8 @@ from typing import Any
 import numpy as np
 from gymnasium.utils import EzPickle
 
+from stepwell._envs.generator_memory import RANDOM_FUNCTIONS
+
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _BUFFERS = bytearray, pickle.PickleBuffer
 _READERS = io.BufferedReader, io.FileIO, io.TextIOWrapper
@@ -52,6 +54,7 @@ class Digester:
         generators = random._inst, np.random.mtrand._rand, of_torch
         self._known = {id(it): (_name(type(it)), it) for it in generators if it is not None}
         """By id. The object is kept so that no other takes its id."""
+        self._known |= {id(it): (name.encode(), it) for name, it in RANDOM_FUNCTIONS.items()}
         self._open: set[int] = set()
         """The ids of the objects that are being digested."""
         self._in_cycles: dict[int, tuple[bytes, Any]] = {}
