@@ -4,6 +4,7 @@
 #include <structmember.h>
 
 #define END_BYTES 32
+#define FEW_BYTES 64
 #define PIECE_BYTES 1280
 
 #define NAMES(X) X(gauss_next)
@@ -75,6 +76,23 @@ copy(char *to, const char *from, Py_ssize_t length)
     }
 }
 
+static void
+exchange(char *region, char *old, const char *new, Py_ssize_t length)
+{
+    Py_ssize_t word = sizeof(void *);
+    if (length <= FEW_BYTES && length % word == 0) { /* Pointers, not worth a call of libc. */
+        for (Py_ssize_t at = 0; at < length; at += word) {
+            memmove(old + at, region + at, word);
+            memmove(region + at, new + at, word);
+        }
+        return;
+    }
+    if (was_used(region, old, length)) {
+        copy(old, region, length);
+    }
+    copy(region, new, length);
+}
+
 static int
 exchange_bytes(Switch *self, PyObject *state)
 {
@@ -85,10 +103,7 @@ exchange_bytes(Switch *self, PyObject *state)
         char *old = view ? bytes_of(self->active, start, view->len) : NULL;
         char *new = old ? bytes_of(state, start, view->len) : NULL;
         if ((fits = new != NULL)) {
-            if (was_used(view->buf, old, view->len)) {
-                copy(old, view->buf, view->len);
-            }
-            copy(view->buf, new, view->len);
+            exchange(view->buf, old, new, view->len);
             start += view->len;
         }
     }
