@@ -15,6 +15,7 @@ from stepwell._cli import app
 
 SOURCE = Path(stepwell.__file__).parent
 PAGES = sorted((Path(__file__).parent / "reference").glob("*.md"))
+NESTING = ast.Try, ast.If
 MARKED = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- end -->)", re.S)
 
 
@@ -74,16 +75,17 @@ def definitions(path):
 
 
 def public_names(module):
-    """Returns the definition of each name in a public module's `__all__`."""
+    """Returns the definition of each name in a module's `__all__`, or that it imports late."""
     body = ast.parse((SOURCE / f"{module.partition('.')[2] or '__init__'}.py").read_text()).body
-    imported = {}
-    for node in [it for each in body for it in (each.body if type(each) is ast.Try else [each])]:
-        if isinstance(node, ast.ImportFrom):
+    imported, lazy = {}, []
+    for node in [it for each in body for it in (each.body if type(each) in NESTING else [each])]:
+        if isinstance(node, ast.ImportFrom) and node.module != "typing":
             path = SOURCE.parent.joinpath(*node.module.split("."))
             found = definitions(path / "__init__.py" if path.is_dir() else path.with_suffix(".py"))
             imported |= {alias.name: found.get(alias.name, ("", None)) for alias in node.names}
+            lazy += [alias.name for alias in node.names if alias.asname]
         elif isinstance(node, ast.Assign) and node.targets[0].id == "__all__":
-            return {name: imported[name] for name in ast.literal_eval(node.value)}
+            return {name: imported[name] for name in sorted(ast.literal_eval(node.value) + lazy)}
     raise ValueError(f"{module} has no __all__")
 
 

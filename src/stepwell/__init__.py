@@ -10,6 +10,7 @@ from stepwell._adapters.multi_agent import MultiAgentVectorEnv
 from stepwell._adapters.replay import replay
 from stepwell._adapters.state.state_dict import load_state_dict, state_dict
 from stepwell._adapters.sync import SyncVectorEnv
+from stepwell._backends.process.allowance import usable_cores
 from stepwell._errors import (
     ContextError,
     EnvExitError,
@@ -65,6 +66,7 @@ __all__ = [
     "make_vec",
     "replay",
     "state_dict",
+    "usable_cores",
 ]
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
+from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
 from stepwell._adapters import direct_calls
@@ -68,15 +69,14 @@ class SubprocVecEnv(ClosingVecEnv):
 
     Attributes:
         pool: The `Pool` underneath.
+        warns_of_spinning: Whether the next step logs a warning if torch's threads would compete
+            with the workers. Stepwell's algorithms act without those, and clear it on the class.
     """
 
     __module__ = "stepwell.sb3"
 
     _pool_class: type[LenientPool] = LenientPool
-    _looks_at_threads = True
-    """Whether the next step does. Scripts set torch's threads as late as before `learn`."""
-    _taken: Batch | None = None
-    """A step of a rollout, to be returned in place of a new one while it passes the wrappers."""
+    warns_of_spinning = True
 
     def __init__(
         self,
@@ -136,23 +136,20 @@ class SubprocVecEnv(ClosingVecEnv):
         return batch.obs
 
     def step(self, actions: np.ndarray[Any, Any]) -> VecEnvStepReturn:
-        if self._steps_in_halves or self._taken is not None:
+        if self._steps_in_halves:
             return super().step(actions)
-        return self._translate(self.pool.step(actions))
+        return self.results_of(self.pool.step(actions))
 
     def step_async(self, actions: np.ndarray[Any, Any]) -> None:
-        if self._taken is None:
-            self.pool.send(actions if self._acts_in_arrays else OnePerEnv(actions))
+        self.pool.send(actions if self._acts_in_arrays else OnePerEnv(actions))
 
     def step_wait(self) -> VecEnvStepReturn:
-        if self._taken is not None:
-            return self._translate(self._taken)
         try:
             batch = self.pool.recv()
         except BaseException:
             self.pool.discard()
             raise
-        return self._translate(batch)
+        return self.results_of(batch)
 
     def close(self) -> None:
         self.pool.close()
@@ -203,10 +200,10 @@ class SubprocVecEnv(ClosingVecEnv):
         direct_calls.check_unrecorded(name, self._recording)
         return direct_calls.call_on_objects(self.pool, rows, name, args, kwargs)
 
-    def _translate(self, batch: Batch) -> VecEnvStepReturn:
-        """Return a step's results as SB3 has them: an ended row has its old episode's info."""
-        if self._looks_at_threads:
-            self._looks_at_threads = False
+    def results_of(self, batch: Batch) -> VecEnvStepReturn:
+        """Return a step of `pool` as `step` gives it: an ended row has its old episode's info."""
+        if self.warns_of_spinning:
+            self.warns_of_spinning = False
             note_spinning(self.pool)
         if self._last_infos:
             self._last_infos.fill(batch)
@@ -226,6 +223,10 @@ class SubprocVecEnv(ClosingVecEnv):
                     last[key] = after.pop(key)
             self.reset_infos[row] = after
         return batch.obs, batch.rewards.astype(np.float32), dones, infos
+
+
+# `make_vec_env` gives it in place of one, and `EvalCallback` warns if it is given other kinds.
+DummyVecEnv.register(SubprocVecEnv)
 
 
 class _PoolInCaller(LenientPool, InProcessPool):

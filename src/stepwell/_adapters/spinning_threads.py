@@ -1,11 +1,9 @@
-"""Keeps torch's idle threads off the cores on which workers step, or says that they are not.
+"""Says when torch's idle threads would take the cores on which workers step.
 
 After each forward pass, OpenMP's threads spin for some milliseconds in case more work comes.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -20,37 +18,18 @@ def _local_workers(pool: Pool) -> int:
     return len(set(pool.worker_of)) if is_local else 0
 
 
-def spare_cores(pool: Pool) -> int:
-    """Return how many of this machine's cores have none of the pool's workers."""
-    spare = usable_cores() - _local_workers(pool)
-    return max(spare, 0)
-
-
-@contextmanager
-def threads_on_spare_cores(pool: Pool) -> Iterator[None]:
-    """Limit torch, for a while, to this thread and one for each core that has no worker."""
-    threads = torch.get_num_threads()
-    allowed = spare_cores(pool) + 1
-    if threads > allowed:
-        torch.set_num_threads(allowed)
-    try:
-        yield
-    finally:
-        if threads > allowed:
-            torch.set_num_threads(threads)
-
-
 def note_spinning(pool: Pool) -> None:
     """Log the remedy, once in a process, if torch's threads and the workers exceed the cores."""
     may_spin = os.environ.get("OMP_WAIT_POLICY", "").lower() != "passive"
-    if may_spin and _local_workers(pool) and torch.get_num_threads() > spare_cores(pool) + 1:
+    workers = _local_workers(pool)
+    if may_spin and workers and torch.get_num_threads() > max(usable_cores() - workers, 0) + 1:
         _log_remedy()
 
 
 @cache
 def _log_remedy() -> None:
     log.warning(
-        "torch's idle threads spin on the cores that the workers need. Use stepwell.sb3.PPO or "
-        "A2C, or call torch.set_num_threads(1) for a small network, or start Python with "
-        "OMP_WAIT_POLICY=passive for a large one."
+        "torch's idle threads spin on the cores that the workers need. For an MLP use "
+        "stepwell.sb3.PPO or A2C, or call torch.set_num_threads(1). For a large network, start "
+        "Python with OMP_WAIT_POLICY=passive."
     )

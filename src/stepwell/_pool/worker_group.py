@@ -81,7 +81,6 @@ class WorkerGroup:
         self.handles: list[WorkerHandle] = []
         self.descriptions: list[Description] = []
         self.attachment: Attach | None = None
-        self.calls_submitted = 0
         self.guard = CallGuard()
         self.states = EnvStates(len(partition.worker_of))
         self.failures = FailureLog(partition.blocks, config)
@@ -147,7 +146,6 @@ class WorkerGroup:
     def submit(self, futures: list[Future]) -> None:
         """Queue the commands of one call. This is the one place where a call takes effect."""
         handles = self.handles
-        self.calls_submitted += 1
         for future in futures:
             if handles[future.part.worker].ended:
                 self._check_owner()

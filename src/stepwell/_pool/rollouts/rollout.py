@@ -83,6 +83,14 @@ class Rollout:
         ended: NDArray[np.bool_] = columns["terminated"][1:] | columns["truncated"][1:]
         return ended
 
+    @property
+    def eventful_steps(self) -> list[int]:
+        """The steps at which an episode ended, or an info held more than numbers.
+
+        Building a step's `Batch` takes time, and a loop that looks for episodes needs no others.
+        """
+        return self._steps.eventful_steps()
+
     def _divide_observations(self, frames: Any) -> None:
         self.obs = map_leaves(lambda leaf: leaf[:-1], frames)
         self.last_obs = map_leaves(lambda leaf: leaf[-1].copy(), frames)

@@ -1,7 +1,4 @@
-"""Shows a policy one block's observations as SB3's vector wrappers would have changed them.
-
-Workers import this module, so it imports neither SB3 nor torch.
-"""
+"""The policy that a pool's workers run for a rollout: SB3's vector wrappers, and then the actor."""
 
 import math
 from dataclasses import dataclass
@@ -9,6 +6,12 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from stepwell import PolicyOutput
+from stepwell._training import kernels
+from stepwell._training.distributions import Bounds, Distribution
+from stepwell._training.features import Flattened, Joined
+from stepwell._training.kernels.network import Network
 
 Stacks: TypeAlias = dict[int, NDArray[Any]]
 """The frames that each `FrameStack` holds, by its place among the views."""
@@ -23,12 +26,12 @@ class Change(Protocol):
 @dataclass(frozen=True)
 class Normalize:
     mean: NDArray[Any]
-    deviation: NDArray[Any]
+    variance: NDArray[Any]
+    epsilon: float
     limit: float
 
-    def apply(self, obs: NDArray[Any], starts: NDArray[np.bool_], stack: Any) -> NDArray[Any]:
-        scaled: NDArray[Any] = (obs - self.mean) / self.deviation
-        return clip(scaled, -self.limit, self.limit).astype(np.float32)
+    def apply(self, obs: NDArray[Any], starts: NDArray[np.bool_], stack: Any) -> Any:
+        return kernels.normalized(obs, self.mean, self.variance, self.epsilon, self.limit)
 
 
 class Transpose:
@@ -67,7 +70,7 @@ class View:
     change: Change | None
 
 
-def shown(views: list[View], obs: Any, starts: NDArray[np.bool_], stacks: Stacks) -> Any:
+def _shown(views: list[View], obs: Any, starts: NDArray[np.bool_], stacks: Stacks) -> Any:
     """Return the observations after every view, innermost first."""
     for place, view in enumerate(views):
         if view.change is None:
@@ -79,18 +82,33 @@ def shown(views: list[View], obs: Any, starts: NDArray[np.bool_], stacks: Stacks
     return obs
 
 
-def as_record(obs: Any) -> dict[str, Any]:
-    """Return observations in the form of a policy's record."""
-    return {f"obs {key}": obs[key] for key in obs} if isinstance(obs, dict) else {"obs": obs}
+@dataclass(frozen=True)
+class WorkerActor:
+    """A policy for `Pool.collect`, whose `inputs` are the noise.
 
+    It records the log-probabilities, and the actions if the environments get them within bounds.
+    """
 
-def from_record(record: dict[str, Any]) -> Any:
-    """Return the observations that `as_record` put into a record."""
-    by_key = {name.removeprefix("obs "): record[name] for name in record if name.startswith("obs ")}
-    return record.get("obs", by_key)
+    views: list[View]
+    features: Flattened | Joined
+    network: Network
+    distribution: Distribution
+    action_shape: tuple[int, ...]
+    bounds: Bounds | None
 
-
-def clip(values: NDArray[Any], low: Any, high: Any) -> NDArray[Any]:
-    """Do as `np.clip`, which takes several times as long on a few rows."""
-    clipped: NDArray[Any] = np.minimum(np.maximum(values, low), high)
-    return clipped
+    def __call__(
+        self, obs: Any, env_ids: Any, starts: Any, inputs: Any, state: Stacks | None = None
+    ) -> PolicyOutput:
+        rows = self.features(_shown(self.views, obs, starts, state or {}) if self.views else obs)
+        (outputs,) = kernels.forward((self.network,), rows)
+        noise = np.ascontiguousarray(inputs)
+        actions, log_probs = self.distribution.sample(outputs, noise, None, rows)
+        if math.isnan(sum(log_probs.tolist())):
+            raise ValueError(
+                f"the policy's distribution has invalid values for the environments {env_ids}: "
+                "an observation or a weight is NaN, or an observation is outside its space"
+            )
+        actions = actions.reshape(self.action_shape)
+        if self.bounds is None:
+            return PolicyOutput(actions, {"log_probs": log_probs})
+        return PolicyOutput(self.bounds(actions), {"log_probs": log_probs, "actions": actions})

@@ -1,0 +1,188 @@
+"""Subclasses of SB3's on-policy algorithms, which give the same run with the kernels."""
+
+import inspect
+from functools import cached_property, partial
+from typing import Any, ClassVar, Literal
+
+import stable_baselines3
+from stable_baselines3.common.callbacks import ConvertCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
+from stepwell._training import workers
+from stepwell._training.known import UnknownError, is_unchanged
+from stepwell._training.policy import FusedPolicy
+from stepwell._training.rollout import Collection
+from stepwell._training.routes import Routes
+from stepwell._training.update import Update, train_a2c, train_ppo
+from stepwell._training.vec_envs import faster_steps, layers_of
+
+Rollouts = Literal["auto", "workers"]
+
+
+class Fused(OnPolicyAlgorithm):
+    """Stands before one of SB3's algorithms among the bases of a class."""
+
+    rollouts: Rollouts = "auto"
+    _classes: ClassVar[tuple[type, Any]]
+    """Our class, and the library's that it replaces."""
+
+    def __init_subclass__(cls, replaces: Any = None, **keywords: Any) -> None:
+        """Give a class that `replaces` one of the library's its constructor, with `rollouts`."""
+        super().__init_subclass__(**keywords)
+        if replaces is None:
+            return
+
+        def construct(self: Any, *args: Any, rollouts: Rollouts = "auto", **kwargs: Any) -> None:
+            if rollouts not in ("auto", "workers"):
+                raise ValueError(f'rollouts must be "auto" or "workers", not {rollouts!r}')
+            if rollouts != "auto":
+                self.rollouts = rollouts
+            super(cls, self).__init__(*args, **kwargs)
+
+        theirs = inspect.signature(replaces.__init__)
+        added = inspect.signature(construct).parameters["rollouts"]
+        signature = theirs.replace(parameters=[*theirs.parameters.values(), added])
+        vars(construct)["__signature__"] = signature
+        construct.__name__, construct.__qualname__ = "__init__", f"{cls.__name__}.__init__"
+        cls.__init__, cls._classes = construct, (cls, replaces)  # type: ignore[method-assign]
+
+    @cached_property
+    def _routes(self) -> Routes:
+        return Routes(*self._classes)
+
+    @property
+    def rollout_route(self) -> str:
+        """How the latest rollout was taken: `"lock step"` or `"workers"`. The log says why.
+
+        Before the first, it is how one without a callback would be.
+        """
+        if latest := self._routes.latest.get("Rollouts"):
+            return latest[0]
+        if self.env is None or not self._routes.policy_if_known(self.policy):
+            return "lock step"
+        is_masked = hasattr(self.rollout_buffer, "action_masks")
+        layers, no_callback = layers_of(self.env), ConvertCallback(None)
+        return self._routes.place_of_actor(self, layers, no_callback, is_masked)[0]
+
+    @property
+    def update_route(self) -> str:
+        """How the latest update was made: `"fused"`, or by `"torch"` in SB3's own `train`.
+
+        Before the first, it is how that would be. The log says why.
+        """
+        if latest := self._routes.latest.get("Updates"):
+            return latest[0]
+        if type(self).train is not Fused.train:
+            return "torch"
+        try:
+            self._routes.for_update(self, super().train)
+        except UnknownError:
+            return "torch"
+        return "fused"
+
+    def collect_rollouts(
+        self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int
+    ) -> bool:
+        """Fill the buffer as SB3 does, and return whether training is to go on."""
+        arguments = {"env": env, "callback": callback, "rollout_buffer": rollout_buffer}
+        return self._collect(arguments | {"n_rollout_steps": n_rollout_steps})
+
+    def train(self) -> None:
+        """Update the policy from the buffer, as SB3 does."""
+        try:
+            fused = self._routes.for_update(self, super().train)
+        except UnknownError as error:
+            self._routes.note("Updates", "torch", str(error))
+            fused = None
+        if fused is None or not self.rollout_buffer.full:  # For that, SB3 has an error.
+            super().train()
+            return
+        self._routes.note("Updates", "fused", "the policy and its optimiser are known")
+        with Update(self, *fused) as update:
+            self._train(update)
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+    ) -> Any:
+        """Return the policy's actions for one observation or a batch, and `state`, as SB3 does."""
+        actions = self._fused_actions(observation, deterministic)
+        if actions is None:
+            return super().predict(observation, state, episode_start, deterministic)
+        return actions, state
+
+    def _train(self, update: Update) -> None:
+        raise NotImplementedError
+
+    def _collect(self, arguments: dict[str, Any]) -> bool:
+        routes, inherited = self._routes, super().collect_rollouts
+        buffer, steps = arguments["rollout_buffer"], arguments["n_rollout_steps"]
+        try:
+            policy = routes.for_rollout(self, inherited, buffer, steps)
+        except UnknownError as error:
+            routes.note("Rollouts", "lock step", str(error), " in SB3's own loop")
+            policy = None
+        if policy is None:
+            return inherited(*arguments.values())
+
+        policy.weights.set_training(False)
+        collection = Collection(
+            {"self": self, **arguments}, policy, partial(routes.any_policy, self)
+        )
+        collection.begin()
+        layers, callback = layers_of(arguments["env"]), arguments["callback"]
+        route, reason = routes.place_of_actor(
+            self, layers, callback, arguments.get("use_masking", False)
+        )
+        if not isinstance(collection.policy, FusedPolicy):
+            route, reason = "lock step", "a callback has changed the policy to one that is unknown"
+        routes.note("Rollouts", route, reason)
+        if route == "workers":
+            goes_on = workers.collect(collection, layers)
+        else:
+            goes_on = collection.take(steps, faster_steps(layers))
+        if goes_on:
+            collection.end()
+        return goes_on
+
+    def _fused_actions(self, observation: Any, deterministic: bool, masks: Any = None) -> Any:
+        """Return what `predict` would, or `None` to leave that to SB3."""
+        policy = self._routes.policy_if_known(self.policy)
+        if policy is None or not is_unchanged(super().predict, self._classes[1].predict):
+            return None
+        return policy.predict(observation, deterministic, masks)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_routes"]
+
+
+class PPO(Fused, stable_baselines3.PPO, replaces=stable_baselines3.PPO):
+    """SB3's PPO, with the same run many times as fast.
+
+        from stepwell.sb3 import PPO
+
+        PPO("MlpPolicy", "CartPole-v1", seed=0).learn(100_000)
+
+    Its arguments, attributes, logs and files are SB3's, and with a seed so are its random numbers.
+    Whatever it does not know, such as a CNN, takes SB3's own code: see `update_route`.
+
+    `rollouts="workers"` has Stepwell's workers take whole rollouts even where that shows: callbacks
+    then get the steps late, and `VecNormalize` scales observations alike throughout a rollout.
+    """
+
+    __module__ = "stepwell.sb3"
+
+    def _train(self, update: Update) -> None:
+        train_ppo(self, update, least_to_normalize=2)
+
+
+class A2C(Fused, stable_baselines3.A2C, replaces=stable_baselines3.A2C):
+    """SB3's A2C, with the same run many times as fast. All that is said of `PPO` holds."""
+
+    __module__ = "stepwell.sb3"
+
+    def _train(self, update: Update) -> None:
+        train_a2c(self, update)

@@ -1,0 +1,197 @@
+"""The distributions from which SB3's policies take their actions, given a network's outputs."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, ClassVar, Protocol, TypeAlias
+
+import numpy as np
+
+from stepwell._training import kernels
+from stepwell._training.kernels.distributions import Integers, Masks
+from stepwell._training.kernels.network import Activation, Floats, Layer, Network, sigmoid
+
+Draws: TypeAlias = list[tuple[str, int]]
+"""The methods of a tensor with which torch draws a step's noise, and each one's columns."""
+
+_NEARLY_ONE = 1 - np.finfo(np.float32).eps
+
+
+class Distribution(Protocol):
+    """Works on batches: actions are `[rows, columns]` of `dtype`; `inputs` are the network's."""
+
+    dtype: ClassVar[type]
+
+    def draws(self) -> Draws: ...
+
+    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> tuple[Any, Any]:
+        """Return actions and their log-probabilities. Without noise, they are the likeliest."""
+
+    def evaluate(
+        self, outputs: Floats, actions: Any, masks: Masks, inputs: Floats
+    ) -> tuple[Floats, Floats, Any]:
+        """Return the actions' log-probabilities, the entropies, and what `gradients` needs."""
+
+    def gradients(self, kept: Any, of_log_probs: Floats, of_entropy: float) -> Floats:
+        """Return the gradients of the outputs, and write those of the distribution's parameters."""
+
+
+@dataclass(frozen=True, slots=True)
+class Gaussian:
+    log_std: Floats
+    """As `[1, columns]`, like its gradients."""
+    log_std_gradients: Floats
+    dtype: ClassVar[type] = np.float32
+
+    def draws(self) -> Draws:
+        return [("normal_", self.log_std.size)]
+
+    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> tuple[Any, Any]:
+        actions = (
+            outputs if noise is None else kernels.gaussian_sample(outputs, self.log_std, noise)
+        )
+        return actions, kernels.gaussian_evaluate(outputs, self.log_std, actions)[0]
+
+    def evaluate(self, outputs: Floats, actions: Any, masks: Masks, inputs: Floats) -> Any:
+        kept = outputs, self.log_std, actions
+        return *kernels.gaussian_evaluate(*kept), kept
+
+    def gradients(self, kept: Any, of_log_probs: Floats, of_entropy: float) -> Any:
+        of_means, of_log_std = kernels.gaussian_gradients(*kept, of_log_probs, of_entropy)  # type: ignore[call-arg]
+        self.log_std_gradients[...] = of_log_std
+        return of_means
+
+
+@dataclass(frozen=True, slots=True)
+class Categorical:
+    """One or several choices, of which the `i`th has the logits from `edges[i]` on."""
+
+    edges: Integers
+    dtype: ClassVar[type] = np.int64
+
+    def draws(self) -> Draws:
+        return [("exponential_", stop - start) for start, stop in pairwise(self.edges.tolist())]
+
+    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> tuple[Any, Any]:
+        choices = kernels.softmax(outputs, self.edges, masks)
+        actions = kernels.categorical_sample(choices, noise)
+        return actions, kernels.categorical_evaluate(choices, actions)[0]
+
+    def evaluate(self, outputs: Floats, actions: Any, masks: Masks, inputs: Floats) -> Any:
+        kept = kernels.softmax(outputs, self.edges, masks), actions
+        return *kernels.categorical_evaluate(*kept), kept
+
+    def gradients(self, kept: Any, of_log_probs: Floats, of_entropy: float) -> Any:
+        choices, actions = kept
+        return kernels.categorical_gradients(choices, actions, of_log_probs, of_entropy)
+
+
+@dataclass(frozen=True, slots=True)
+class Bernoulli:
+    size: int
+    dtype: ClassVar[type] = np.float32
+
+    def draws(self) -> Draws:
+        return [("uniform_", self.size)]
+
+    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> tuple[Any, Any]:
+        actions = (sigmoid(outputs) > (0.5 if noise is None else noise)).astype(np.float32)
+        return actions, (actions * outputs - np.logaddexp(0, outputs)).sum(1)
+
+    def evaluate(self, outputs: Floats, actions: Any, masks: Masks, inputs: Floats) -> Any:
+        p, log_total = sigmoid(outputs), np.logaddexp(0, outputs)
+        entropies = (log_total - p * outputs).sum(1)
+        return (actions * outputs - log_total).sum(1), entropies, (outputs, p, actions)
+
+    def gradients(self, kept: Any, of_log_probs: Floats, of_entropy: float) -> Any:
+        logits, p, actions = kept
+        return of_log_probs[:, None] * (actions - p) - of_entropy * logits * p * (1 - p)
+
+
+@dataclass(frozen=True, slots=True)
+class StateDependent:
+    """gSDE (Raffin et al., 2021): the noise is the last hidden layer's outputs times a matrix.
+
+    Its `noise` is that matrix, as `[features, columns]` or with one for each row.
+    """
+
+    hidden: Network
+    log_std: Floats
+    """As `[features, columns]`, or with one column for all."""
+    log_std_gradients: Floats
+    columns: int
+    uses_expln: bool
+    epsilon: float
+    squash_epsilon: float | None
+    """`None` if actions are not squashed by a tanh."""
+    dtype: ClassVar[type] = np.float32
+
+    def draws(self) -> Draws:
+        return []
+
+    def std(self) -> Any:
+        """Return the deviations of the matrix's entries, in the shape of `log_std`."""
+        if not self.uses_expln:
+            return np.exp(self.log_std)
+        above = np.log1p(np.maximum(self.log_std, 0) + self.epsilon) + 1
+        return np.where(self.log_std > 0, above, np.exp(self.log_std))
+
+    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> tuple[Any, Any]:
+        features = self._features(inputs)
+        actions = outputs if noise is None else outputs + (features[:, None] @ noise)[:, 0]
+        if self.squash_epsilon is not None:
+            actions = np.tanh(actions)
+        return actions, self._evaluate(outputs, actions, features, trains=False)[0]
+
+    def evaluate(self, outputs: Floats, actions: Any, masks: Masks, inputs: Floats) -> Any:
+        return self._evaluate(outputs, actions, self._features(inputs), trains=True)
+
+    def gradients(self, kept: Any, of_log_probs: Floats, of_entropy: float) -> Any:
+        gaussian, std, variance, layer, memory = kept
+        if self.squash_epsilon is not None:
+            of_log_probs, of_entropy = of_log_probs - of_entropy, 0
+        of_means, of_logs = kernels.gaussian_gradients(*gaussian, of_log_probs, of_entropy)  # type: ignore[call-arg]
+        if variance.shape != of_logs.shape:
+            of_logs = of_logs.sum(1, keepdims=True)
+        kernels.backward(((layer,),), (of_logs / variance,), memory)
+        slope = std
+        if self.uses_expln:
+            slope = np.where(self.log_std > 0, 1 / (1 + self.epsilon + abs(self.log_std)), std)
+        # The half of log(variance) / 2 and the two of std ** 2 cancel.
+        np.multiply(layer.weight_gradients.T, std * slope, out=self.log_std_gradients)
+        return of_means
+
+    def _features(self, inputs: Floats) -> Floats:
+        return kernels.forward((self.hidden,), inputs)[0] if self.hidden else inputs
+
+    def _evaluate(self, means: Floats, actions: Any, features: Floats, trains: bool) -> Any:
+        """The variance is `features ** 2 @ std ** 2 + epsilon`, which is a layer of a network."""
+        std = self.std()
+        weights = np.square(std.T, order="C")
+        biases = np.full(len(weights), self.epsilon, np.float32)
+        gradients = np.empty_like(weights), np.empty_like(biases)
+        layer = Layer(weights, biases, Activation.IDENTITY, 0, *gradients)
+        memory = kernels.reserve(((layer,),), len(means)) if trains else None
+        (variance,) = kernels.forward(((layer,),), features * features, memory)
+        log_std = (0.5 * np.log(variance)).repeat(self.columns // len(weights), 1)
+        if self.squash_epsilon is not None:
+            squashed = np.minimum(np.maximum(actions, -_NEARLY_ONE), _NEARLY_ONE)
+            actions = np.arctanh(squashed)
+        log_probs, entropies = kernels.gaussian_evaluate(means, log_std, actions)
+        if self.squash_epsilon is not None:
+            log_probs -= np.log(1 - squashed * squashed + self.squash_epsilon).sum(1)
+            entropies = -log_probs  # There is no formula, so SB3 estimates it.
+        return log_probs, entropies, ((means, log_std, actions), std, variance, layer, memory)
+
+
+@dataclass(frozen=True, slots=True)
+class Bounds:
+    """Brings actions into a `Box`: it scales those that are squashed, and clips any others."""
+
+    low: Any
+    high: Any
+    is_squashed: bool
+
+    def __call__(self, actions: Any) -> Any:
+        if self.is_squashed:
+            return self.low + 0.5 * (actions + 1.0) * (self.high - self.low)
+        return np.minimum(np.maximum(actions, self.low), self.high)  # `np.clip` is slower.

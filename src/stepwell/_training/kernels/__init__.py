@@ -1,0 +1,43 @@
+"""The arithmetic of training: each function in C where that is built, and otherwise its twin.
+
+A twin is plain NumPy, in the Python file of the same name as the C file, and is the specification.
+Arrays are contiguous, and of float32 unless a function says otherwise. Nothing here imports torch.
+"""
+
+from contextlib import suppress
+from importlib import import_module
+from typing import Any, TypeVar
+
+import stepwell
+from stepwell._training.kernels import distributions, losses, network, normalizing, optimizer, watch
+
+_Twin = TypeVar("_Twin")
+
+extension: Any = None
+if stepwell.accelerated:
+    with suppress(ImportError):  # It needs GCC or Clang.
+        extension = import_module("stepwell._training.kernels._extension")
+
+
+def _fastest(twin: _Twin) -> _Twin:
+    chosen: _Twin = getattr(extension, twin.__name__) if extension else twin  # type: ignore[attr-defined]
+    return chosen
+
+
+reserve = _fastest(network.reserve)
+forward = _fastest(network.forward)
+backward = _fastest(network.backward)
+descend = _fastest(optimizer.descend)
+gaussian_sample = _fastest(distributions.gaussian_sample)
+gaussian_evaluate = _fastest(distributions.gaussian_evaluate)
+gaussian_gradients = _fastest(distributions.gaussian_gradients)
+softmax = _fastest(distributions.softmax)
+categorical_sample = _fastest(distributions.categorical_sample)
+categorical_evaluate = _fastest(distributions.categorical_evaluate)
+categorical_gradients = _fastest(distributions.categorical_gradients)
+advantages = _fastest(losses.advantages)
+policy_loss = _fastest(losses.policy_loss)
+value_loss = _fastest(losses.value_loss)
+merged_moments = _fastest(normalizing.merged_moments)
+normalized = _fastest(normalizing.normalized)
+still_hold = _fastest(watch.still_hold)

@@ -1,0 +1,61 @@
+/* Layers, and the arithmetic on them that is compiled once for each instruction set.
+ *
+ * A batch is worked on in panels. A panel is `[features, width]`, for `width` rows of the batch, so
+ * each lane of a vector holds one row. The weights are read where torch keeps them, one at a time.
+ * A row's result therefore does not depend on which other rows, or how many threads, there are.
+ */
+
+#ifndef STEPWELL_DENSE_H
+#define STEPWELL_DENSE_H
+
+#include <stddef.h>
+
+/* As `Activation` in network.py. */
+enum { IDENTITY, TANH, RELU, LEAKY_RELU, ELU, SIGMOID, SILU, ACTIVATIONS };
+
+typedef struct {
+    ptrdiff_t inputs, outputs;
+    const float *weights, *biases; /* [outputs, inputs] and [outputs] */
+    int activation;
+    float parameter; /* The slope of LEAKY_RELU, or the alpha of ELU. */
+
+    /* The rest is set only in training. `capacity` is the rows of all panels. */
+    float *weight_gradients, *bias_gradients;
+    ptrdiff_t capacity;
+    float *kept_inputs; /* [inputs / width, capacity, width] */
+    /* [capacity / width, outputs + 1, width]. The forward pass leaves the activation's slopes here,
+     * and the backward pass the gradients before it. The spare row keeps panels of a power of two
+     * from competing for the same places in the cache. */
+    float *deltas;
+} Layer;
+
+/* One step of Adam, or of RMSprop if there are no `averages`, for `count` parameters. */
+typedef struct {
+    ptrdiff_t count;
+    float *parameters, *gradients, *averages, *squares;
+    float step_size, root_correction; /* With Adam's corrections for the number of steps. */
+} Slice;
+
+typedef struct {
+    float scale, weight_decay, average_rate, square_decay, square_rate, epsilon;
+} Rates;
+
+typedef struct {
+    const char *name;
+    ptrdiff_t width;
+    /* Takes rows `first` to `first + rows` of `inputs` [all rows, inputs] to those of `outputs`.
+     * `scratch` has room for two panels of `widest` features. */
+    void (*forward)(const Layer *layers, ptrdiff_t depth, ptrdiff_t first, ptrdiff_t rows,
+                    const float *inputs, float *outputs, float *scratch, ptrdiff_t widest);
+    /* Takes those rows of `gradients` [all rows, outputs] back to every layer's deltas. */
+    void (*backward)(const Layer *layers, ptrdiff_t depth, ptrdiff_t first, ptrdiff_t rows,
+                     const float *gradients);
+    /* Sums over all `rows` the gradients of the weights and biases of outputs `start` to `stop`. */
+    void (*sum_gradients)(const Layer *layer, ptrdiff_t start, ptrdiff_t stop, ptrdiff_t rows);
+    double (*sum_squares)(const float *values, ptrdiff_t count);
+    void (*descend)(const Slice *slice, const Rates *rates);
+} Dense;
+
+extern const Dense dense_baseline, dense_avx2, dense_avx512;
+
+#endif

@@ -1,0 +1,52 @@
+/* What the files of the module share. Each function is specified by its twin, which has its name. */
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL stepwell_training_numpy_api
+#ifndef IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include "dense.h"
+
+#define MOST_THREADS 16
+
+extern const Dense *dense; /* The best that this processor can run. */
+
+extern PyMethodDef network_functions[], optimizer_functions[], distribution_functions[],
+    loss_functions[], normalizing_functions[], watch_functions[];
+
+#define FUNCTION(name) {#name, name, METH_VARARGS, NULL}
+#define NO_MORE_FUNCTIONS {NULL, NULL, 0, NULL}
+
+/* Calls `task` once for each index below `count`, on up to `threads` threads, in any order.
+ * `thread` is below `threads`, and no two calls at a time have the same. */
+typedef void Task(void *context, ptrdiff_t index, int thread);
+void run_tasks(Task *task, void *context, ptrdiff_t count, int threads);
+
+/* These do nothing but return NULL if an exception is set, so one check serves for several calls. */
+
+/* Returns the items of a contiguous array of this type. `*count` is checked, or set if negative. */
+void *items_of(PyObject *array, int type, int is_written, npy_intp *count);
+/* The same for an array of float32 with two axes. */
+float *matrix_of(PyObject *array, npy_intp *rows, npy_intp *columns);
+/* Makes an array of `[rows, columns]`, or of `[rows]` if `columns` is negative. */
+void *new_array(PyObject **array, int type, npy_intp rows, npy_intp columns);
+
+static inline const float *
+floats_of(PyObject *array, npy_intp count)
+{
+    return items_of(array, NPY_FLOAT32, 0, &count);
+}
+
+static inline float *
+floats_to_write(PyObject *array, npy_intp count)
+{
+    return items_of(array, NPY_FLOAT32, 1, &count);
+}
+
+/* Returns the tuple of two new arrays, or releases them and returns NULL if an exception is set. */
+PyObject *pair_of(PyObject *first, PyObject *second);

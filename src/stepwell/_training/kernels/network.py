@@ -1,0 +1,110 @@
+"""The forward and backward passes of networks of dense layers."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.float32]
+
+MOST_LAYERS = 128
+"""In all the networks of one pass."""
+
+
+class Activation(IntEnum):
+    IDENTITY = 0
+    TANH = 1
+    RELU = 2
+    LEAKY_RELU = 3
+    ELU = 4
+    SIGMOID = 5
+    SILU = 6
+
+
+class Layer(NamedTuple):
+    """Computes `activation(inputs @ weights.T + biases)`. Only `backward` needs the gradients."""
+
+    weights: Floats
+    biases: Floats
+    activation: Activation = Activation.IDENTITY
+    parameter: float = 0.0
+    """The slope of `LEAKY_RELU`, or the alpha of `ELU`."""
+    weight_gradients: Any = None
+    bias_gradients: Any = None
+
+
+Network: TypeAlias = tuple[Layer, ...]
+
+
+def reserve(networks: tuple[Network, ...], rows: int, /) -> Any:
+    """Return the memory in which `forward` keeps up to this many rows for `backward`."""
+    return [[] for _ in networks]
+
+
+def forward(
+    networks: tuple[Network, ...], inputs: Floats, memory: Any = None, threads: int = 1, /
+) -> tuple[Floats, ...]:
+    """Return each network's `[rows, outputs]` for the same `[rows, inputs]`.
+
+    Without `memory`, the bits of a row do not depend on the other rows.
+    """
+    outputs = []
+    for index, layers in enumerate(networks):
+        # BLAS chooses its way by the number of rows, so each is given a product of its own.
+        x = inputs[:, None] if memory is None and len(inputs) > 1 else inputs
+        kept = []
+        for layer in layers:
+            before = x @ layer.weights.T
+            before += layer.biases
+            after = _ACTIVATIONS[layer.activation](before, layer.parameter)
+            kept.append((x, before, after))
+            x = after
+        outputs.append(x[:, 0] if x.ndim == 3 else x)
+        if memory is not None:
+            memory[index] = kept
+    return tuple(outputs)
+
+
+def backward(
+    networks: tuple[Network, ...], gradients: tuple[Floats, ...], memory: Any, threads: int = 1, /
+) -> None:
+    """Write every layer's gradients, given those of the outputs of the latest `forward`.
+
+    A network's last layer must have no activation. Each `forward` allows one `backward`.
+    """
+    for layers, deltas, kept in zip(networks, gradients, memory, strict=True):
+        for depth in reversed(range(len(layers))):
+            layer = layers[depth]
+            np.matmul(deltas.T, kept[depth][0], out=layer.weight_gradients)
+            np.add.reduce(deltas, out=layer.bias_gradients)
+            if depth:
+                below, (_, before, after) = layers[depth - 1], kept[depth - 1]
+                deltas = deltas.dot(layer.weights)
+                deltas *= _SLOPES[below.activation](before, after, below.parameter)
+
+
+def sigmoid(x: Floats) -> Any:
+    small = np.exp(-np.abs(x))  # Unlike exp(-x), this can't overflow.
+    return np.where(x > 0, 1, small) / (1 + small)
+
+
+_ACTIVATIONS: dict[Activation, Any] = {
+    Activation.IDENTITY: lambda x, _: x,
+    Activation.TANH: lambda x, _: np.tanh(x),
+    Activation.RELU: lambda x, _: np.maximum(x, 0),
+    Activation.LEAKY_RELU: lambda x, slope: np.where(x > 0, x, slope * x),
+    Activation.ELU: lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0))),
+    Activation.SIGMOID: lambda x, _: sigmoid(x),
+    Activation.SILU: lambda x, _: x * sigmoid(x),
+}
+_SLOPES: dict[Activation, Any] = {
+    Activation.IDENTITY: lambda x, y, _: 1,
+    Activation.TANH: lambda x, y, _: 1 - y * y,
+    Activation.RELU: lambda x, y, _: x > 0,
+    Activation.LEAKY_RELU: lambda x, y, slope: np.where(x > 0, 1, slope),
+    Activation.ELU: lambda x, y, alpha: np.where(x > 0, 1, y + alpha),
+    Activation.SIGMOID: lambda x, y, _: y * (1 - y),
+    Activation.SILU: lambda x, y, _: (s := sigmoid(x)) * (1 + x * (1 - s)),
+}
+"""The derivative of each activation, from its input and its output."""

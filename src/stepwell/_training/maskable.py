@@ -1,0 +1,50 @@
+"""The subclass of sb3-contrib's MaskablePPO, which is imported only when it is asked for."""
+
+from typing import Any
+
+import sb3_contrib
+from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
+from sb3_contrib.common.maskable.utils import is_masking_supported
+
+from stepwell._training.algorithms import Fused
+from stepwell._training.update import Update, train_ppo
+
+
+class MaskablePPO(Fused, sb3_contrib.MaskablePPO, replaces=sb3_contrib.MaskablePPO):  # type: ignore[misc]
+    """sb3-contrib's MaskablePPO, with the same run many times as fast. It needs that package."""
+
+    __module__ = "stepwell.sb3"
+
+    def collect_rollouts(
+        self,
+        env: Any,
+        callback: Any,
+        rollout_buffer: Any,
+        n_rollout_steps: int,
+        use_masking: bool = True,
+    ) -> bool:
+        """Fill the buffer as sb3-contrib does, and return whether training is to go on."""
+        arguments = {"env": env, "callback": callback, "rollout_buffer": rollout_buffer}
+        arguments |= {"n_rollout_steps": n_rollout_steps, "use_masking": use_masking}
+        holds_masks = isinstance(rollout_buffer, MaskableRolloutBuffer | MaskableDictRolloutBuffer)
+        if holds_masks and (not use_masking or is_masking_supported(env)):
+            return self._collect(arguments)
+        return super(Fused, self).collect_rollouts(*arguments.values())  # It has the errors.
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> Any:
+        """Return the policy's actions among those that the masks allow, and `state`."""
+        actions = self._fused_actions(observation, deterministic, action_masks)
+        if actions is None:
+            arguments = observation, state, episode_start, deterministic, action_masks
+            return super(Fused, self).predict(*arguments)  # type: ignore[call-arg]
+        return actions, state
+
+    def _train(self, update: Update) -> None:
+        train_ppo(self, update, least_to_normalize=1)

@@ -1,0 +1,121 @@
+"""Reads torch's modules as the kernels' layers, or raises `UnknownError`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
+from torch import nn
+
+from stepwell._training.features import Flattened, Joined
+from stepwell._training.kernels.network import MOST_LAYERS, Activation, Floats, Layer, Network
+from stepwell._training.known import UnknownError, require
+from stepwell._training.tensors import Arrays
+
+_ACTIVATIONS = {
+    nn.Identity: (Activation.IDENTITY, ""),
+    nn.Tanh: (Activation.TANH, ""),
+    nn.ReLU: (Activation.RELU, ""),
+    nn.LeakyReLU: (Activation.LEAKY_RELU, "negative_slope"),
+    nn.ELU: (Activation.ELU, "alpha"),
+    nn.Sigmoid: (Activation.SIGMOID, ""),
+    nn.SiLU: (Activation.SILU, ""),
+}
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+
+
+class Weights(Arrays):
+    """Holds the parameters of a module as arrays.
+
+    Attributes:
+        parameters: Each one that has been read, with its array and an array for its gradients.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        super().__init__()
+        self.parameters: list[tuple[nn.Parameter, Floats, Floats]] = []
+        self._namespaces: list[dict[str, Any]] = []
+        self._root = root
+
+    def watch_modules(self) -> None:
+        """Begin to watch all the modules, which must have no hooks."""
+        hooks = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+        for module in self._root.modules():
+            require(module, nn.Module, "train")
+            self._namespaces.append(vars(module))
+            hooks += [getattr(module, name) for name in _HOOKS]
+            self.watch.add_object(module, ignored={"training"})
+            self.watch.add(module._modules)
+            self.watch.add(module._parameters)
+        if any(hooks):
+            raise UnknownError("a module of the policy has hooks")
+        for each in hooks:
+            self.watch.add(each)
+
+    def set_training(self, is_training: bool) -> None:
+        """Do as the module's `train`, in a fiftieth of the time."""
+        for namespace in self._namespaces:
+            namespace["training"] = is_training
+
+    def parameter(self, tensor: Any) -> tuple[Floats, Floats]:
+        """Return a parameter's array, and one for its gradients."""
+        if any([tensor is known for known, _, _ in self.parameters]):
+            raise UnknownError("two layers share a parameter")
+        array = self.of(tensor)
+        self.parameters.append((tensor, array, gradients := np.zeros(array.shape, np.float32)))
+        return array, gradients
+
+    def network(self, hidden: Any, last: nn.Module) -> Network:
+        """Return the layers of a `Sequential`, and after them one more `Linear`."""
+        require(hidden, nn.Sequential, "forward")
+        require(last, nn.Linear)
+        layers: list[Layer] = []
+        for module in *hidden, last:
+            if isinstance(module, nn.Linear) and module.bias is not None:
+                require(module, nn.Linear, "forward")
+                weights, of_weights = self.parameter(module.weight)
+                biases, of_biases = self.parameter(module.bias)
+                layers.append(Layer(weights, biases, Activation.IDENTITY, 0, of_weights, of_biases))
+            elif type(module) in _ACTIVATIONS and layers and not layers[-1].activation:
+                require(module, type(module), "forward")
+                activation, name = _ACTIVATIONS[type(module)]
+                parameter = float(getattr(module, name, 0))
+                layers[-1] = layers[-1]._replace(activation=activation, parameter=parameter)
+            else:
+                raise UnknownError(f"the policy has a {type(module).__name__}")
+        if len(layers) > MOST_LAYERS // 2:
+            raise UnknownError(f"a network has {len(layers)} layers")
+        return tuple(layers)
+
+
+def features_of(policy: Any, extractors: Iterable[Any]) -> Flattened | Joined:
+    """Return what these features extractors of a policy do, which must be the same for all."""
+    first, *others = [_features_of(policy, it) for it in extractors]
+    if any(repr(it) != repr(first) for it in others):  # Equal dicts may differ in their order.
+        raise UnknownError("the actor and the critic have different features")
+    return first
+
+
+def _features_of(policy: Any, extractor: Any) -> Flattened | Joined:
+    space = policy.observation_space
+    if not isinstance(space, spaces.Dict):
+        require(extractor, FlattenExtractor, "forward")
+        return _flattened(extractor.flatten, space, policy.normalize_images)
+    require(extractor, CombinedExtractor, "forward")
+    parts = extractor.extractors.items()
+    return Joined({key: _flattened(it, space[key], policy.normalize_images) for key, it in parts})
+
+
+def _flattened(module: Any, space: Any, normalizes_images: bool) -> Flattened:
+    require(module, nn.Flatten, "forward")
+    if (module.start_dim, module.end_dim) != (1, -1):
+        raise UnknownError("a Flatten keeps other axes than the first")
+    if isinstance(space, spaces.Discrete):
+        return Flattened((), classes=(int(space.n),))
+    if isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim == 1:
+        return Flattened(space.shape, classes=tuple(space.nvec.tolist()))
+    if isinstance(space, spaces.Box | spaces.MultiBinary) and space.shape:
+        return Flattened(space.shape, normalizes_images and is_image_space(space))
+    raise UnknownError(f"an observation is of {space}")

@@ -1,0 +1,46 @@
+"""Draws a policy's noise with the calls that torch's distributions make, and so with their numbers.
+
+Each step's noise is drawn at that step, since an environment or a callback may use the generator.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from stepwell._training.distributions import Draws, StateDependent
+
+
+def drawing(draws: Draws, rows: int) -> Callable[[], Any]:
+    """Return a function that gives one step's noise as `[rows, columns]`, until its next call."""
+    tensors = [_empty(rows, columns) for _, columns in draws]
+    fills = [getattr(tensor, method) for tensor, (method, _) in zip(tensors, draws, strict=True)]
+    arrays = [tensor.numpy() for tensor in tensors]
+
+    def draw() -> Any:
+        for fill in fills:
+            fill()
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, 1)
+
+    return draw
+
+
+def draw_matrices(distribution: StateDependent, holder: Any, rows: int, device: Any) -> None:
+    """Give SB3's distribution new matrices of gSDE, as its `sample_weights` does on the CPU."""
+    std, shape = distribution.std(), (len(distribution.log_std), distribution.columns)
+    for name, leading in ("exploration_mat", ()), ("exploration_matrices", (rows,)):
+        tensor = _empty(*leading, *shape).normal_()
+        tensor.numpy()[...] *= std
+        setattr(holder, name, tensor if device.type == "cpu" else tensor.to(device))
+
+
+def matrices_of(holder: Any, rows: int) -> Any:
+    """Return the matrices that SB3's distribution would use for a batch of this size."""
+    has_one_each = rows > 1 and len(holder.exploration_matrices) == rows
+    tensor = holder.exploration_matrices if has_one_each else holder.exploration_mat
+    return tensor.numpy(force=True)
+
+
+def _empty(*shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")

@@ -1,0 +1,95 @@
+"""Takes the steps of a torch optimiser with the kernels, on that optimiser's own state."""
+
+from typing import Any
+
+import torch
+from torch.optim import Adam, RMSprop
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from stepwell._training.kernels.optimizer import Rates, Trained
+from stepwell._training.known import UnknownError, require
+from stepwell._training.modules import Weights
+from stepwell._training.tensors import Arrays
+
+_STATE = {Adam: ("exp_avg", "exp_avg_sq"), RMSprop: (None, "square_avg")}
+_UNDERSTOOD = {"params", "param_names", "lr", "initial_lr", "foreach"}
+_UNDERSTOOD |= {"betas", "alpha", "eps", "weight_decay"}
+"""Any other setting of an optimiser must be off."""
+
+
+class FusedOptimizer:
+    """Holds the state of Adam or RMSprop as arrays, for the parameters that are not frozen.
+
+    Attributes:
+        trained: What `kernels.descend` takes.
+    """
+
+    def __init__(self, optimizer: Any, weights: Weights) -> None:
+        """Raise `UnknownError` if the kernels might not step as this optimiser does."""
+        if type(optimizer) not in _STATE:
+            raise UnknownError(f"the optimiser is {type(optimizer).__name__}")
+        require(optimizer, type(optimizer), "step", "zero_grad")
+        self._optimizer, self._weights, self._arrays = optimizer, weights, Arrays()
+        self._tensors = [tensor for tensor, _, _ in weights.parameters]
+        hooks = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+        hooks += [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+        if any(hooks) or any(map(_has_hooks, self._tensors)):
+            raise UnknownError("the optimiser or a parameter has hooks")
+        if len(optimizer.param_groups) != 1:
+            raise UnknownError("the optimiser has several groups of parameters")
+        (group,) = optimizer.param_groups
+        if option := next((it for it in group if it not in _UNDERSTOOD and group[it]), None):
+            raise UnknownError(f"the optimiser has the option {option}")
+        if sorted(map(id, group["params"])) != sorted(map(id, self._tensors)):
+            raise UnknownError("the optimiser's parameters are not those of the networks")
+        if not any(it.requires_grad for it in self._tensors):
+            raise UnknownError("every parameter is frozen")
+
+        self.trained = tuple(self._read(*it) for it in weights.parameters if it[0].requires_grad)
+        self._gradients = [torch.from_numpy(gradients) for _, _, gradients in weights.parameters]
+        self._outline = self._present_outline()
+        watch = self._arrays.watch
+        watch.add_object(optimizer)
+        watch.add(group, ignored=_UNDERSTOOD)
+        for namespace in *hooks, optimizer.state, *optimizer.state.values():
+            watch.add(namespace)
+
+    def serves(self, optimizer: Any, weights: Weights) -> bool:
+        """Return whether nothing has changed but numbers."""
+        is_same = optimizer is self._optimizer and weights is self._weights
+        return is_same and self._arrays.watch.holds() and self._present_outline() == self._outline
+
+    def begin(self, most_norm: float) -> Rates:
+        """Bring the arrays up to date, and return the rates for `kernels.descend`."""
+        self._arrays.read()
+        (group,) = self._optimizer.param_groups
+        betas = group["betas"] if "betas" in group else (0, group["alpha"])
+        rates = group["lr"], *betas, group["eps"], group["weight_decay"], most_norm
+        return Rates(*map(float, rates))
+
+    def end(self) -> None:
+        """Leave the tensors as torch's steps would have, with the last gradients."""
+        self._arrays.write()
+        self._weights.write()
+        for tensor, gradients in zip(self._tensors, self._gradients, strict=True):
+            if not tensor.requires_grad:
+                tensor.grad = None
+            elif tensor.grad is not gradients or not gradients.is_cpu:
+                tensor.grad = gradients.to(tensor.device)
+
+    def _read(self, tensor: Any, array: Any, gradients: Any) -> Trained:
+        state, names = self._optimizer.state[tensor], _STATE[type(self._optimizer)]
+        if not state:
+            state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+            state.update({name: torch.zeros_like(tensor) for name in names if name})
+        each = [name and self._arrays.of(state[name]).reshape(-1) for name in (*names, "step")]
+        return Trained(array.reshape(-1), gradients.reshape(-1), *each)  # type: ignore[arg-type]
+
+    def _present_outline(self) -> Any:
+        """Return what a `Watch` can't see."""
+        groups = [(id(it), *map(id, it["params"])) for it in self._optimizer.param_groups]
+        return groups, [(it.requires_grad, _has_hooks(it)) for it in self._tensors]
+
+
+def _has_hooks(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

@@ -1,0 +1,252 @@
+"""Acts for one of SB3's actor-critic policies: by the kernels, or by the policy's own code."""
+
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common import distributions as theirs
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import MlpExtractor
+from stable_baselines3.common.utils import obs_as_tensor
+
+import stepwell
+from stepwell._training import kernels, noise
+from stepwell._training.distributions import (
+    Bernoulli,
+    Bounds,
+    Categorical,
+    Distribution,
+    Gaussian,
+    StateDependent,
+)
+from stepwell._training.known import UnknownError, require
+from stepwell._training.modules import Weights, features_of
+
+_LARGEST_OFF_THE_GPU = 1_000_000
+"""The most parameters for which the CPU is taken to beat a GPU."""
+_WORK_FOR_A_THREAD = 250_000
+"""The multiplications of a forward pass that repay one more thread, if that is awake."""
+_WORK_TO_WAKE_A_THREAD = 10_000_000
+
+_POLICY_METHODS = (
+    *("__call__", "forward", "extract_features", "_get_action_dist_from_latent"),
+    *("evaluate_actions", "predict_values", "get_distribution", "predict", "_predict"),
+    *("obs_to_tensor", "unscale_action", "set_training_mode", "parameters"),
+)
+_DISTRIBUTION_METHODS = "proba_distribution", "get_actions", "sample", "mode", "log_prob", "entropy"
+_SET_BY_USE = {
+    *("distribution", "distributions", "_latent_sde"),
+    *("weights_dist", "exploration_mat", "exploration_matrices"),
+}
+
+
+class TorchPolicy:
+    """Acts by the policy's own code. Observations, masks and results are arrays, as batches."""
+
+    def __init__(self, module: Any) -> None:
+        self.module, self.device = module, module.device
+        self.is_on_cpu = self.device.type == "cpu"
+        space = module.action_space
+        is_box = isinstance(space, spaces.Box)
+        self.bounds = Bounds(space.low, space.high, module.squash_output) if is_box else None
+
+    def act(self, obs: Any, masks: Any = None) -> tuple[Any, Any, Any]:
+        """Return the actions, the values as `[rows, 1]`, and the actions' log-probabilities."""
+        with torch.no_grad():
+            results = self.module(obs_as_tensor(obs, self.device), **_keywords(masks))
+        actions, values, log_probs = [it.cpu().numpy() for it in results]
+        return actions, values, log_probs
+
+    def values(self, obs: Any) -> Any:
+        with torch.no_grad():
+            return self.module.predict_values(obs_as_tensor(obs, self.device)).cpu().numpy()
+
+    def value_of_one(self, obs: Any) -> Any:
+        """Return the value of an observation that is no batch, as `[1]`."""
+        with torch.no_grad():
+            return self.module.predict_values(self.module.obs_to_tensor(obs)[0])[0].cpu().numpy()
+
+    def reset_noise(self, rows: int) -> None:
+        self.module.reset_noise(rows)
+
+    def show_distribution(self, obs: Any, masks: Any) -> None:
+        """Have the policy's `action_dist` hold the distribution of the latest `act`."""
+
+
+class FusedPolicy(TorchPolicy):
+    """Acts by the kernels. A batch with a NaN goes to the policy's own code, which has the error.
+
+    Attributes:
+        weights: The policy's parameters. This object serves for as long as their watch holds.
+        networks: The actor and the critic.
+    """
+
+    def __init__(self, module: Any) -> None:
+        """Raise `UnknownError` if the kernels might not act as this policy does."""
+        require(module, _base_of(module), *_POLICY_METHODS)
+        extractors = [module.pi_features_extractor, module.vf_features_extractor]
+        extractors += [module.features_extractor] * module.share_features_extractor
+        self.features = features_of(module, extractors)
+        hidden, self.weights = module.mlp_extractor, Weights(module)
+        require(hidden, MlpExtractor, "forward", "forward_actor", "forward_critic")
+        self.networks = (
+            self.weights.network(hidden.policy_net, module.action_net),
+            self.weights.network(hidden.value_net, module.value_net),
+        )
+        self.distribution = self._read_distribution(module)
+        super().__init__(module)
+        self._size = sum(array.size for _, array, _ in self.weights.parameters)
+        if not self.is_on_cpu and self._size > _LARGEST_OFF_THE_GPU:
+            raise UnknownError(f"the policy is large, and on {self.device}")
+        self.weights.watch_modules()
+        self.weights.watch.add_object(module.action_dist, _SET_BY_USE)
+        self.action_shape = (-1, *module.action_space.shape)
+        self._cores = stepwell.usable_cores()
+        self._noise_rows, self._draw = 0, self.drawing(0)
+
+    def act(self, obs: Any, masks: Any = None) -> tuple[Any, Any, Any]:
+        inputs = self.features(obs)
+        rows = len(inputs)
+        if rows != self._noise_rows:
+            self._noise_rows, self._draw = rows, self.drawing(rows)
+        outputs, values = kernels.forward(self.networks, inputs, None, self._waking_threads(rows))
+        allowed = masks if masks is None else np.ascontiguousarray(masks, np.bool_)
+        actions, log_probs = self.distribution.sample(outputs, self._draw(), allowed, inputs)
+        if math.isnan(sum(log_probs.tolist())):
+            return super().act(obs, masks)
+        return actions.reshape(self.action_shape), values, log_probs
+
+    def values(self, obs: Any) -> Any:
+        inputs = self.features(obs)
+        values = kernels.forward(self.networks[1:], inputs, None, self._waking_threads(len(inputs)))
+        return super().values(obs) if math.isnan(values[0].sum()) else values[0]
+
+    def value_of_one(self, obs: Any) -> Any:
+        batched = self.features.batched(obs)
+        return self.values(batched[0])[0] if batched else super().value_of_one(obs)
+
+    def predict(self, given: Any, deterministic: bool, masks: Any) -> Any:
+        """Return the actions of the policy's `predict`, or `None` if the input is anything odd."""
+        if (batched := self.features.batched(given)) is None:
+            return None
+        obs, is_batch = batched
+        inputs = self.features(obs)
+        rows = len(inputs)
+        (outputs,) = kernels.forward(self.networks[:1], inputs, None, self._waking_threads(rows))
+        allowed = masks
+        if masks is not None:
+            if type(masks) not in (np.ndarray, list) or np.size(masks) != outputs.size:
+                return None
+            allowed = np.ascontiguousarray(masks, np.bool_).reshape(outputs.shape)
+        # Threads may predict side by side, so each call has noise of its own.
+        drawn = None if deterministic else self.drawing(rows)()
+        actions, log_probs = self.distribution.sample(outputs, drawn, allowed, inputs)
+        if math.isnan(sum(log_probs.tolist())):
+            return None
+        self.weights.set_training(False)
+        self.show_distribution(obs, allowed)
+        actions = actions.reshape(self.action_shape)
+        actions = self.bounds(actions) if self.bounds else actions
+        return actions if is_batch else actions.squeeze(0)
+
+    def drawing(self, rows: int) -> Callable[[], Any]:
+        """Return a function that gives the noise of one step."""
+        if isinstance(self.distribution, StateDependent):
+            return partial(noise.matrices_of, self.module.action_dist, rows)
+        return noise.drawing(self.distribution.draws(), rows)
+
+    def reset_noise(self, rows: int) -> None:
+        if isinstance(self.distribution, StateDependent):
+            noise.draw_matrices(self.distribution, self.module.action_dist, rows, self.device)
+        else:
+            super().reset_noise(rows)
+
+    def show_distribution(self, obs: Any, masks: Any) -> None:
+        holder = vars(self.module.action_dist)
+        name = "distributions" if "distributions" in holder else "distribution"
+        holder[name] = _LateDistribution(self.module, name, obs, masks)
+
+    def threads(self, rows: int) -> int:
+        """Return how many threads should work on batches of this size, one after another."""
+        wanted = rows * self._size // _WORK_FOR_A_THREAD
+        return max(1, min(wanted, torch.get_num_threads(), self._cores))
+
+    def _waking_threads(self, rows: int) -> int:
+        return 1 if rows * self._size < _WORK_TO_WAKE_A_THREAD else self.threads(rows)
+
+    def _read_distribution(self, module: Any) -> Distribution:
+        held = module.action_dist
+        kind = type(held)
+        if kind.__module__ not in (theirs.__name__, "sb3_contrib.common.maskable.distributions"):
+            raise UnknownError(f"the policy has a {kind.__name__}")
+        require(held, kind, *_DISTRIBUTION_METHODS)
+        if kind.__name__.startswith("Maskable"):
+            require(held, kind, "apply_masking")
+        columns = len(self.networks[0][-1].biases)
+        if kind is theirs.DiagGaussianDistribution and module.log_std.shape == (columns,):
+            log_std, gradients = self.weights.parameter(module.log_std)
+            return Gaussian(log_std[None], gradients[None])
+        if kind is theirs.BernoulliDistribution:
+            return Bernoulli(columns)
+        if kind is theirs.StateDependentNoiseDistribution and not held.learn_features:
+            require(held, kind, "get_std", "sample_weights", "get_noise")
+            require(module, ActorCriticPolicy, "reset_noise")
+            return StateDependent(
+                *(self.networks[0][:-1], *self.weights.parameter(module.log_std), columns),
+                *(held.use_expln, held.epsilon, held.bijector and held.bijector.epsilon),
+            )
+        if "Categorical" in kind.__name__ or kind.__name__ == "MaskableBernoulliDistribution":
+            sizes = getattr(held, "action_dims", [columns])
+            return Categorical(np.array([*accumulate(sizes, initial=0)], np.int64))
+        raise UnknownError(f"the policy has a {kind.__name__} of an unusual form")
+
+
+class _LateDistribution:
+    """Stands for the torch distribution that SB3's policy keeps, and makes it if anybody looks."""
+
+    def __init__(self, *source: Any) -> None:
+        self._source, self._made = source, None
+
+    def _real(self) -> Any:
+        if self._made is None:
+            module, name, obs, masks = self._source
+            with torch.no_grad():
+                module.get_distribution(obs_as_tensor(obs, module.device), **_keywords(masks))
+            self._made = getattr(module.action_dist, name)
+        return self._made
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real(), name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._real()[index]
+
+    def __len__(self) -> int:
+        return len(self._real())
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._real().__reduce_ex__(protocol)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._real())
+
+
+def _base_of(module: Any) -> type:
+    """Return the class of the library's from which a policy should come."""
+    contrib = sys.modules.get("sb3_contrib.common.maskable.policies")
+    maskable = getattr(contrib, "MaskableActorCriticPolicy", ActorCriticPolicy)
+    return maskable if isinstance(module, maskable) else ActorCriticPolicy
+
+
+def _keywords(masks: Any) -> dict[str, Any]:
+    return {} if masks is None else {"action_masks": masks}

@@ -1,0 +1,39 @@
+"""Gives torch's tensors to the kernels as arrays."""
+
+import torch
+
+from stepwell._training.kernels.network import Floats
+from stepwell._training.known import UnknownError, Watch
+
+
+class Arrays:
+    """Makes arrays that are views of tensors, or copies of those that are on a GPU or have gaps.
+
+    Attributes:
+        watch: It holds for as long as the arrays stand for the tensors.
+    """
+
+    def __init__(self) -> None:
+        self.watch = Watch()
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def of(self, tensor: torch.Tensor) -> Floats:
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            raise UnknownError(f"there is a {type(tensor).__name__} in place of a tensor")
+        if tensor.dtype is not torch.float32 or tensor.layout is not torch.strided:
+            raise UnknownError(f"a tensor is {tensor.layout} and of {tensor.dtype}")
+        self.watch.add_tensor(tensor)
+        tensor = tensor.detach()
+        if (near := tensor.cpu().contiguous()) is not tensor:
+            self._copies.append((near, tensor))
+        return near.numpy()
+
+    def read(self) -> None:
+        """Bring the copies up to date."""
+        for near, far in self._copies:
+            near.copy_(far)
+
+    def write(self) -> None:
+        """Put what the copies hold into their tensors."""
+        for near, far in self._copies:
+            far.copy_(near)

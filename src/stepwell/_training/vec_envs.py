@@ -1,0 +1,171 @@
+"""Steps SB3's `DummyVecEnv` and `VecNormalize` to the same effect, in a tenth of their time."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecNormalize
+
+from stepwell._training import kernels
+from stepwell._training.known import changed_method
+
+NORMALIZING = "step_wait", "normalize_obs", "_normalize_obs", "normalize_reward", "_update_reward"
+
+_IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes, *np.ScalarType})
+_IMMUTABLE -= {memoryview, np.void, np.object_}
+_ZERO = np.zeros(())
+
+
+class Replacements:
+    """Methods that some objects have in place of their own, between `put_in` and `take_out`.
+
+    They are attributes of the objects, and so also serve beneath wrappers that are unknown.
+    """
+
+    def __init__(self) -> None:
+        self._each: list[tuple[dict[str, Any], str, _Replacement]] = []
+
+    def add(self, layer: Any, name: str, function: Callable[..., Any], *arguments: Any) -> None:
+        """Have `function(layer, *arguments)` serve as the method `name`."""
+        replacement = _Replacement(function, layer, *arguments)
+        replacement.name = name
+        self._each.append((vars(layer), name, replacement))
+
+    def put_in(self) -> None:
+        for namespace, name, replacement in self._each:
+            namespace.setdefault(name, replacement)
+
+    def take_out(self) -> None:
+        for namespace, name, replacement in self._each:
+            if namespace.get(name) is replacement:
+                del namespace[name]
+
+
+class _Replacement(partial[Any]):
+    name: str
+
+    def __reduce__(self) -> Any:
+        """Become the object's own method, as a signal's handler may save a `VecNormalize`."""
+        layer = self.args[0]
+        return partial, (getattr(type(layer), self.name), layer)
+
+
+def layers_of(env: Any) -> list[Any]:
+    """Return a vec env's layers, from the innermost out."""
+    layers = [env]
+    while isinstance(env, VecEnvWrapper):
+        layers.insert(0, env := env.venv)
+    return layers
+
+
+def faster_steps(layers: list[Any], learners: dict[int, Any] | None = None) -> Replacements:
+    """Return a faster `step_wait` for each layer that is known.
+
+    `learners` has, by the id of a normaliser, statistics that are to learn in place of its own.
+    """
+    found = Replacements()
+    for layer in layers:
+        kinds = type(layer).__mro__  # Unlike `isinstance`, this leaves registered classes out.
+        if DummyVecEnv in kinds:
+            if not changed_method(layer, DummyVecEnv, ("step_wait", "_save_obs", "_obs_from_buf")):
+                is_plain = layer.keys == [None] and not layer.buf_obs[None].dtype.hasobject
+                found.add(layer, "step_wait", _step_each, is_plain)
+        elif VecNormalize in kinds and not changed_method(layer, VecNormalize, NORMALIZING):
+            found.add(layer, "step_wait", _step_normalized, (learners or {}).get(id(layer)))
+    return found
+
+
+def by_key(statistics: Any) -> dict[Any, Any]:
+    """Return what is either a dict or one object for the whole observation, as a dict."""
+    return statistics if isinstance(statistics, dict) else {None: statistics}
+
+
+def _step_each(dummy: Any, has_one_array: bool) -> Any:
+    actions, rewards, dones, infos = dummy.actions, dummy.buf_rews, dummy.buf_dones, dummy.buf_infos
+    observations = dummy.buf_obs[None] if has_one_array else None
+    for row in range(dummy.num_envs):
+        env = dummy.envs[row]
+        obs, rewards[row], terminated, truncated, info = env.step(actions[row])
+        infos[row] = info
+        dones[row] = done = terminated or truncated
+        info["TimeLimit.truncated"] = truncated and not terminated
+        if done:
+            info["terminal_observation"] = obs
+            obs, dummy.reset_infos[row] = env.reset()
+        if observations is None:
+            dummy._save_obs(row, obs)
+        else:
+            observations[row] = obs
+    if observations is not None:
+        obs = observations.copy()
+    elif isinstance(dummy.observation_space, spaces.Dict):
+        obs = type(dummy.buf_obs)({key: _copy_of(it) for key, it in dummy.buf_obs.items()})
+    else:
+        obs = dummy._obs_from_buf()
+    return obs, rewards.copy(), dones.copy(), list(map(_copy_of, infos))
+
+
+def _copy_of(value: Any) -> Any:
+    """Do as `deepcopy`, but quickly for what infos usually hold."""
+    if type(value) is dict:
+        copy = value.copy()
+        for key, item in value.items():
+            if type(item) not in _IMMUTABLE:
+                copy[key] = _copy_of(item)
+        return copy
+    is_plain_array = type(value) is np.ndarray and not value.dtype.hasobject
+    return value.copy("K") if is_plain_array else deepcopy(value)
+
+
+def _step_normalized(layer: Any, learner: Any) -> Any:
+    obs, rewards, dones, infos = layer.venv.step_wait()
+    layer.old_obs, layer.old_reward = obs, rewards
+    if layer.training:
+        if layer.norm_obs:
+            for key, statistics in by_key(learner or layer.obs_rms).items():
+                _learn(statistics, obs if key is None else obs[key])
+        layer.returns = layer.returns * layer.gamma + rewards
+        _learn(layer.ret_rms, layer.returns)
+    obs = _normalized(layer, obs)
+    if layer.norm_reward:
+        variance = layer.ret_rms.var
+        rewards = kernels.normalized(rewards, _ZERO, variance, layer.epsilon, layer.clip_reward)
+    else:
+        rewards = rewards.astype(np.float32)
+    if np.count_nonzero(dones):
+        for row in np.flatnonzero(dones).tolist():
+            if (final := infos[row].get("terminal_observation")) is not None:
+                infos[row]["terminal_observation"] = _normalized(layer, final)
+        layer.returns[dones] = 0
+    return obs, rewards, dones, infos
+
+
+def _learn(statistics: Any, batch: Any) -> None:
+    if type(statistics) is RunningMeanStd and len(vars(statistics)) == 3:
+        moments = kernels.merged_moments(batch, statistics.mean, statistics.var, statistics.count)
+        statistics.mean, statistics.var = moments
+        statistics.count += len(batch)
+    else:  # It may have a method of its own.
+        statistics.update(batch)
+
+
+def _normalized(layer: Any, obs: Any) -> Any:
+    if not layer.norm_obs:
+        return _copy_of(obs)
+    held = layer.obs_rms
+    if isinstance(held, dict):
+        shown = type(obs)({key: _copy_of(obs[key]) for key in obs})
+        for key in layer.norm_obs_keys:
+            shown[key] = _scaled(layer, obs[key], held[key])
+        return shown
+    return _scaled(layer, obs, held)
+
+
+def _scaled(layer: Any, obs: Any, statistics: Any) -> Any:
+    if not isinstance(layer.clip_obs, float | int):  # A limit for each feature.
+        return layer._normalize_obs(obs, statistics).astype(np.float32)
+    return kernels.normalized(obs, statistics.mean, statistics.var, layer.epsilon, layer.clip_obs)

@@ -1,0 +1,234 @@
+"""Takes a rollout with the actor in Stepwell's workers, where no step waits for the caller.
+
+The steps then pass through the real vector wrappers and the callback, as if they were being taken.
+"""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common import callbacks, vec_env
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecNormalize
+
+import stepwell
+from stepwell._training import worker_actor
+from stepwell._training.known import UnknownError, changed_method, require
+from stepwell._training.policy import FusedPolicy
+from stepwell._training.rollout import Collection, store
+from stepwell._training.vec_envs import NORMALIZING, by_key, faster_steps, layers_of
+from stepwell._training.worker_actor import Stacks, View, WorkerActor
+
+_WRAPPERS = (
+    *(vec_env.VecCheckNan, vec_env.VecExtractDictObs, vec_env.VecFrameStack),
+    *(vec_env.VecMonitor, VecNormalize, vec_env.VecTransposeImage),
+)
+_ONLY_REPORTING = (
+    callbacks.CheckpointCallback,
+    callbacks.LogEveryNTimesteps,
+    callbacks.ProgressBarCallback,
+)
+_STEPPING = "step", "step_async", "step_wait"
+
+_BYTES_AT_ONCE = 4 << 20
+"""Of observations. The engine holds several copies of them, so a long rollout is taken in parts."""
+_LEAST_STEPS = 16
+"""With fewer at once, sending the policy costs more than the waits of lock step do."""
+
+
+def require_possible(layers: list[Any], model: Any, uses_masks: bool) -> None:
+    """Raise `UnknownError` unless the workers can act as this model would on these layers."""
+    base, *wrappers = layers
+    if not _is_in_workers(base):
+        raise UnknownError("the environments are not in Stepwell's workers")
+    for name in _STEPPING:
+        if getattr(getattr(base, name), "__func__", None) is not getattr(our_vec_env(), name):
+            raise UnknownError(f"{type(base).__name__} has its own {name}")
+    for layer in wrappers:
+        if type(layer) not in _WRAPPERS:
+            raise UnknownError(f"{type(layer).__name__} may change what the policy sees or does")
+        require(layer, type(layer), *_STEPPING, *NORMALIZING * (type(layer) is VecNormalize))
+        if type(layer) is VecNormalize and not isinstance(layer.clip_obs, float | int):
+            raise UnknownError("VecNormalize has a limit for each feature")
+    if uses_masks or model.use_sde:
+        raise UnknownError("masks are asked for at each step" if uses_masks else "it uses gSDE")
+    samples = model.rollout_buffer.buffer_size * base.num_envs
+    if any(it.count < samples for own in _learning(layers) for it in by_key(own.obs_rms).values()):
+        raise UnknownError("VecNormalize is learning, and has seen less than a rollout")
+
+
+def require_unnoticed(layers: list[Any], model: Any, callback: Any) -> None:
+    """Raise `UnknownError` if the workers' rollout could be told from SB3's, or be slower."""
+    if _learning(layers):
+        raise UnknownError("VecNormalize is learning")
+    if watching := next(_watching(callback, layers[0]), None):
+        raise UnknownError(f"{type(watching).__name__} might use the environments or stop the run")
+    if changed_method(model, BaseAlgorithm, ["_update_info_buffer"]):
+        raise UnknownError(f"{type(model).__name__} has its own _update_info_buffer")
+    if min(_steps_at_once(model.rollout_buffer), model.rollout_buffer.buffer_size) < _LEAST_STEPS:
+        raise UnknownError("too few steps could be taken at once")
+
+
+def collect(collection: Collection, layers: list[Any]) -> bool:
+    """Fill the buffer, and return whether training goes on."""
+    # The model's last observation may not be the environments', if those were used in between.
+    if not collection.take(1, faster_steps(layers)):
+        return False
+    buffer, policy = collection.buffer, collection.policy
+    if not isinstance(policy, FusedPolicy):
+        return collection.take(buffer.buffer_size - 1, faster_steps(layers))
+    base, learning = layers[0], _learning(layers)
+    learners = {id(layer): deepcopy(layer.obs_rms) for layer in learning}
+    is_seen = collection.has_callback or len(layers) > 1
+    is_seen |= bool(changed_method(collection.model, BaseAlgorithm, ["_update_info_buffer"]))
+    draw = policy.drawing(base.num_envs)
+    network = tuple(
+        it._replace(weight_gradients=None, bias_gradients=None) for it in policy.networks[0]
+    )
+    parts = policy.features, network, policy.distribution, policy.action_shape, policy.bounds
+    while steps := min(_steps_at_once(buffer), buffer.buffer_size - buffer.pos):
+        noise = np.array([draw().copy() for _ in range(steps)])
+        views, stacks = _views(layers[1:])
+        actor = WorkerActor(views, *parts)
+        rollout = base.pool.collect(actor, steps, inputs=noise, state=stacks or None)
+        if not is_seen:
+            _store_whole(collection, base, rollout)
+        elif not _play(collection, layers, rollout, learners):
+            return False
+    for layer in learning:
+        for key, learner in by_key(learners[id(layer)]).items():
+            vars(by_key(layer.obs_rms)[key]).update(vars(learner))
+    return True
+
+
+def _play(
+    collection: Collection, layers: list[Any], rollout: stepwell.Rollout, learners: dict[int, Any]
+) -> bool:
+    """Pass a rollout's steps through the wrappers and the callback, into the buffer."""
+    base, played = layers[0], iter(range(len(rollout)))
+    actions, log_probs = rollout.record.get("actions", rollout.actions), rollout.record["log_probs"]
+    step = 0
+
+    def act(obs: Any, masks: None) -> Any:
+        nonlocal step
+        step = next(played)
+        return actions[step], collection.policy.values(obs), log_probs[step]
+
+    replacements = faster_steps(layers, learners)
+    replacements.add(base, "step_async", lambda base, actions: None)
+    for name in "step", "step_wait":
+        replacements.add(base, name, lambda base, *_: base.results_of(rollout[step]))
+    if collection.take(len(rollout), replacements, act):
+        return True
+
+    # The wrappers must arrive where the environments are, but learn nothing after the stop.
+    normalizers = [it for it in layers if type(it) is VecNormalize and it.training]
+    _set_training(normalizers, False)
+    replacements.put_in()
+    try:
+        for step in played:
+            obs, _, dones, _ = collection.env.step(rollout.actions[step])
+            collection.model._last_obs, collection.model._last_episode_starts = obs, dones
+    finally:
+        replacements.take_out()
+        _set_training(normalizers, True)
+    return False
+
+
+def _store_whole(collection: Collection, base: Any, rollout: stepwell.Rollout) -> None:
+    """Put a rollout into the buffer at once. Building every step's infos would take much longer."""
+    model, buffer = collection.model, collection.buffer
+    start, shape = buffer.pos, (len(rollout), base.num_envs)
+    steps = slice(start, start + len(rollout))
+    store(buffer.observations, steps, rollout.obs)
+    buffer.actions[steps] = rollout.record.get("actions", rollout.actions).reshape(*shape, -1)
+    buffer.log_probs[steps], buffer.rewards[steps] = rollout.record["log_probs"], rollout.rewards
+    buffer.episode_starts[steps] = np.vstack([model._last_episode_starts, rollout.ended[:-1]])
+    join_axes = partial(_map, lambda it: it.reshape(-1, *it.shape[2:]))
+    buffer.values[steps] = collection.policy.values(join_axes(rollout.obs)).reshape(shape)
+    for step in sorted({*rollout.eventful_steps, len(rollout) - 1}):
+        obs, _, dones, infos = base.results_of(rollout[step])
+        model._update_info_buffer(infos, dones)
+        collection.bootstrap(buffer.rewards[start + step], dones, infos)
+    model._last_obs, model._last_episode_starts = obs, dones
+    model.num_timesteps += shape[0] * shape[1]
+    buffer.pos = steps.stop
+
+
+def _views(wrappers: list[Any]) -> tuple[list[View], Stacks]:
+    """Return what the wrappers do to observations now, and a copy of the frames they hold."""
+    views: list[View] = []
+    stacks: Stacks = {}
+    for layer in wrappers:
+        if type(layer) is VecNormalize and layer.norm_obs:
+            for key, it in by_key(layer.obs_rms).items():
+                change = worker_actor.Normalize(it.mean, it.var, layer.epsilon, layer.clip_obs)
+                views.append(View(key, change))
+        elif type(layer) is vec_env.VecTransposeImage and not layer.skip:
+            keys = vars(layer).get("image_space_keys", [None])
+            views += [View(key, worker_actor.Transpose()) for key in keys]
+        elif type(layer) is vec_env.VecExtractDictObs:
+            views.append(View(layer.key, None))
+        elif type(layer) is vec_env.VecFrameStack:
+            held = layer.stacked_obs
+            for key, it in by_key(getattr(held, "sub_stacked_observations", held)).items():
+                # The policy is shown the newest frame again, so the stack goes back by one.
+                axis = it.stack_dimension
+                size = it.stacked_obs.shape[axis] // it.n_stack
+                stacks[len(views)] = np.roll(it.stacked_obs, size, axis)
+                views.append(View(key, worker_actor.FrameStack(axis)))
+    return views, stacks
+
+
+def _watching(callback: Any, base: Any) -> Iterator[Any]:
+    """Yield the callbacks that might look at the environments, use torch's generator or stop."""
+    kind = type(callback)
+    if changed_method(callback, kind, ["on_step", "_on_step"]):
+        yield callback
+    elif kind is callbacks.CallbackList:
+        for each in callback.callbacks:
+            yield from _watching(each, base)
+    elif kind is callbacks.EvalCallback:
+        judged = layers_of(callback.eval_env)[0]
+        is_apart = judged is not base and _is_in_workers(judged) and callback.deterministic
+        if not is_apart or callback.callback or callback.callback_on_new_best:
+            yield callback
+    elif kind not in _ONLY_REPORTING and (
+        kind is not callbacks.ConvertCallback or callback.callback
+    ):
+        yield callback
+
+
+def our_vec_env() -> Any:
+    """Return `stepwell.sb3.SubprocVecEnv`, whose module imports this one."""
+    from stepwell.sb3 import SubprocVecEnv
+
+    return SubprocVecEnv
+
+
+def _is_in_workers(base: Any) -> bool:
+    return (
+        "pool" in vars(base)
+        and isinstance(base, our_vec_env())
+        and base.pool.options["workers"] != 0
+    )
+
+
+def _learning(layers: list[Any]) -> list[Any]:
+    return [it for it in layers if type(it) is VecNormalize and it.training and it.norm_obs]
+
+
+def _set_training(normalizers: list[Any], is_training: bool) -> None:
+    for layer in normalizers:
+        layer.training = is_training
+
+
+def _steps_at_once(buffer: Any) -> int:
+    nbytes: int = sum(it.nbytes for it in by_key(buffer.observations).values())
+    return max(1, _BYTES_AT_ONCE * int(buffer.buffer_size) // max(nbytes, 1))
+
+
+def _map(function: Any, obs: Any) -> Any:
+    return {key: function(obs[key]) for key in obs} if isinstance(obs, dict) else function(obs)
