@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol, TypeAlias
 import numpy as np
 
 from stepwell._training import kernels
-from stepwell._training.kernels.distributions import Integers, Masks
+from stepwell._training.kernels.distributions import Integers, Masks, Sample, sample_of
 from stepwell._training.kernels.network import Activation, Floats, Layer, Network, sigmoid
 
 Draws: TypeAlias = list[tuple[str, int]]
@@ -23,8 +23,7 @@ class Distribution(Protocol):
 
     def draws(self) -> Draws: ...
 
-    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> tuple[Any, Any]:
-        """Return actions and their log-probabilities. Without noise, they are the likeliest."""
+    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> Sample: ...
 
     def evaluate(
         self, outputs: Floats, actions: Any, masks: Masks, inputs: Floats
@@ -45,11 +44,8 @@ class Gaussian:
     def draws(self) -> Draws:
         return [("normal_", self.log_std.size)]
 
-    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> tuple[Any, Any]:
-        actions = (
-            outputs if noise is None else kernels.gaussian_sample(outputs, self.log_std, noise)
-        )
-        return actions, kernels.gaussian_evaluate(outputs, self.log_std, actions)[0]
+    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> Sample:
+        return kernels.gaussian_sample(outputs, self.log_std, noise)
 
     def evaluate(self, outputs: Floats, actions: Any, masks: Masks, inputs: Floats) -> Any:
         kept = outputs, self.log_std, actions
@@ -71,10 +67,8 @@ class Categorical:
     def draws(self) -> Draws:
         return [("exponential_", stop - start) for start, stop in pairwise(self.edges.tolist())]
 
-    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> tuple[Any, Any]:
-        choices = kernels.softmax(outputs, self.edges, masks)
-        actions = kernels.categorical_sample(choices, noise)
-        return actions, kernels.categorical_evaluate(choices, actions)[0]
+    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> Sample:
+        return kernels.categorical_sample(outputs, self.edges, masks, noise)
 
     def evaluate(self, outputs: Floats, actions: Any, masks: Masks, inputs: Floats) -> Any:
         kept = kernels.softmax(outputs, self.edges, masks), actions
@@ -93,9 +87,9 @@ class Bernoulli:
     def draws(self) -> Draws:
         return [("uniform_", self.size)]
 
-    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> tuple[Any, Any]:
+    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> Sample:
         actions = (sigmoid(outputs) > (0.5 if noise is None else noise)).astype(np.float32)
-        return actions, (actions * outputs - np.logaddexp(0, outputs)).sum(1)
+        return sample_of(actions, (actions * outputs - np.logaddexp(0, outputs)).sum(1))
 
     def evaluate(self, outputs: Floats, actions: Any, masks: Masks, inputs: Floats) -> Any:
         p, log_total = sigmoid(outputs), np.logaddexp(0, outputs)
@@ -135,12 +129,12 @@ class StateDependent:
         above = np.log1p(np.maximum(self.log_std, 0) + self.epsilon) + 1
         return np.where(self.log_std > 0, above, np.exp(self.log_std))
 
-    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> tuple[Any, Any]:
+    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> Sample:
         features = self._features(inputs)
         actions = outputs if noise is None else outputs + (features[:, None] @ noise)[:, 0]
         if self.squash_epsilon is not None:
             actions = np.tanh(actions)
-        return actions, self._evaluate(outputs, actions, features, trains=False)[0]
+        return sample_of(actions, self._evaluate(outputs, actions, features, trains=False)[0])
 
     def evaluate(self, outputs: Floats, actions: Any, masks: Masks, inputs: Floats) -> Any:
         return self._evaluate(outputs, actions, self._features(inputs), trains=True)
@@ -194,4 +188,10 @@ class Bounds:
     def __call__(self, actions: Any) -> Any:
         if self.is_squashed:
             return self.low + 0.5 * (actions + 1.0) * (self.high - self.low)
-        return np.minimum(np.maximum(actions, self.low), self.high)  # `np.clip` is slower.
+        clip: Any = kernels.clipped if self.low.dtype == np.float32 else np.clip
+        return clip(actions, self.low, self.high)
+
+
+def shaped(actions: Any, shape: tuple[int, ...]) -> Any:
+    """Return a sample's actions in the shape of a batch of their space."""
+    return actions if actions.ndim == len(shape) else actions.reshape(shape)

@@ -24,6 +24,7 @@ from stepwell._training.distributions import (
     Distribution,
     Gaussian,
     StateDependent,
+    shaped,
 )
 from stepwell._training.known import UnknownError, require
 from stepwell._training.modules import Weights, features_of
@@ -54,7 +55,9 @@ class TorchPolicy:
         self.is_on_cpu = self.device.type == "cpu"
         space = module.action_space
         is_box = isinstance(space, spaces.Box)
-        self.bounds = Bounds(space.low, space.high, module.squash_output) if is_box else None
+        self.bounds = (
+            Bounds(space.low.copy(), space.high.copy(), module.squash_output) if is_box else None
+        )
 
     def act(self, obs: Any, masks: Any = None) -> tuple[Any, Any, Any]:
         """Return the actions, the values as `[rows, 1]`, and the actions' log-probabilities."""
@@ -117,10 +120,10 @@ class FusedPolicy(TorchPolicy):
             self._noise_rows, self._draw = rows, self.drawing(rows)
         outputs, values = kernels.forward(self.networks, inputs, None, self._waking_threads(rows))
         allowed = masks if masks is None else np.ascontiguousarray(masks, np.bool_)
-        actions, log_probs = self.distribution.sample(outputs, self._draw(), allowed, inputs)
-        if math.isnan(sum(log_probs.tolist())):
+        if not (sample := self.distribution.sample(outputs, self._draw(), allowed, inputs)):
             return super().act(obs, masks)
-        return actions.reshape(self.action_shape), values, log_probs
+        actions, log_probs = sample
+        return shaped(actions, self.action_shape), values, log_probs
 
     def values(self, obs: Any) -> Any:
         inputs = self.features(obs)
@@ -146,12 +149,11 @@ class FusedPolicy(TorchPolicy):
             allowed = np.ascontiguousarray(masks, np.bool_).reshape(outputs.shape)
         # Threads may predict side by side, so each call has noise of its own.
         drawn = None if deterministic else self.drawing(rows)()
-        actions, log_probs = self.distribution.sample(outputs, drawn, allowed, inputs)
-        if math.isnan(sum(log_probs.tolist())):
+        if not (sample := self.distribution.sample(outputs, drawn, allowed, inputs)):
             return None
         self.weights.set_training(False)
         self.show_distribution(obs, allowed)
-        actions = actions.reshape(self.action_shape)
+        actions = shaped(sample[0], self.action_shape)
         actions = self.bounds(actions) if self.bounds else actions
         return actions if is_batch else actions.squeeze(0)
 

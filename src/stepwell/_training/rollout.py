@@ -76,16 +76,21 @@ class Collection:
                 self._locals |= {"idx": count - 1, "done": dones[-1]}
 
             model._update_info_buffer(infos, dones)
-            if np.count_nonzero(dones):
+            if any(dones.tolist()):
                 self.bootstrap(rewards, dones, infos)
-            store(buffer.observations, step, model._last_obs)
-            buffer.actions[step] = actions.reshape(count, -1)
-            buffer.rewards[step] = rewards
-            buffer.episode_starts[step] = model._last_episode_starts
-            buffer.values[step] = values.ravel()
-            buffer.log_probs[step] = log_probs
+            # fmt: off
+            kernels.store_step(
+                step,
+                buffer.observations, model._last_obs,
+                buffer.actions, actions,
+                buffer.rewards, rewards,
+                buffer.episode_starts, model._last_episode_starts,
+                buffer.values, values,
+                buffer.log_probs, log_probs,
+            )
+            # fmt: on
             if uses_masks:
-                buffer.action_masks[step] = flat_masks
+                kernels.store_step(step, buffer.action_masks, masks)
             buffer.pos = step + 1
             model._last_obs, model._last_episode_starts = new_obs, dones
         return True
@@ -138,13 +143,3 @@ class Collection:
     def _tensor(self, array: Any) -> torch.Tensor:
         tensor = torch.from_numpy(array)
         return tensor if self.policy.is_on_cpu else tensor.to(self.policy.device)
-
-
-def store(held: Any, steps: int | slice, obs: Any) -> None:
-    """Write observations to a buffer's, in which a discrete value has an axis of its own."""
-    if type(held) is np.ndarray:
-        is_discrete = obs.ndim + (type(steps) is int) < held.ndim
-        held[steps] = obs[..., None] if is_discrete else obs
-    else:
-        for key in held:
-            store(held[key], steps, obs[key])

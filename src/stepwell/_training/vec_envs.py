@@ -1,7 +1,6 @@
 """Steps SB3's `DummyVecEnv` and `VecNormalize` to the same effect, in a tenth of their time."""
 
 from collections.abc import Callable
-from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -11,12 +10,11 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecNormalize
 
 from stepwell._training import kernels
+from stepwell._training.kernels.steps import copy_of
 from stepwell._training.known import changed_method
 
 NORMALIZING = "step_wait", "normalize_obs", "_normalize_obs", "normalize_reward", "_update_reward"
 
-_IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes, *np.ScalarType})
-_IMMUTABLE -= {memoryview, np.void, np.object_}
 _ZERO = np.zeros(())
 
 
@@ -70,10 +68,9 @@ def faster_steps(layers: list[Any], learners: dict[int, Any] | None = None) -> R
     found = Replacements()
     for layer in layers:
         kinds = type(layer).__mro__  # Unlike `isinstance`, this leaves registered classes out.
-        if DummyVecEnv in kinds:
+        if DummyVecEnv in kinds and not isinstance(layer.observation_space, spaces.Tuple):
             if not changed_method(layer, DummyVecEnv, ("step_wait", "_save_obs", "_obs_from_buf")):
-                is_plain = layer.keys == [None] and not layer.buf_obs[None].dtype.hasobject
-                found.add(layer, "step_wait", _step_each, is_plain)
+                found.add(layer, "step_wait", kernels.step_each, copy_of)
         elif VecNormalize in kinds and not changed_method(layer, VecNormalize, NORMALIZING):
             found.add(layer, "step_wait", _step_normalized, (learners or {}).get(id(layer)))
     return found
@@ -82,43 +79,6 @@ def faster_steps(layers: list[Any], learners: dict[int, Any] | None = None) -> R
 def by_key(statistics: Any) -> dict[Any, Any]:
     """Return what is either a dict or one object for the whole observation, as a dict."""
     return statistics if isinstance(statistics, dict) else {None: statistics}
-
-
-def _step_each(dummy: Any, has_one_array: bool) -> Any:
-    actions, rewards, dones, infos = dummy.actions, dummy.buf_rews, dummy.buf_dones, dummy.buf_infos
-    observations = dummy.buf_obs[None] if has_one_array else None
-    for row in range(dummy.num_envs):
-        env = dummy.envs[row]
-        obs, rewards[row], terminated, truncated, info = env.step(actions[row])
-        infos[row] = info
-        dones[row] = done = terminated or truncated
-        info["TimeLimit.truncated"] = truncated and not terminated
-        if done:
-            info["terminal_observation"] = obs
-            obs, dummy.reset_infos[row] = env.reset()
-        if observations is None:
-            dummy._save_obs(row, obs)
-        else:
-            observations[row] = obs
-    if observations is not None:
-        obs = observations.copy()
-    elif isinstance(dummy.observation_space, spaces.Dict):
-        obs = type(dummy.buf_obs)({key: _copy_of(it) for key, it in dummy.buf_obs.items()})
-    else:
-        obs = dummy._obs_from_buf()
-    return obs, rewards.copy(), dones.copy(), list(map(_copy_of, infos))
-
-
-def _copy_of(value: Any) -> Any:
-    """Do as `deepcopy`, but quickly for what infos usually hold."""
-    if type(value) is dict:
-        copy = value.copy()
-        for key, item in value.items():
-            if type(item) not in _IMMUTABLE:
-                copy[key] = _copy_of(item)
-        return copy
-    is_plain_array = type(value) is np.ndarray and not value.dtype.hasobject
-    return value.copy("K") if is_plain_array else deepcopy(value)
 
 
 def _step_normalized(layer: Any, learner: Any) -> Any:
@@ -136,7 +96,7 @@ def _step_normalized(layer: Any, learner: Any) -> Any:
         rewards = kernels.normalized(rewards, _ZERO, variance, layer.epsilon, layer.clip_reward)
     else:
         rewards = rewards.astype(np.float32)
-    if np.count_nonzero(dones):
+    if any(dones.tolist()):
         for row in np.flatnonzero(dones).tolist():
             if (final := infos[row].get("terminal_observation")) is not None:
                 infos[row]["terminal_observation"] = _normalized(layer, final)
@@ -155,10 +115,10 @@ def _learn(statistics: Any, batch: Any) -> None:
 
 def _normalized(layer: Any, obs: Any) -> Any:
     if not layer.norm_obs:
-        return _copy_of(obs)
+        return copy_of(obs)
     held = layer.obs_rms
     if isinstance(held, dict):
-        shown = type(obs)({key: _copy_of(obs[key]) for key in obs})
+        shown = copy_of(obs)
         for key in layer.norm_obs_keys:
             shown[key] = _scaled(layer, obs[key], held[key])
         return shown

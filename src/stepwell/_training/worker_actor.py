@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from stepwell import PolicyOutput
 from stepwell._training import kernels
-from stepwell._training.distributions import Bounds, Distribution
+from stepwell._training.distributions import Bounds, Distribution, shaped
 from stepwell._training.features import Flattened, Joined
 from stepwell._training.kernels.network import Network
 
@@ -102,13 +102,12 @@ class WorkerActor:
         rows = self.features(_shown(self.views, obs, starts, state or {}) if self.views else obs)
         (outputs,) = kernels.forward((self.network,), rows)
         noise = np.ascontiguousarray(inputs)
-        actions, log_probs = self.distribution.sample(outputs, noise, None, rows)
-        if math.isnan(sum(log_probs.tolist())):
+        if not (sample := self.distribution.sample(outputs, noise, None, rows)):
             raise ValueError(
                 f"the policy's distribution has invalid values for the environments {env_ids}: "
                 "an observation or a weight is NaN, or an observation is outside its space"
             )
-        actions = actions.reshape(self.action_shape)
+        actions, log_probs = shaped(sample[0], self.action_shape), sample[1]
         if self.bounds is None:
             return PolicyOutput(actions, {"log_probs": log_probs})
         return PolicyOutput(self.bounds(actions), {"log_probs": log_probs, "actions": actions})

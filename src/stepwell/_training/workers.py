@@ -17,7 +17,7 @@ import stepwell
 from stepwell._training import worker_actor
 from stepwell._training.known import UnknownError, changed_method, require
 from stepwell._training.policy import FusedPolicy
-from stepwell._training.rollout import Collection, store
+from stepwell._training.rollout import Collection
 from stepwell._training.vec_envs import NORMALIZING, by_key, faster_steps, layers_of
 from stepwell._training.worker_actor import Stacks, View, WorkerActor
 
@@ -142,7 +142,8 @@ def _store_whole(collection: Collection, base: Any, rollout: stepwell.Rollout) -
     model, buffer = collection.model, collection.buffer
     start, shape = buffer.pos, (len(rollout), base.num_envs)
     steps = slice(start, start + len(rollout))
-    store(buffer.observations, steps, rollout.obs)
+    for key, column in by_key(buffer.observations).items():
+        column[steps] = by_key(rollout.obs)[key].reshape(column[steps].shape)
     buffer.actions[steps] = rollout.record.get("actions", rollout.actions).reshape(*shape, -1)
     buffer.log_probs[steps], buffer.rewards[steps] = rollout.record["log_probs"], rollout.rewards
     buffer.episode_starts[steps] = np.vstack([model._last_episode_starts, rollout.ended[:-1]])

@@ -9,7 +9,15 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 import stepwell
-from stepwell._training.kernels import distributions, losses, network, normalizing, optimizer, watch
+from stepwell._training.kernels import (
+    distributions,
+    losses,
+    network,
+    normalizing,
+    optimizer,
+    steps,
+    watch,
+)
 
 _Twin = TypeVar("_Twin")
 
@@ -40,4 +48,7 @@ policy_loss = _fastest(losses.policy_loss)
 value_loss = _fastest(losses.value_loss)
 merged_moments = _fastest(normalizing.merged_moments)
 normalized = _fastest(normalizing.normalized)
+store_step = _fastest(steps.store_step)
+step_each = _fastest(steps.step_each)
+clipped = _fastest(steps.clipped)
 still_hold = _fastest(watch.still_hold)

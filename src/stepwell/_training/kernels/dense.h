@@ -1,8 +1,9 @@
 /* Layers, and the arithmetic on them that is compiled once for each instruction set.
  *
- * A batch is worked on in panels. A panel is `[features, width]`, for `width` rows of the batch, so
- * each lane of a vector holds one row. The weights are read where torch keeps them, one at a time.
- * A row's result therefore does not depend on which other rows, or how many threads, there are.
+ * In training, a batch is worked on in panels. A panel is `[features, width]`, for `width` rows of
+ * the batch, so each lane of a vector holds one row. Acting often has a single row, so there the
+ * lanes hold inputs. Either way the weights are read where torch keeps them, and a row's result does
+ * not depend on which other rows, or how many threads, there are.
  */
 
 #ifndef STEPWELL_DENSE_H
@@ -40,13 +41,21 @@ typedef struct {
     float scale, weight_decay, average_rate, square_decay, square_rate, epsilon;
 } Rates;
 
+/* Takes up to `width` rows of `inputs` [all rows, inputs], from `first` on, to those of `outputs`.
+ * `scratch` has room for two panels of `widest` features, which is `padded`. */
+typedef void Forward(const Layer *layers, ptrdiff_t depth, ptrdiff_t first, ptrdiff_t rows,
+                     const float *inputs, float *outputs, float *scratch, ptrdiff_t widest);
+
+static inline ptrdiff_t
+padded(ptrdiff_t features)
+{
+    return (features + 3) & ~(ptrdiff_t)3;
+}
+
 typedef struct {
     const char *name;
     ptrdiff_t width;
-    /* Takes rows `first` to `first + rows` of `inputs` [all rows, inputs] to those of `outputs`.
-     * `scratch` has room for two panels of `widest` features. */
-    void (*forward)(const Layer *layers, ptrdiff_t depth, ptrdiff_t first, ptrdiff_t rows,
-                    const float *inputs, float *outputs, float *scratch, ptrdiff_t widest);
+    Forward *infer, *forward; /* The second keeps what `backward` needs. */
     /* Takes those rows of `gradients` [all rows, outputs] back to every layer's deltas. */
     void (*backward)(const Layer *layers, ptrdiff_t depth, ptrdiff_t first, ptrdiff_t rows,
                      const float *gradients);

@@ -19,6 +19,7 @@
 #define INLINE TARGET static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define WIDTH (LANES * VECTORS)
+#define INFERRED_ROWS 2
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 
 #include "activations.h"
@@ -41,15 +42,15 @@ typedef float Four __attribute__((vector_size(16), aligned(4)));
         TILES_OF(1, at, stop, statement)                                                           \
     } while (0)
 
-/* sums[i] += a[i * a_down + k * a_along] * b[k * b_along], for each k below `depth` in turn. */
+/* sums[i] += a[i * a_down + k * a_along] * b[k], for a panel b and each k below `depth` in turn. */
 INLINE void
 accumulate(int height, int vectors, Vector sums[TILE][VECTORS], const float *a, ptrdiff_t a_down,
-           ptrdiff_t a_along, const float *b, ptrdiff_t b_along, ptrdiff_t depth)
+           ptrdiff_t a_along, const float *b, ptrdiff_t depth)
 {
     _Pragma("GCC unroll 2") for (ptrdiff_t k = 0; k < depth; k++) {
         UNROLLED for (int i = 0; i < height; i++) {
             UNROLLED for (int v = 0; v < vectors; v++) {
-                sums[i][v] += a[i * a_down + k * a_along] * ((const Vector *)(b + k * b_along))[v];
+                sums[i][v] += a[i * a_down + k * a_along] * ((const Vector *)(b + k * WIDTH))[v];
             }
         }
     }
@@ -98,12 +99,12 @@ transpose(const float *from, ptrdiff_t from_down, float *to, ptrdiff_t to_down, 
 
 /* Makes a panel [features, width] of `from` [rows, features], with zeros in the unused lanes. */
 INLINE void
-load_panel(const float *from, ptrdiff_t rows, ptrdiff_t features, float *panel, ptrdiff_t width)
+load_panel(const float *from, ptrdiff_t rows, ptrdiff_t features, float *panel)
 {
-    if (rows < width) {
-        memset(panel, 0, features * width * sizeof(float));
+    if (rows < WIDTH) {
+        memset(panel, 0, features * WIDTH * sizeof(float));
     }
-    transpose(from, features, panel, width, rows, features);
+    transpose(from, features, panel, WIDTH, rows, features);
 }
 
 INLINE float *
@@ -114,15 +115,15 @@ deltas_of(const Layer *layer, ptrdiff_t first)
 
 /* out[o] = biases[o] + sum over i of weights[o, i] * in[i], for a tile of outputs from `o` on. */
 INLINE void
-forward_tile(int height, int vectors, const Layer *layer, ptrdiff_t o, const float *in, float *out)
+forward_tile(int height, const Layer *layer, ptrdiff_t o, const float *in, float *out)
 {
     Vector sums[TILE][VECTORS];
-    fill(height, vectors, sums, layer->biases + o);
+    fill(height, VECTORS, sums, layer->biases + o);
     const float *weights = layer->weights + o * layer->inputs;
-    accumulate(height, vectors, sums, weights, layer->inputs, 1, in, vectors * LANES, layer->inputs);
+    accumulate(height, VECTORS, sums, weights, layer->inputs, 1, in, layer->inputs);
     UNROLLED for (int i = 0; i < height; i++) {
-        UNROLLED for (int v = 0; v < vectors; v++) {
-            ((Vector *)out)[(o + i) * vectors + v] = sums[i][v];
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+            ((Vector *)out)[(o + i) * VECTORS + v] = sums[i][v];
         }
     }
 }
@@ -131,26 +132,21 @@ TARGET static void
 forward(const Layer *layers, ptrdiff_t depth, ptrdiff_t first, ptrdiff_t rows, const float *inputs,
         float *outputs, float *scratch, ptrdiff_t widest)
 {
-    ptrdiff_t width = rows <= LANES && !layers->deltas ? LANES : WIDTH;
     float *in = scratch, *out = scratch + widest * WIDTH;
-    load_panel(inputs + first * layers->inputs, rows, layers->inputs, in, width);
+    load_panel(inputs + first * layers->inputs, rows, layers->inputs, in);
     for (const Layer *layer = layers; layer < layers + depth; layer++) {
-        for (ptrdiff_t i = 0; layer->deltas && i < layer->inputs; i += WIDTH) {
+        for (ptrdiff_t i = 0; i < layer->inputs; i += WIDTH) {
             float *kept = layer->kept_inputs + i * layer->capacity + first * WIDTH;
             transpose(in + i * WIDTH, WIDTH, kept, WIDTH, LEAST(WIDTH, layer->inputs - i), rows);
         }
-        if (width == WIDTH) {
-            FOR_TILES(o, 0, layer->outputs, forward_tile(height, VECTORS, layer, o, in, out));
-        } else {
-            FOR_TILES(o, 0, layer->outputs, forward_tile(height, 1, layer, o, in, out));
-        }
-        activate(layer, out, layer->deltas ? deltas_of(layer, first) : in, layer->outputs * width);
+        FOR_TILES(o, 0, layer->outputs, forward_tile(height, layer, o, in, out));
+        activate(layer, out, deltas_of(layer, first), layer->outputs * WIDTH);
         float *spare = in;
         in = out;
         out = spare;
     }
     ptrdiff_t features = layers[depth - 1].outputs;
-    transpose(in, width, outputs + first * features, features, features, rows);
+    transpose(in, WIDTH, outputs + first * features, features, features, rows);
 }
 
 /* below[i] *= sum over o of weights[o, i] * above[o], for a tile of inputs from `at` on. */
@@ -159,8 +155,7 @@ backward_tile(int height, const Layer *layer, ptrdiff_t at, const float *above, 
 {
     Vector sums[TILE][VECTORS];
     fill(height, VECTORS, sums, NULL);
-    accumulate(height, VECTORS, sums, layer->weights + at, 1, layer->inputs, above, WIDTH,
-               layer->outputs);
+    accumulate(height, VECTORS, sums, layer->weights + at, 1, layer->inputs, above, layer->outputs);
     UNROLLED for (int i = 0; i < height; i++) {
         UNROLLED for (int v = 0; v < VECTORS; v++) {
             ((Vector *)below)[(at + i) * VECTORS + v] *= sums[i][v];
@@ -174,7 +169,7 @@ backward(const Layer *layers, ptrdiff_t depth, ptrdiff_t first, ptrdiff_t rows,
 {
     const Layer *layer = layers + depth - 1;
     gradients += first * layer->outputs;
-    load_panel(gradients, rows, layer->outputs, deltas_of(layer, first), WIDTH);
+    load_panel(gradients, rows, layer->outputs, deltas_of(layer, first));
     for (; layer > layers; layer--) {
         float *above = deltas_of(layer, first), *below = deltas_of(layer - 1, first);
         FOR_TILES(i, 0, layer->inputs, backward_tile(height, layer, i, above, below));
@@ -190,7 +185,7 @@ gradient_tile(int height, int vectors, const Layer *layer, ptrdiff_t o, ptrdiff_
     const float *kept = layer->kept_inputs + at * layer->capacity;
     for (ptrdiff_t first = 0; first < rows; first += WIDTH) {
         accumulate(height, vectors, sums, deltas_of(layer, first) + o * WIDTH, WIDTH, 1,
-                   kept + first * WIDTH, WIDTH, LEAST(WIDTH, rows - first));
+                   kept + first * WIDTH, LEAST(WIDTH, rows - first));
     }
     ptrdiff_t left = layer->inputs - at;
     UNROLLED for (int i = 0; i < height; i++) {
@@ -206,14 +201,20 @@ gradient_tile(int height, int vectors, const Layer *layer, ptrdiff_t o, ptrdiff_
     }
 }
 
+INLINE Four
+folded(const Vector *vector)
+{
+    union { Vector whole; Four parts[LANES / 4]; } lanes = {*vector};
+    UNROLLED for (int part = 1; part < LANES / 4; part++) {
+        lanes.parts[0] += lanes.parts[part];
+    }
+    return lanes.parts[0];
+}
+
 INLINE float
 sum_of_lanes(const Vector *vector)
 {
-    Four sums = {0};
-    UNROLLED for (int lane = 0; lane < LANES; lane += 4) {
-        sums += (Four){(*vector)[lane], (*vector)[lane + 1], (*vector)[lane + 2],
-                       (*vector)[lane + 3]};
-    }
+    Four sums = folded(vector);
     return (sums[0] + sums[2]) + (sums[1] + sums[3]);
 }
 
@@ -240,6 +241,65 @@ sum_gradients(const Layer *layer, ptrdiff_t start, ptrdiff_t stop, ptrdiff_t row
             sum += deltas_of(layer, whole)[o * WIDTH + lane];
         }
         layer->bias_gradients[o] = sum;
+    }
+}
+
+/* out[r, o] = biases[o] + weights[o] . in[r], for `height` rows and the four outputs from `o` on. */
+INLINE void
+infer_tile(int height, const Layer *layer, ptrdiff_t o, const float *in, float *out)
+{
+    const float *weights[4];
+    Four biases;
+    ptrdiff_t inputs = layer->inputs, whole = inputs - inputs % LANES;
+    UNROLLED for (int i = 0; i < 4; i++) {
+        ptrdiff_t at = LEAST(o + i, layer->outputs - 1); /* The last may be computed again. */
+        weights[i] = layer->weights + at * inputs;
+        biases[i] = layer->biases[at];
+    }
+    Vector sums[INFERRED_ROWS][4] = {{{0}}};
+    for (ptrdiff_t k = 0; k < whole; k += LANES) {
+        UNROLLED for (int i = 0; i < 4; i++) {
+            UNROLLED for (int r = 0; r < height; r++) {
+                sums[r][i] += *(const Vector *)(weights[i] + k) * *(const Vector *)(in + r * inputs + k);
+            }
+        }
+    }
+    UNROLLED for (int r = 0; r < height; r++) {
+        Four a = folded(&sums[r][0]), b = folded(&sums[r][1]);
+        Four c = folded(&sums[r][2]), d = folded(&sums[r][3]);
+        Four ab = (Four){a[0], b[0], a[1], b[1]} + (Four){a[2], b[2], a[3], b[3]};
+        Four cd = (Four){c[0], d[0], c[1], d[1]} + (Four){c[2], d[2], c[3], d[3]};
+        Four total = (Four){ab[0], ab[1], cd[0], cd[1]} + (Four){ab[2], ab[3], cd[2], cd[3]} + biases;
+        for (ptrdiff_t k = whole; k < inputs; k++) {
+            Four column = {weights[0][k], weights[1][k], weights[2][k], weights[3][k]};
+            total += column * in[r * inputs + k];
+        }
+        *(Four *)(out + r * padded(layer->outputs) + o) = total;
+    }
+}
+
+TARGET static void
+infer(const Layer *layers, ptrdiff_t depth, ptrdiff_t first, ptrdiff_t rows, const float *inputs,
+      float *outputs, float *scratch, ptrdiff_t widest)
+{
+    float *results = scratch, *sums = scratch + widest * WIDTH;
+    const float *in = inputs + first * layers->inputs;
+    for (const Layer *layer = layers; layer < layers + depth; layer++, in = results) {
+        ptrdiff_t down = padded(layer->outputs);
+        for (ptrdiff_t o = 0; o < layer->outputs; o += 4) {
+            ptrdiff_t r = 0;
+#define INFER_TILE infer_tile(height, layer, o, in + r * layer->inputs, sums + r * down)
+            TILES_OF(INFERRED_ROWS, r, rows, INFER_TILE)
+            TILES_OF(1, r, rows, INFER_TILE)
+        }
+        /* Whole panels' widths, so that every value takes the same instructions. */
+        ptrdiff_t count = (rows * down + WIDTH - 1) / WIDTH * WIDTH;
+        memset(sums + rows * down, 0, (count - rows * down) * sizeof(float));
+        activate(layer, sums, results, count);
+        float *out = layer == layers + depth - 1 ? outputs + first * layer->outputs : results;
+        for (ptrdiff_t r = 0; r < rows; r++) {
+            memcpy(out + r * layer->outputs, sums + r * down, layer->outputs * sizeof(float));
+        }
     }
 }
 
@@ -290,4 +350,4 @@ descend(const Slice *slice, const Rates *rates)
     }
 }
 
-const Dense DENSE = {NAME, WIDTH, forward, backward, sum_gradients, sum_squares, descend};
+const Dense DENSE = {NAME, WIDTH, infer, forward, backward, sum_gradients, sum_squares, descend};

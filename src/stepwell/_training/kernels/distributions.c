@@ -16,8 +16,8 @@ read_gaussian(PyObject *means, PyObject *log_std, Gaussian *it)
     it->rows = it->size = it->std_rows = -1;
     it->means = matrix_of(means, &it->rows, &it->size);
     it->log_std = matrix_of(log_std, &it->std_rows, &it->size);
-    if (!PyErr_Occurred() && it->std_rows != 1 && it->std_rows != it->rows) {
-        PyErr_SetString(PyExc_ValueError, "log_std must have one row, or one for each mean");
+    if (!PyErr_Occurred() && (!it->size || (it->std_rows != 1 && it->std_rows != it->rows))) {
+        PyErr_SetString(PyExc_ValueError, "log_std must have columns, and one row or one for each");
     }
 }
 
@@ -28,24 +28,59 @@ std_at(const Gaussian *it, npy_intp row, npy_intp i, float before)
     return row < it->std_rows ? expf(it->log_std[row * it->size + i]) : before;
 }
 
+static void
+evaluate_gaussian(const Gaussian *it, const float *actions, float *log_probs, float *entropies)
+{
+    float std = 0;
+    for (npy_intp i = 0; i < it->size; i++) {
+        for (npy_intp row = 0, at = i; row < it->rows; row++, at += it->size) {
+            std = std_at(it, row, i, std);
+            float z = (actions[at] - it->means[at]) / std;
+            float spread = it->log_std[it->std_rows == 1 ? i : at] + LOG_ROOT_TWO_PI;
+            log_probs[row] = (i ? log_probs[row] : 0) - (0.5f * z * z + spread);
+            if (entropies) {
+                entropies[row] = (i ? entropies[row] : 0) + (0.5f + spread);
+            }
+        }
+    }
+}
+
+/* Returns the pair, or None if a log-probability is NaN. */
+static PyObject *
+sampled(PyObject *actions, PyObject *log_probs)
+{
+    PyObject *pair = pair_of(actions, log_probs);
+    for (npy_intp row = 0; pair && row < PyArray_DIM((PyArrayObject *)log_probs, 0); row++) {
+        if (isnan(((float *)PyArray_DATA((PyArrayObject *)log_probs))[row])) {
+            Py_DECREF(pair);
+            Py_RETURN_NONE;
+        }
+    }
+    return pair;
+}
+
 static PyObject *
 gaussian_sample(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
-    PyObject *means, *log_std, *noise_array, *result;
+    PyObject *means, *log_std, *of_noise, *first, *second;
     Gaussian it;
-    if (!PyArg_ParseTuple(arguments, "OOO", &means, &log_std, &noise_array)) {
+    if (!PyArg_UnpackTuple(arguments, "gaussian_sample", 3, 3, &means, &log_std, &of_noise)) {
         return NULL;
     }
     read_gaussian(means, log_std, &it);
-    const float *noise = floats_of(noise_array, it.rows * it.size);
-    float *actions = new_array(&result, NPY_FLOAT32, it.rows, it.size), std = 0;
-    for (npy_intp i = 0; actions && i < it.size; i++) {
-        for (npy_intp row = 0, at = i; row < it.rows; row++, at += it.size) {
-            std = std_at(&it, row, i, std);
-            actions[at] = it.means[at] + std * noise[at];
+    const float *noise = of_noise == Py_None ? NULL : floats_of(of_noise, it.rows * it.size);
+    float *actions = new_array(&first, NPY_FLOAT32, it.rows, it.size), std = 0;
+    float *log_probs = new_array(&second, NPY_FLOAT32, it.rows, -1);
+    if (log_probs) {
+        for (npy_intp i = 0; i < it.size; i++) {
+            for (npy_intp row = 0, at = i; row < it.rows; row++, at += it.size) {
+                std = std_at(&it, row, i, std);
+                actions[at] = noise ? it.means[at] + std * noise[at] : it.means[at];
+            }
         }
+        evaluate_gaussian(&it, actions, log_probs, NULL);
     }
-    return result;
+    return sampled(first, second);
 }
 
 static PyObject *
@@ -59,18 +94,9 @@ gaussian_evaluate(PyObject *Py_UNUSED(module), PyObject *arguments)
     read_gaussian(means, log_std, &it);
     const float *actions = floats_of(taken, it.rows * it.size);
     float *log_probs = new_array(&first, NPY_FLOAT32, it.rows, -1);
-    float *entropies = new_array(&second, NPY_FLOAT32, it.rows, -1), std = 0;
-    for (npy_intp row = 0; entropies && row < it.rows; row++) {
-        log_probs[row] = entropies[row] = 0;
-    }
-    for (npy_intp i = 0; entropies && i < it.size; i++) {
-        for (npy_intp row = 0, at = i; row < it.rows; row++, at += it.size) {
-            std = std_at(&it, row, i, std);
-            float z = (actions[at] - it.means[at]) / std;
-            float spread = it.log_std[it.std_rows == 1 ? i : at] + LOG_ROOT_TWO_PI;
-            log_probs[row] -= 0.5f * z * z + spread;
-            entropies[row] += 0.5f + spread;
-        }
+    float *entropies = new_array(&second, NPY_FLOAT32, it.rows, -1);
+    if (entropies) {
+        evaluate_gaussian(&it, actions, log_probs, entropies);
     }
     return pair_of(first, second);
 }
@@ -200,6 +226,32 @@ entropy_of(const Categorical *it, npy_intp start, npy_intp stop)
     return (float)entropy;
 }
 
+/* Computes `log_p` and `p` from the logits that `it` has in place of the first, and gives it both. */
+static void
+fill_softmax(Categorical *it, float *log_p, float *p)
+{
+    const float *logits = it->log_p;
+    FOR_CHOICES(*it) {
+        float most = -INFINITY;
+        for (npy_intp at = start; at < stop; at++) {
+            log_p[at] = is_allowed(it, at) || isnan(logits[at]) ? logits[at] : MASKED_LOGIT;
+            most = log_p[at] > most ? log_p[at] : most;
+        }
+        double sum = 0;
+        for (npy_intp at = start; at < stop; at++) {
+            float below = log_p[at] - most;
+            sum += p[at] = below < -104 ? 0 : expf(below); /* libm is slow to underflow. */
+        }
+        float log_total = most + logf((float)sum), share = (float)(1 / sum);
+        for (npy_intp at = start; at < stop; at++) {
+            log_p[at] -= log_total;
+            p[at] *= share;
+        }
+    }
+    it->log_p = log_p;
+    it->p = p;
+}
+
 static PyObject *
 softmax(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
@@ -214,50 +266,43 @@ softmax(PyObject *Py_UNUSED(module), PyObject *arguments)
     if (p == NULL) {
         return pair_of(first, second);
     }
-    FOR_CHOICES(it) {
-        float most = -INFINITY;
-        for (npy_intp at = start; at < stop; at++) {
-            log_p[at] = is_allowed(&it, at) || isnan(it.log_p[at]) ? it.log_p[at] : MASKED_LOGIT;
-            most = log_p[at] > most ? log_p[at] : most;
-        }
-        double sum = 0;
-        for (npy_intp at = start; at < stop; at++) {
-            float below = log_p[at] - most;
-            sum += p[at] = below < -104 ? 0 : expf(below); /* libm is slow to underflow. */
-        }
-        float log_total = most + logf((float)sum), share = (float)(1 / sum);
-        for (npy_intp at = start; at < stop; at++) {
-            log_p[at] -= log_total;
-            p[at] *= share;
-        }
-    }
+    fill_softmax(&it, log_p, p);
     return Py_BuildValue("NNOO", first, second, edges, masks);
 }
 
 static PyObject *
 categorical_sample(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
-    PyObject *noise_array, *result;
+    PyObject *logits, *edges, *masks, *of_noise, *first, *second;
     Categorical it;
-    if (!PyArg_ParseTuple(arguments, "O&O", read_softmax, &it, &noise_array)) {
+    if (!PyArg_UnpackTuple(arguments, "categorical_sample", 4, 4, &logits, &edges, &masks,
+                           &of_noise)) {
         return NULL;
     }
-    const float *noise = noise_array == Py_None ? NULL : floats_of(noise_array, it.rows * it.size);
-    int64_t *actions = new_array(&result, NPY_INT64, it.rows, it.choices);
-    if (actions == NULL) {
-        return NULL;
-    }
-    FOR_CHOICES(it) {
-        npy_intp best = start;
-        float most = -1;
-        for (npy_intp at = start; at < stop; at++) {
-            float score = noise ? it.p[at] / noise[at] : it.p[at];
-            best = score > most ? at : best;
-            most = score > most ? score : most;
+    read_choices(logits, edges, masks, &it);
+    npy_intp count = it.rows * it.size;
+    const float *noise = of_noise == Py_None ? NULL : floats_of(of_noise, count);
+    int64_t *actions = new_array(&first, NPY_INT64, it.rows, it.choices == 1 ? -1 : it.choices);
+    float *log_probs = new_array(&second, NPY_FLOAT32, it.rows, -1);
+    float *scratch = log_probs ? PyMem_Malloc(2 * count * sizeof(float)) : NULL;
+    if (scratch) {
+        fill_softmax(&it, scratch, scratch + count);
+        FOR_CHOICES(it) {
+            npy_intp best = start;
+            float most = -1;
+            for (npy_intp at = start; at < stop; at++) {
+                float score = noise ? it.p[at] / noise[at] : it.p[at];
+                best = score > most ? at : best;
+                most = score > most ? score : most;
+            }
+            *actions++ = best - start;
+            log_probs[row] = (choice ? log_probs[row] : 0) + it.log_p[best];
         }
-        *actions++ = best - start;
+        PyMem_Free(scratch);
+    } else if (log_probs) {
+        PyErr_NoMemory();
     }
-    return result;
+    return sampled(first, second);
 }
 
 static PyObject *

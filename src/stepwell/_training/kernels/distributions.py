@@ -17,14 +17,21 @@ Integers: TypeAlias = NDArray[np.int64]
 Masks: TypeAlias = NDArray[np.bool_] | None
 Softmax: TypeAlias = tuple[Floats, Floats, Integers, Masks]
 """The log-probabilities and probabilities, as `[rows, logits]`, with their edges and masks."""
+Sample: TypeAlias = tuple[Any, Floats] | None
+"""Actions and their log-probabilities, or `None` if one is NaN. Without noise, the likeliest."""
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 _MASKED_LOGIT = np.float32(-1e8)  # As in sb3-contrib.
 
 
-def gaussian_sample(means: Floats, log_std: Floats, noise: Floats, /) -> Any:
-    """Return actions, from standard normal noise. `log_std` has one row, or one for each."""
-    return means + np.exp(log_std) * noise
+def sample_of(actions: Any, log_probs: Any) -> Sample:
+    return None if math.isnan(sum(log_probs.tolist())) else (actions, log_probs)
+
+
+def gaussian_sample(means: Floats, log_std: Floats, noise: Floats | None, /) -> Sample:
+    """Return a sample for standard normal noise. `log_std` has one row, or one for each."""
+    actions = means.copy() if noise is None else means + np.exp(log_std) * noise
+    return sample_of(actions, gaussian_evaluate(means, log_std, actions)[0])
 
 
 def gaussian_evaluate(means: Floats, log_std: Floats, actions: Floats, /) -> tuple[Any, Any]:
@@ -54,13 +61,16 @@ def softmax(logits: Floats, edges: Integers, masks: Masks, /) -> Softmax:
     return logits - (most + np.log(total)), p / total, edges, masks
 
 
-def categorical_sample(choices: Softmax, noise: Floats | None, /) -> Any:
-    """Return actions as `[rows, choices]`, from exponential noise; without it, the likeliest."""
-    _, p, edges, _ = choices
-    scores = p if noise is None else p / noise
+def categorical_sample(
+    logits: Floats, edges: Integers, masks: Masks, noise: Floats | None, /
+) -> Sample:
+    """Return a sample for exponential noise: `[rows, choices]`, or `[rows]` for a single choice."""
+    log_p, p, _, _ = softmax(logits, edges, masks)
+    scores, rows = p if noise is None else p / noise, np.arange(len(p))
     if len(edges) == 2:
-        return scores.argmax(1, keepdims=True)
-    return np.stack([scores[:, start:stop].argmax(1) for start, stop in pairwise(edges)], 1)
+        return sample_of(actions := scores.argmax(1), log_p[rows, actions])
+    actions = np.stack([scores[:, start:stop].argmax(1) for start, stop in pairwise(edges)], 1)
+    return sample_of(actions, log_p[rows[:, None], actions + edges[:-1]].sum(1))
 
 
 def categorical_evaluate(choices: Softmax, actions: Integers, /) -> tuple[Any, Any]:

@@ -32,12 +32,6 @@ advantages(PyObject *Py_UNUSED(module), PyObject *arguments)
     return result;
 }
 
-static float
-clamp(float x, float low, float high)
-{
-    return x < low ? low : x > high ? high : x;
-}
-
 static PyObject *
 policy_loss(PyObject *Py_UNUSED(module), PyObject *arguments)
 {

@@ -19,7 +19,10 @@ items_of(PyObject *object, int type, int is_written, npy_intp *count)
         return PyErr_Format(PyExc_TypeError, "expected a contiguous array of type number %d, not %R",
                             type, object);
     }
-    npy_intp size = PyArray_SIZE(array);
+    npy_intp size = 1;
+    for (int axis = 0; axis < PyArray_NDIM(array); axis++) {
+        size *= PyArray_DIM(array, axis);
+    }
     if (*count >= 0 && size != *count) {
         return PyErr_Format(PyExc_ValueError, "expected %zd items, not %zd", *count, size);
     }
@@ -133,9 +136,11 @@ PyInit__extension(void)
 {
     import_array();
     find_instruction_sets();
-    PyMethodDef *parts[] = {network_functions, optimizer_functions,   distribution_functions,
-                            loss_functions,    normalizing_functions, watch_functions};
-    PyObject *module = PyModule_Create(&definition);
+    PyMethodDef *parts[] = {
+        network_functions,     optimizer_functions, distribution_functions, loss_functions,
+        normalizing_functions, step_functions,      watch_functions,
+    };
+    PyObject *module = intern_names() < 0 ? NULL : PyModule_Create(&definition);
     for (size_t index = 0; module && index < sizeof parts / sizeof *parts; index++) {
         if (PyModule_AddFunctions(module, parts[index]) < 0) {
             Py_CLEAR(module);

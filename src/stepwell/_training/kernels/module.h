@@ -9,6 +9,7 @@
 #define NO_IMPORT_ARRAY
 #endif
 #include <numpy/arrayobject.h>
+#include <numpy/arrayscalars.h>
 
 #include "dense.h"
 
@@ -17,7 +18,9 @@
 extern const Dense *dense; /* The best that this processor can run. */
 
 extern PyMethodDef network_functions[], optimizer_functions[], distribution_functions[],
-    loss_functions[], normalizing_functions[], watch_functions[];
+    loss_functions[], normalizing_functions[], step_functions[], watch_functions[];
+
+int intern_names(void); /* For steps.c. */
 
 #define FUNCTION(name) {#name, name, METH_VARARGS, NULL}
 #define NO_MORE_FUNCTIONS {NULL, NULL, 0, NULL}
@@ -46,6 +49,13 @@ static inline float *
 floats_to_write(PyObject *array, npy_intp count)
 {
     return items_of(array, NPY_FLOAT32, 1, &count);
+}
+
+/* Passes a NaN on. */
+static inline float
+clamp(float x, float low, float high)
+{
+    return x < low ? low : x > high ? high : x;
 }
 
 /* Returns the tuple of two new arrays, or releases them and returns NULL if an exception is set. */

@@ -94,7 +94,7 @@ read_networks(PyObject *networks, npy_intp rows, npy_intp inputs, int has_gradie
             if (read_layer(PyTuple_GET_ITEM(layers, at), width, has_gradients, layer) < 0) {
                 return -1;
             }
-            pass->widest = Py_MAX(pass->widest, Py_MAX(layer->inputs, layer->outputs));
+            pass->widest = Py_MAX(pass->widest, padded(Py_MAX(layer->inputs, layer->outputs)));
             pass->weights += layer->inputs * layer->outputs;
         }
     }
@@ -166,9 +166,10 @@ forward_task(void *context, ptrdiff_t index, int thread)
     Pass *pass = context;
     ptrdiff_t width = pass->dense->width, network = index / pass->panels;
     ptrdiff_t first = index % pass->panels * width, start = pass->starts[network];
-    pass->dense->forward(pass->layers + start, pass->starts[network + 1] - start, first,
-                         Py_MIN(width, pass->rows - first), pass->inputs, pass->results[network],
-                         pass->scratch + thread * 2 * pass->widest * width, pass->widest);
+    Forward *run = pass->layers->deltas ? pass->dense->forward : pass->dense->infer;
+    run(pass->layers + start, pass->starts[network + 1] - start, first,
+        Py_MIN(width, pass->rows - first), pass->inputs, pass->results[network],
+        pass->scratch + thread * 2 * pass->widest * width, pass->widest);
 }
 
 static PyObject *
