@@ -23,11 +23,15 @@ PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 # Installed before anything that needs torch, which would otherwise pull in gigabytes of CUDA.
 TORCH = "torch==2.13.0"
 
+EARLIER_SB3 = "2.7.1", "2.8.0"
+"""Besides the newest, the releases that `_training/versions.py` calls tested."""
+
 NATIVE = "tests/native"
 CORE = "tests/unit", NATIVE, "tests/contract", "tests/faults", "tests/platforms"
 PLATFORM_TESTS = "tests/platforms"
 TRAINERS, ON_RAY = "tests/integrations/trainers", "tests/integrations/on_ray"
 RLLIB, MJLAB = f"{TRAINERS}/test_rllib.py", f"{TRAINERS}/test_mjlab.py"
+TRAINING, KERNELS = f"{TRAINERS}/training", f"{NATIVE}/test_training_kernels.py"
 DOCS, MINIHACK = "tests/integrations/test_docs.py", "tests/integrations/test_minihack.py"
 METAWORLD = "tests/integrations/test_metaworld.py"
 FORKS, STREAMS = [f"tests/contract/processes/test_{it}.py" for it in ("forks", "generator_streams")]
@@ -135,7 +139,7 @@ def coverage(session: nox.Session) -> None:
 def sanitizers(session: nox.Session) -> None:
     """Test the C extension under GCC's sanitizers, and allow no warning from its compiler."""
     flags = "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv -g -O1"
-    flags += " -Wall -Wextra -Werror"
+    flags += " -Wall -Wextra -Werror -DIMITATE_AVX512"
     session.install("--no-cache", ".", env={"CC": "gcc", "CFLAGS": flags})
     install(session, *groups("test"))
     found = session.run("gcc", "-print-file-name=libasan.so", external=True, silent=True)
@@ -160,6 +164,13 @@ def integrations(session: nox.Session) -> None:
     # Apart, because a process that has imported torch is slow to fork.
     elsewhere = needing("ray", "morl_baselines", "gym")
     pytest(session, *PARALLEL, TRAINERS, DOCS, *ignoring(RLLIB, MJLAB), "-m", f"not {elsewhere}")
+    pytest(session, *PARALLEL, TRAINING, "-k", "gradient or predict or any_run", **TWIN)
+    for sb3 in EARLIER_SB3:
+        folder = Path(session.create_tmp(), f"sb3-{sb3}").resolve()
+        both = f"stable-baselines3=={sb3}", f"sb3-contrib=={sb3}"
+        install(session, "--no-deps", f"--target={folder}", *both)
+        chosen = "gradient or any_run or files or masks"
+        pytest(session, *PARALLEL, TRAINING, "-k", chosen, PYTHONPATH=str(folder))
     # Last, and in a folder of its own, because other libraries change when they find it.
     folder = Path(session.create_tmp(), "old-gym").resolve()
     install(session, "--no-deps", f"--target={folder}", *groups("old-gym"))
@@ -289,6 +300,32 @@ def wine(session: nox.Session) -> None:
     command = "wine", prefix / "python.exe", "-m", "pytest", "-q", "-p", "no:cacheprovider"
     command += "--no-skips", PLATFORM_TESTS
     print(session.run(*command, external=True, env=variables, silent=True))
+
+
+@nox.session(default=False, tags=["platform"])
+def arm(session: nox.Session) -> None:
+    """Test the kernels of training with NEON. Needs micromamba, qemu-user and GCC for aarch64."""
+    prefix = conda_python(session, "--platform", "linux-aarch64", "python=3.11")
+    packages = prefix / "lib/python3.11/site-packages"
+    target = "--python-platform", "aarch64-manylinux_2_28", "--python-version", "3.11"
+    wheels = prefix.with_name("wheels")
+    session.run("uv", "build", "-q", "--wheel", "-o", wheels, env=TWIN)
+    add = "uv", "pip", "install", "-q", *target, "--target", packages
+    session.run(*add, "--reinstall-package=stepwell", *wheels.glob("*.whl"), *groups("test"))
+    session.install("hatchling", "numpy", "setuptools")
+    program = "import hatch_build, json; print(json.dumps(hatch_build.PACKAGES))"
+    options = json.loads(str(session.run("python", "-c", program, silent=True, stderr=None)))
+    headers = f"-I{prefix}/include/python3.11", f"-I{packages}/numpy/_core/include"
+    for package, own in options.items():
+        sources, built = (ROOT / "src" / package).glob("*.c"), packages / package / "_extension.so"
+        command = "aarch64-linux-gnu-gcc", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"
+        session.run(*command, *own, *headers, *sources, "-o", built, external=True, log=False)
+    python = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", prefix / "bin/python3.11"
+    check = "from stepwell._training.kernels import extension as it; it.use_instruction_set('NEON')"
+    session.run(*python, "-c", check, external=True, env=KEEP_BYTECODE)
+    # qemu-user can't start a thread in a fork of a process that has threads.
+    tests = "-m", "pytest", "-q", "--no-skips", "--noconftest", "-p", "tests.support.skipping"
+    session.run(*python, *tests, KERNELS, "-k", "not fork", external=True, env=KEEP_BYTECODE)
 
 
 @nox.session(default=False, tags=["platform"], venv_backend="venv", reuse_venv=False)

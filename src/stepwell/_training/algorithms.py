@@ -10,6 +10,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from stepwell._training import workers
 from stepwell._training.known import UnknownError, is_unchanged
+from stepwell._training.optimizer import FusedOptimizer
 from stepwell._training.policy import FusedPolicy
 from stepwell._training.rollout import Collection
 from stepwell._training.routes import Routes
@@ -98,8 +99,7 @@ class Fused(OnPolicyAlgorithm):
             super().train()
             return
         self._routes.note("Updates", "fused", "the policy and its optimiser are known")
-        with Update(self, *fused) as update:
-            self._train(update)
+        self._train(*fused)
 
     def predict(
         self,
@@ -114,7 +114,7 @@ class Fused(OnPolicyAlgorithm):
             return super().predict(observation, state, episode_start, deterministic)
         return actions, state
 
-    def _train(self, update: Update) -> None:
+    def _train(self, policy: FusedPolicy, optimizer: FusedOptimizer) -> None:
         raise NotImplementedError
 
     def _collect(self, arguments: dict[str, Any]) -> bool:
@@ -175,8 +175,9 @@ class PPO(Fused, stable_baselines3.PPO, replaces=stable_baselines3.PPO):
 
     __module__ = "stepwell.sb3"
 
-    def _train(self, update: Update) -> None:
-        train_ppo(self, update, least_to_normalize=2)
+    def _train(self, policy: FusedPolicy, optimizer: FusedOptimizer) -> None:
+        with Update(self, policy, optimizer, self.batch_size) as update:
+            train_ppo(self, update, least_to_normalize=2)
 
 
 class A2C(Fused, stable_baselines3.A2C, replaces=stable_baselines3.A2C):
@@ -184,5 +185,6 @@ class A2C(Fused, stable_baselines3.A2C, replaces=stable_baselines3.A2C):
 
     __module__ = "stepwell.sb3"
 
-    def _train(self, update: Update) -> None:
-        train_a2c(self, update)
+    def _train(self, policy: FusedPolicy, optimizer: FusedOptimizer) -> None:
+        with Update(self, policy, optimizer, None) as update:
+            train_a2c(self, update)

@@ -130,14 +130,24 @@ class StateDependent:
         return np.where(self.log_std > 0, above, np.exp(self.log_std))
 
     def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> Sample:
-        features = self._features(inputs)
-        actions = outputs if noise is None else outputs + (features[:, None] @ noise)[:, 0]
+        features, std = self._features(inputs), self.std()
+        actions, log_std = kernels.state_dependent(outputs, features, std, noise, self.epsilon)
         if self.squash_epsilon is not None:
             actions = np.tanh(actions)
-        return sample_of(actions, self._evaluate(outputs, actions, features, trains=False)[0])
+        return sample_of(actions, self._evaluate(outputs, log_std, actions)[0])
 
     def evaluate(self, outputs: Floats, actions: Any, masks: Masks, inputs: Floats) -> Any:
-        return self._evaluate(outputs, actions, self._features(inputs), trains=True)
+        # The variance is `features ** 2 @ std ** 2 + epsilon`, which is a layer of a network.
+        features, std = self._features(inputs), self.std()
+        weights = np.square(std.T, order="C")
+        biases = np.full(len(weights), self.epsilon, np.float32)
+        gradients = np.empty_like(weights), np.empty_like(biases)
+        layer = Layer(weights, biases, Activation.IDENTITY, 0, *gradients)
+        memory = kernels.reserve(((layer,),), len(outputs))
+        (variance,) = kernels.forward(((layer,),), features * features, memory)
+        log_std = (0.5 * np.log(variance)).repeat(self.columns // len(weights), 1)
+        log_probs, entropies, gaussian = self._evaluate(outputs, log_std, actions)
+        return log_probs, entropies, (gaussian, std, variance, layer, memory)
 
     def gradients(self, kept: Any, of_log_probs: Floats, of_entropy: float) -> Any:
         gaussian, std, variance, layer, memory = kept
@@ -157,16 +167,7 @@ class StateDependent:
     def _features(self, inputs: Floats) -> Floats:
         return kernels.forward((self.hidden,), inputs)[0] if self.hidden else inputs
 
-    def _evaluate(self, means: Floats, actions: Any, features: Floats, trains: bool) -> Any:
-        """The variance is `features ** 2 @ std ** 2 + epsilon`, which is a layer of a network."""
-        std = self.std()
-        weights = np.square(std.T, order="C")
-        biases = np.full(len(weights), self.epsilon, np.float32)
-        gradients = np.empty_like(weights), np.empty_like(biases)
-        layer = Layer(weights, biases, Activation.IDENTITY, 0, *gradients)
-        memory = kernels.reserve(((layer,),), len(means)) if trains else None
-        (variance,) = kernels.forward(((layer,),), features * features, memory)
-        log_std = (0.5 * np.log(variance)).repeat(self.columns // len(weights), 1)
+    def _evaluate(self, means: Floats, log_std: Any, actions: Any) -> Any:
         if self.squash_epsilon is not None:
             squashed = np.minimum(np.maximum(actions, -_NEARLY_ONE), _NEARLY_ONE)
             actions = np.arctanh(squashed)
@@ -174,7 +175,7 @@ class StateDependent:
         if self.squash_epsilon is not None:
             log_probs -= np.log(1 - squashed * squashed + self.squash_epsilon).sum(1)
             entropies = -log_probs  # There is no formula, so SB3 estimates it.
-        return log_probs, entropies, ((means, log_std, actions), std, variance, layer, memory)
+        return log_probs, entropies, (means, log_std, actions)
 
 
 @dataclass(frozen=True, slots=True)

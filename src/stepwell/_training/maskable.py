@@ -7,10 +7,12 @@ from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, Maska
 from sb3_contrib.common.maskable.utils import is_masking_supported
 
 from stepwell._training.algorithms import Fused
+from stepwell._training.optimizer import FusedOptimizer
+from stepwell._training.policy import FusedPolicy
 from stepwell._training.update import Update, train_ppo
 
 
-class MaskablePPO(Fused, sb3_contrib.MaskablePPO, replaces=sb3_contrib.MaskablePPO):  # type: ignore[misc]
+class MaskablePPO(Fused, sb3_contrib.MaskablePPO, replaces=sb3_contrib.MaskablePPO):
     """sb3-contrib's MaskablePPO, with the same run many times as fast. It needs that package."""
 
     __module__ = "stepwell.sb3"
@@ -43,8 +45,9 @@ class MaskablePPO(Fused, sb3_contrib.MaskablePPO, replaces=sb3_contrib.MaskableP
         actions = self._fused_actions(observation, deterministic, action_masks)
         if actions is None:
             arguments = observation, state, episode_start, deterministic, action_masks
-            return super(Fused, self).predict(*arguments)  # type: ignore[call-arg]
+            return super(Fused, self).predict(*arguments)
         return actions, state
 
-    def _train(self, update: Update) -> None:
-        train_ppo(self, update, least_to_normalize=1)
+    def _train(self, policy: FusedPolicy, optimizer: FusedOptimizer) -> None:
+        with Update(self, policy, optimizer, self.batch_size) as update:
+            train_ppo(self, update, least_to_normalize=1)

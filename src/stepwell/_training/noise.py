@@ -35,11 +35,19 @@ def draw_matrices(distribution: StateDependent, holder: Any, rows: int, device: 
         setattr(holder, name, tensor if device.type == "cpu" else tensor.to(device))
 
 
-def matrices_of(holder: Any, rows: int) -> Any:
-    """Return the matrices that SB3's distribution would use for a batch of this size."""
-    has_one_each = rows > 1 and len(holder.exploration_matrices) == rows
-    tensor = holder.exploration_matrices if has_one_each else holder.exploration_mat
-    return tensor.numpy(force=True)
+def reading_matrices(holder: Any, rows: int) -> Callable[[], Any]:
+    """Return a function that gives the matrices which SB3's distribution would use for a batch."""
+    seen: tuple[Any, ...] = None, None, None
+
+    def read() -> Any:
+        nonlocal seen
+        one, each = holder.exploration_mat, holder.exploration_matrices
+        if one is not seen[0] or each is not seen[1]:
+            chosen = each if each.shape[0] == rows > 1 else one
+            seen = one, each, np.ascontiguousarray(chosen.numpy(force=True), np.float32)
+        return seen[2]
+
+    return read
 
 
 def _empty(*shape: int) -> torch.Tensor:

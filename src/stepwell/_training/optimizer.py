@@ -31,7 +31,7 @@ class FusedOptimizer:
         require(optimizer, type(optimizer), "step", "zero_grad")
         self._optimizer, self._weights, self._arrays = optimizer, weights, Arrays()
         self._tensors = [tensor for tensor, _, _ in weights.parameters]
-        hooks = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+        hooks: list[Any] = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
         hooks += [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
         if any(hooks) or any(map(_has_hooks, self._tensors)):
             raise UnknownError("the optimiser or a parameter has hooks")

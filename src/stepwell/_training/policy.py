@@ -3,7 +3,6 @@
 import math
 import sys
 from collections.abc import Callable
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -160,7 +159,7 @@ class FusedPolicy(TorchPolicy):
     def drawing(self, rows: int) -> Callable[[], Any]:
         """Return a function that gives the noise of one step."""
         if isinstance(self.distribution, StateDependent):
-            return partial(noise.matrices_of, self.module.action_dist, rows)
+            return noise.reading_matrices(self.module.action_dist, rows)
         return noise.drawing(self.distribution.draws(), rows)
 
     def reset_noise(self, rows: int) -> None:

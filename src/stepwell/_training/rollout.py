@@ -112,9 +112,11 @@ class Collection:
         buffer.full = True
         values = self.policy.values(model._last_obs)
         columns = buffer.rewards, buffer.values, buffer.episode_starts
-        arrays = [np.ascontiguousarray(it, np.float32) for it in (*columns, values)]
-        dones = np.ascontiguousarray(model._last_episode_starts, np.float32)
-        buffer.advantages[:] = kernels.advantages(*arrays, dones, buffer.gamma, buffer.gae_lambda)  # type: ignore[call-arg]
+        arrays: Any = [
+            np.ascontiguousarray(it, np.float32)
+            for it in (*columns, values, model._last_episode_starts)
+        ]
+        buffer.advantages[:] = kernels.advantages(*arrays, buffer.gamma, buffer.gae_lambda)  # type: ignore[call-arg]
         buffer.returns = buffer.advantages + buffer.values
         if self.has_callback:
             if not self._is_maskable:

@@ -30,7 +30,10 @@ class Losses(NamedTuple):
 class Update:
     """Takes gradient steps on a model's full buffer. It is whole after each, even at Ctrl-C."""
 
-    def __init__(self, model: Any, policy: FusedPolicy, optimizer: FusedOptimizer) -> None:
+    def __init__(
+        self, model: Any, policy: FusedPolicy, optimizer: FusedOptimizer, size: int | None
+    ) -> None:
+        """`size` is that of a minibatch, or `None` for the whole buffer."""
         self._model, self._policy, self._optimizer = model, policy, optimizer
         policy.weights.set_training(True)
         model._update_learning_rate(model.policy.optimizer)
@@ -41,6 +44,8 @@ class Update:
         )
         self._actions = buffer.actions.astype(policy.distribution.dtype, copy=False)
         self._masks = getattr(buffer, "action_masks", None)
+        self._size = len(self._targets) if size is None else min(size, len(self._targets))
+        self._memory = kernels.reserve(policy.networks, self._size)
 
     def __enter__(self) -> Self:
         return self
@@ -49,7 +54,7 @@ class Update:
         self._optimizer.end()
 
     def epoch(
-        self, size: int | None, least_to_normalize: float, clip: Any = None, clip_values: Any = None
+        self, least_to_normalize: float, clip: Any = None, clip_values: Any = None
     ) -> Iterator[Losses]:
         """Yield the losses of each minibatch, and take its step when the next is asked for.
 
@@ -60,8 +65,7 @@ class Update:
         networks, distribution = policy.networks, policy.distribution
         order = np.random.permutation(len(self._targets))
         all_targets, all_actions = self._targets.take(order, 0), self._actions.take(order, 0)
-        size = min(len(order) if size is None else size, len(order))
-        memory, threads = kernels.reserve(networks, size), policy.threads(size)
+        size, memory, threads = self._size, self._memory, policy.threads(self._size)
         entropy_weight, value_weight = float(model.ent_coef), float(model.vf_coef)
         for start in range(0, len(order), size):
             some = slice(start, start + size)
@@ -113,7 +117,7 @@ def train_ppo(model: Any, update: Update, least_to_normalize: int) -> None:
     seen: list[Losses] = []
     for epoch in range(model.n_epochs):
         before_epoch, has_diverged = len(seen), False
-        for losses in update.epoch(model.batch_size, least, clip, clip_values):
+        for losses in update.epoch(least, clip, clip_values):
             seen.append(losses)
             if has_diverged := losses.divergence > most_divergence:
                 break
@@ -142,7 +146,7 @@ def train_ppo(model: Any, update: Update, least_to_normalize: int) -> None:
 
 def train_a2c(model: Any, update: Update) -> None:
     """Do as `A2C.train`."""
-    (losses,) = update.epoch(None, 1 if model.normalize_advantage else math.inf)
+    (losses,) = update.epoch(1 if model.normalize_advantage else math.inf)
     model._n_updates += 1
     record = model.logger.record
     record("train/n_updates", model._n_updates, exclude="tensorboard")

@@ -32,8 +32,8 @@ _ONLY_REPORTING = (
 )
 _STEPPING = "step", "step_async", "step_wait"
 
-_BYTES_AT_ONCE = 4 << 20
-"""Of observations. The engine holds several copies of them, so a long rollout is taken in parts."""
+_BYTES_AT_ONCE, _MOST_PARTS = 1 << 20, 32
+"""The engine holds several copies of the observations, so a large rollout is taken in parts."""
 _LEAST_STEPS = 16
 """With fewer at once, sending the policy costs more than the waits of lock step do."""
 
@@ -228,7 +228,8 @@ def _set_training(normalizers: list[Any], is_training: bool) -> None:
 
 def _steps_at_once(buffer: Any) -> int:
     nbytes: int = sum(it.nbytes for it in by_key(buffer.observations).values())
-    return max(1, _BYTES_AT_ONCE * int(buffer.buffer_size) // max(nbytes, 1))
+    parts = min(nbytes // _BYTES_AT_ONCE + 1, _MOST_PARTS)
+    return -(-int(buffer.buffer_size) // parts)
 
 
 def _map(function: Any, obs: Any) -> Any:

@@ -55,7 +55,8 @@ def test_vec_monitor_logs_its_keywords(build, fault, at, tmp_path):
 
 def test_rollouts_in_workers_have_the_keys_too(tmp_path):
     envs = SubprocVecEnv(failing(raise_error, 3), max_restarts=None, restart_delay=0, **RESTART)
-    model = PPO("MlpPolicy", VecMonitor(envs, None, ("t",)), n_steps=8, batch_size=16, device="cpu")
+    settings = {"n_steps": 8, "batch_size": 16, "device": "cpu", "rollouts": "workers"}
+    model = PPO("MlpPolicy", VecMonitor(envs, None, ("t",)), **settings)
     assert model.learn(32).rollout_route == "workers"
     envs.close()
     assert [episode["t"] for episode in model.ep_info_buffer] == [2] * 10

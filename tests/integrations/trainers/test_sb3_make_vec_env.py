@@ -1,5 +1,6 @@
 """`make_vec_env` keeps what SB3's shares between a script and its environments."""
 
+import inspect
 import os
 
 import gymnasium as gym
@@ -117,3 +118,10 @@ def test_a_callback_uses_envs_in_workers_under_a_normaliser():
     rewards, seen = run(make_vec_env)
     assert (rewards, seen) == run(env_util.make_vec_env)
     assert rewards[-1] == [0, 7]
+
+
+def test_make_vec_env_takes_sb3s_arguments():
+    def defaults(function):
+        return [(it.name, it.default) for it in inspect.signature(function).parameters.values()]
+
+    assert defaults(make_vec_env) == defaults(env_util.make_vec_env)

@@ -134,6 +134,44 @@ gaussian_gradients(PyObject *Py_UNUSED(module), PyObject *arguments)
     return pair_of(first, second);
 }
 
+static PyObject *
+state_dependent(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    PyObject *of_means, *of_features, *of_std, *of_matrices, *first, *second;
+    float epsilon;
+    if (!PyArg_ParseTuple(arguments, "OOOOf", &of_means, &of_features, &of_std, &of_matrices,
+                          &epsilon)) {
+        return NULL;
+    }
+    npy_intp rows = -1, size = -1, width = -1, std_columns = -1, entries = -1;
+    const float *means = matrix_of(of_means, &rows, &size);
+    const float *features = matrix_of(of_features, &rows, &width);
+    const float *std = matrix_of(of_std, &width, &std_columns), *matrices = NULL;
+    if (of_matrices != Py_None) {
+        matrices = items_of(of_matrices, NPY_FLOAT32, 0, &entries);
+    }
+    npy_intp between = entries == width * size ? 0 : width * size;
+    int matrices_fit = !matrices || !between || entries == rows * between;
+    if (!PyErr_Occurred() && !(matrices_fit && (std_columns == 1 || std_columns == size))) {
+        PyErr_SetString(PyExc_ValueError, "the deviations or the matrices do not fit the means");
+    }
+    float *actions = new_array(&first, NPY_FLOAT32, rows, size);
+    float *log_std = new_array(&second, NPY_FLOAT32, rows, size);
+    for (npy_intp row = 0; log_std && row < rows; row++, features += width) {
+        for (npy_intp i = 0; i < size; i++) {
+            float noise = 0, variance = 0;
+            for (npy_intp k = 0; k < width; k++) {
+                float spread = features[k] * std[std_columns == 1 ? k : k * size + i];
+                variance += spread * spread;
+                noise += matrices ? features[k] * matrices[row * between + k * size + i] : 0;
+            }
+            *actions++ = *means++ + noise;
+            *log_std++ = 0.5f * logf(variance + epsilon);
+        }
+    }
+    return pair_of(first, second);
+}
+
 typedef struct {
     npy_intp rows, size, choices;
     const int64_t *edges;
@@ -356,5 +394,6 @@ PyMethodDef distribution_functions[] = {
     FUNCTION(gaussian_sample),       FUNCTION(gaussian_evaluate),
     FUNCTION(gaussian_gradients),    FUNCTION(softmax),
     FUNCTION(categorical_sample),    FUNCTION(categorical_evaluate),
-    FUNCTION(categorical_gradients), NO_MORE_FUNCTIONS,
+    FUNCTION(categorical_gradients), FUNCTION(state_dependent),
+    NO_MORE_FUNCTIONS,
 };

@@ -30,7 +30,7 @@ def sample_of(actions: Any, log_probs: Any) -> Sample:
 
 def gaussian_sample(means: Floats, log_std: Floats, noise: Floats | None, /) -> Sample:
     """Return a sample for standard normal noise. `log_std` has one row, or one for each."""
-    actions = means.copy() if noise is None else means + np.exp(log_std) * noise
+    actions: Any = means.copy() if noise is None else means + np.exp(log_std) * noise
     return sample_of(actions, gaussian_evaluate(means, log_std, actions)[0])
 
 
@@ -49,6 +49,19 @@ def gaussian_gradients(
     z = (actions - means) / std
     of_log_std = weights * (z * z - 1) + of_entropy
     return weights * z / std, of_log_std.sum(0, keepdims=True) if len(std) == 1 else of_log_std
+
+
+def state_dependent(
+    means: Floats, features: Floats, std: Floats, matrices: Floats | None, epsilon: float, /
+) -> tuple[Any, Any]:
+    """Return gSDE's actions and the logarithms of their deviations, both in the shape of `means`.
+
+    `matrices` is `[features, columns]`, or has one such for each row. `std` has the deviations of
+    its entries, perhaps in a single column for all.
+    """
+    noise = 0 if matrices is None else (features[:, None] @ matrices)[:, 0]
+    log_std = 0.5 * np.log(np.square(features) @ np.square(std) + epsilon)
+    return means + noise, log_std.repeat(means.shape[1] // std.shape[1], 1)
 
 
 def softmax(logits: Floats, edges: Integers, masks: Masks, /) -> Softmax:

@@ -33,8 +33,8 @@ class Rates(NamedTuple):
 
 def descend(trained: tuple[Trained, ...], rates: Rates, threads: int = 1, /) -> None:
     """Scale the gradients down to a joint norm of `most_norm`, and take a step. All is in place."""
-    gradients = np.concatenate([it.gradients for it in trained])
-    scale = np.float32(rates.most_norm) / (np.sqrt(gradients.dot(gradients)) + np.float32(1e-6))
+    joined = np.concatenate([it.gradients for it in trained])
+    scale = np.float32(rates.most_norm) / (np.sqrt(joined.dot(joined)) + np.float32(1e-6))
     # Tensors are joined, since a call of NumPy costs more than a small tensor's arithmetic.
     for (steps, is_adam), alike in itertools.groupby(trained, _kind_of):
         group = list(alike)

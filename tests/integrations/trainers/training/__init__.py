@@ -1,0 +1,1 @@
+"""Stepwell's algorithms, with stock SB3 as the oracle."""
