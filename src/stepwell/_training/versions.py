@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 TESTED = {
     "stable_baselines3": {"2.7.1", "2.8.0", "2.9.2"},
-    "sb3_contrib": {"2.7.1", "2.8.0", "2.9.2"},
+    "sb3_contrib": {"2.8.0", "2.9.2"},  # 2.7 counts updates otherwise.
     "torch": {"2.13.0"},
 }
 
@@ -39,7 +39,7 @@ def obstacle(ours: type, theirs: type) -> str | None:
                 del _obstacles[ours]
                 raise
             if found:
-                _log.warning("%s runs SB3's own code: %s. Upgrade Stepwell.", ours.__name__, found)
+                _log.warning("%s runs SB3's own code, slowly: %s.", ours.__name__, found)
         return _obstacles[ours]
 
 
@@ -48,7 +48,7 @@ def _find_obstacle(ours: type, theirs: type) -> str | None:
     for name in sorted({"torch", "stable_baselines3", theirs.__module__.partition(".")[0]}):
         version = str(sys.modules[name].__version__).partition("+")[0]
         if name != "torch" and _series(version) not in map(_series, TESTED[name]):
-            return f"{name} {version} is not known to it"
+            return f"{name} {version} is not a release that Stepwell knows"
         untested += [f"{name} {version}"] * (version not in TESTED[name])
     if untested and not trial_agrees(ours, theirs):
         return f"a trial with {' and '.join(untested)} differed from SB3's run"

@@ -14,6 +14,7 @@ NEEDS = {
     "grpo_collect": "numpy",
     "self_play": "pettingzoo",
     "sb3_ppo": "stable_baselines3",
+    "sb3_quick_start": "stable_baselines3",
     "sb3_resume": "stable_baselines3",
     "cleanrl_ppo": "torch",
     "collect_ppo": "torch",
