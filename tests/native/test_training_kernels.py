@@ -364,11 +364,11 @@ def test_stepping_leaks_no_reference():
 @pytest.mark.parametrize("module", [watch, kernels], ids=["twin", "fastest"])
 def test_a_watch_sees_a_value_that_is_replaced_added_or_removed(module):
     kind, namespace = type("Kind", (), {"a": PAIR}), {"a": PAIR, "b": 1}
-    watched = (kind, namespace), (tuple(vars(kind).values()), (PAIR, ...))
+    watched = [kind, namespace], [tuple(vars(kind).values()), (PAIR, ...)]
     namespace["b"] = 2
     assert module.still_hold(*watched)
     for other in {"a": PAIR.copy(), "b": 1}, {"a": PAIR}, namespace | {"c": 3}:
-        assert not module.still_hold((kind, other), watched[1])
+        assert not module.still_hold([kind, other], watched[1])
     kind.a = None
     assert not module.still_hold(*watched)
 

@@ -5,7 +5,7 @@
 | The classes, and their choice of a route   | `algorithms`, `maskable`, `routes`           |
 | What is known to be right                  | `known`, `versions`                          |
 | torch's modules and optimisers as arrays   | `tensors`, `modules`, `policy`, `optimizer`  |
-| From an observation to an action           | `features`, `distributions`, `noise`         |
+| From an observation to an action           | `features`, `distributions`, `noise`, `latest` |
 | A rollout                                  | `rollout`, `vec_envs`                        |
 | A rollout with the actor in the workers    | `workers`, `worker_actor`                    |
 | An update                                  | `update`                                     |

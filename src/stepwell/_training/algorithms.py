@@ -1,7 +1,7 @@
 """Subclasses of SB3's on-policy algorithms, which give the same run with the kernels."""
 
 import inspect
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import stable_baselines3
@@ -14,6 +14,7 @@ from stepwell._training.optimizer import FusedOptimizer
 from stepwell._training.policy import FusedPolicy
 from stepwell._training.rollout import Collection
 from stepwell._training.routes import Routes
+from stepwell._training.tensors import hold_memory
 from stepwell._training.update import Update, train_a2c, train_ppo
 from stepwell._training.vec_envs import faster_steps, layers_of
 
@@ -24,6 +25,7 @@ class Fused(OnPolicyAlgorithm):
     """Stands before one of SB3's algorithms among the bases of a class."""
 
     rollouts: Rollouts = "auto"
+    _has_masks: ClassVar[bool] = False
     _classes: ClassVar[tuple[type, Any]]
     """Our class, and the library's that it replaces."""
 
@@ -47,9 +49,12 @@ class Fused(OnPolicyAlgorithm):
         construct.__name__, construct.__qualname__ = "__init__", f"{cls.__name__}.__init__"
         cls.__init__, cls._classes = construct, (cls, replaces)  # type: ignore[method-assign]
 
-    @cached_property
+    @property
     def _routes(self) -> Routes:
-        return Routes(*self._classes)
+        routes: Routes | None = vars(self).get("_routes")
+        if not routes:
+            routes = vars(self)["_routes"] = Routes(*self._classes)
+        return routes
 
     @property
     def rollout_route(self) -> str:
@@ -59,11 +64,12 @@ class Fused(OnPolicyAlgorithm):
         """
         if latest := self._routes.latest.get("Rollouts"):
             return latest[0]
-        if self.env is None or not self._routes.policy_if_known(self.policy):
+        if self.env is None:
             return "lock step"
-        is_masked = hasattr(self.rollout_buffer, "action_masks")
-        layers, no_callback = layers_of(self.env), ConvertCallback(None)
-        return self._routes.place_of_actor(self, layers, no_callback, is_masked)[0]
+        arguments = self.env, ConvertCallback(None), self.rollout_buffer, self.n_steps
+        refresh = partial(self._routes.any_policy, self)
+        collection = Collection(self, *arguments, self._has_masks, refresh(), refresh)
+        return workers.route_of(collection, layers_of(self.env))[0]
 
     @property
     def update_route(self) -> str:
@@ -75,18 +81,13 @@ class Fused(OnPolicyAlgorithm):
             return latest[0]
         if type(self).train is not Fused.train:
             return "torch"
-        try:
-            self._routes.for_update(self, super().train)
-        except UnknownError:
-            return "torch"
-        return "fused"
+        return "fused" if self._routes.would_fuse_update(self, super().train) else "torch"
 
     def collect_rollouts(
         self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int
     ) -> bool:
         """Fill the buffer as SB3 does, and return whether training is to go on."""
-        arguments = {"env": env, "callback": callback, "rollout_buffer": rollout_buffer}
-        return self._collect(arguments | {"n_rollout_steps": n_rollout_steps})
+        return self._collect(env, callback, rollout_buffer, n_rollout_steps, None)
 
     def train(self) -> None:
         """Update the policy from the buffer, as SB3 does."""
@@ -117,28 +118,26 @@ class Fused(OnPolicyAlgorithm):
     def _train(self, policy: FusedPolicy, optimizer: FusedOptimizer) -> None:
         raise NotImplementedError
 
-    def _collect(self, arguments: dict[str, Any]) -> bool:
+    def _collect(
+        self, env: Any, callback: Any, buffer: Any, steps: int, use_masking: bool | None
+    ) -> bool:
         routes, inherited = self._routes, super().collect_rollouts
-        buffer, steps = arguments["rollout_buffer"], arguments["n_rollout_steps"]
         try:
-            policy = routes.for_rollout(self, inherited, buffer, steps)
+            policy = routes.for_rollout(self, inherited)
         except UnknownError as error:
             routes.note("Rollouts", "lock step", str(error), " in SB3's own loop")
             policy = None
         if policy is None:
-            return inherited(*arguments.values())
+            masking = [] if use_masking is None else [use_masking]
+            return inherited(env, callback, buffer, steps, *masking)
 
+        if not routes.latest:
+            workers.our_vec_env().warns_of_spinning = False
         policy.weights.set_training(False)
-        collection = Collection(
-            {"self": self, **arguments}, policy, partial(routes.any_policy, self)
-        )
+        refresh = partial(routes.any_policy, self)
+        collection = Collection(self, env, callback, buffer, steps, use_masking, policy, refresh)
         collection.begin()
-        layers, callback = layers_of(arguments["env"]), arguments["callback"]
-        route, reason = routes.place_of_actor(
-            self, layers, callback, arguments.get("use_masking", False)
-        )
-        if not isinstance(collection.policy, FusedPolicy):
-            route, reason = "lock step", "a callback has changed the policy to one that is unknown"
+        route, reason = workers.route_of(collection, layers := layers_of(env))
         routes.note("Rollouts", route, reason)
         if route == "workers":
             goes_on = workers.collect(collection, layers)
@@ -150,10 +149,14 @@ class Fused(OnPolicyAlgorithm):
 
     def _fused_actions(self, observation: Any, deterministic: bool, masks: Any = None) -> Any:
         """Return what `predict` would, or `None` to leave that to SB3."""
-        policy = self._routes.policy_if_known(self.policy)
+        policy = self._routes.policy_for_a_step(self.policy)
         if policy is None or not is_unchanged(super().predict, self._classes[1].predict):
             return None
         return policy.predict(observation, deterministic, masks)
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self._routes.memory = hold_memory(self.policy)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_routes"]

@@ -8,7 +8,7 @@ import numpy as np
 
 from stepwell._training import kernels
 from stepwell._training.kernels.distributions import Integers, Masks, Sample, sample_of
-from stepwell._training.kernels.network import Activation, Floats, Layer, Network, sigmoid
+from stepwell._training.kernels.network import Activation, Floats, Layer, sigmoid
 
 Draws: TypeAlias = list[tuple[str, int]]
 """The methods of a tensor with which torch draws a step's noise, and each one's columns."""
@@ -17,16 +17,19 @@ _NEARLY_ONE = 1 - np.finfo(np.float32).eps
 
 
 class Distribution(Protocol):
-    """Works on batches: actions are `[rows, columns]` of `dtype`; `inputs` are the network's."""
+    """Works on batches, whose actions are `[rows, columns]` of `dtype`.
+
+    `hidden` is the outputs of the actor's last hidden layer, which only gSDE is given.
+    """
 
     dtype: ClassVar[type]
 
     def draws(self) -> Draws: ...
 
-    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> Sample: ...
+    def sample(self, outputs: Floats, noise: Any, masks: Masks, hidden: Any) -> Sample: ...
 
     def evaluate(
-        self, outputs: Floats, actions: Any, masks: Masks, inputs: Floats
+        self, outputs: Floats, actions: Any, masks: Masks, hidden: Any
     ) -> tuple[Floats, Floats, Any]:
         """Return the actions' log-probabilities, the entropies, and what `gradients` needs."""
 
@@ -44,10 +47,10 @@ class Gaussian:
     def draws(self) -> Draws:
         return [("normal_", self.log_std.size)]
 
-    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> Sample:
+    def sample(self, outputs: Floats, noise: Any, masks: Masks, hidden: Any) -> Sample:
         return kernels.gaussian_sample(outputs, self.log_std, noise)
 
-    def evaluate(self, outputs: Floats, actions: Any, masks: Masks, inputs: Floats) -> Any:
+    def evaluate(self, outputs: Floats, actions: Any, masks: Masks, hidden: Any) -> Any:
         kept = outputs, self.log_std, actions
         return *kernels.gaussian_evaluate(*kept), kept
 
@@ -67,10 +70,10 @@ class Categorical:
     def draws(self) -> Draws:
         return [("exponential_", stop - start) for start, stop in pairwise(self.edges.tolist())]
 
-    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> Sample:
+    def sample(self, outputs: Floats, noise: Any, masks: Masks, hidden: Any) -> Sample:
         return kernels.categorical_sample(outputs, self.edges, masks, noise)
 
-    def evaluate(self, outputs: Floats, actions: Any, masks: Masks, inputs: Floats) -> Any:
+    def evaluate(self, outputs: Floats, actions: Any, masks: Masks, hidden: Any) -> Any:
         kept = kernels.softmax(outputs, self.edges, masks), actions
         return *kernels.categorical_evaluate(*kept), kept
 
@@ -87,11 +90,11 @@ class Bernoulli:
     def draws(self) -> Draws:
         return [("uniform_", self.size)]
 
-    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> Sample:
+    def sample(self, outputs: Floats, noise: Any, masks: Masks, hidden: Any) -> Sample:
         actions = (sigmoid(outputs) > (0.5 if noise is None else noise)).astype(np.float32)
         return sample_of(actions, (actions * outputs - np.logaddexp(0, outputs)).sum(1))
 
-    def evaluate(self, outputs: Floats, actions: Any, masks: Masks, inputs: Floats) -> Any:
+    def evaluate(self, outputs: Floats, actions: Any, masks: Masks, hidden: Any) -> Any:
         p, log_total = sigmoid(outputs), np.logaddexp(0, outputs)
         entropies = (log_total - p * outputs).sum(1)
         return (actions * outputs - log_total).sum(1), entropies, (outputs, p, actions)
@@ -108,7 +111,6 @@ class StateDependent:
     Its `noise` is that matrix, as `[features, columns]` or with one for each row.
     """
 
-    hidden: Network
     log_std: Floats
     """As `[features, columns]`, or with one column for all."""
     log_std_gradients: Floats
@@ -129,22 +131,21 @@ class StateDependent:
         above = np.log1p(np.maximum(self.log_std, 0) + self.epsilon) + 1
         return np.where(self.log_std > 0, above, np.exp(self.log_std))
 
-    def sample(self, outputs: Floats, noise: Any, masks: Masks, inputs: Floats) -> Sample:
-        features, std = self._features(inputs), self.std()
-        actions, log_std = kernels.state_dependent(outputs, features, std, noise, self.epsilon)
+    def sample(self, outputs: Floats, noise: Any, masks: Masks, hidden: Any) -> Sample:
+        actions, log_std = kernels.state_dependent(outputs, hidden, self.std(), noise, self.epsilon)
         if self.squash_epsilon is not None:
             actions = np.tanh(actions)
         return sample_of(actions, self._evaluate(outputs, log_std, actions)[0])
 
-    def evaluate(self, outputs: Floats, actions: Any, masks: Masks, inputs: Floats) -> Any:
-        # The variance is `features ** 2 @ std ** 2 + epsilon`, which is a layer of a network.
-        features, std = self._features(inputs), self.std()
+    def evaluate(self, outputs: Floats, actions: Any, masks: Masks, hidden: Any) -> Any:
+        # The variance is `hidden ** 2 @ std ** 2 + epsilon`, which is a layer of a network.
+        std = self.std()
         weights = np.square(std.T, order="C")
         biases = np.full(len(weights), self.epsilon, np.float32)
         gradients = np.empty_like(weights), np.empty_like(biases)
         layer = Layer(weights, biases, Activation.IDENTITY, 0, *gradients)
         memory = kernels.reserve(((layer,),), len(outputs))
-        (variance,) = kernels.forward(((layer,),), features * features, memory)
+        (variance,) = kernels.forward(((layer,),), hidden * hidden, memory)
         log_std = (0.5 * np.log(variance)).repeat(self.columns // len(weights), 1)
         log_probs, entropies, gaussian = self._evaluate(outputs, log_std, actions)
         return log_probs, entropies, (gaussian, std, variance, layer, memory)
@@ -164,9 +165,6 @@ class StateDependent:
         np.multiply(layer.weight_gradients.T, std * slope, out=self.log_std_gradients)
         return of_means
 
-    def _features(self, inputs: Floats) -> Floats:
-        return kernels.forward((self.hidden,), inputs)[0] if self.hidden else inputs
-
     def _evaluate(self, means: Floats, log_std: Any, actions: Any) -> Any:
         if self.squash_epsilon is not None:
             squashed = np.minimum(np.maximum(actions, -_NEARLY_ONE), _NEARLY_ONE)
@@ -176,21 +174,6 @@ class StateDependent:
             log_probs -= np.log(1 - squashed * squashed + self.squash_epsilon).sum(1)
             entropies = -log_probs  # There is no formula, so SB3 estimates it.
         return log_probs, entropies, (means, log_std, actions)
-
-
-@dataclass(frozen=True, slots=True)
-class Bounds:
-    """Brings actions into a `Box`: it scales those that are squashed, and clips any others."""
-
-    low: Any
-    high: Any
-    is_squashed: bool
-
-    def __call__(self, actions: Any) -> Any:
-        if self.is_squashed:
-            return self.low + 0.5 * (actions + 1.0) * (self.high - self.low)
-        clip: Any = kernels.clipped if self.low.dtype == np.float32 else np.clip
-        return clip(actions, self.low, self.high)
 
 
 def shaped(actions: Any, shape: tuple[int, ...]) -> Any:

@@ -1,5 +1,6 @@
 """Turns observations into a network's inputs, as SB3's preprocessing and flattening do."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +66,6 @@ class Joined:
         return {key: it[0] for key, it in each.items() if it}, size[1]
 
 
-def rows_of(obs: Any, index: Any) -> Any:
-    """Index an array of observations, or each of a dict."""
-    return {key: obs[key][index] for key in obs} if isinstance(obs, dict) else obs[index]
+def map_arrays(function: Callable[[Any], Any], obs: Any) -> Any:
+    """Apply a function to an array of observations, or to each of a dict."""
+    return {key: function(obs[key]) for key in obs} if isinstance(obs, dict) else function(obs)

@@ -1,5 +1,6 @@
 """Tells whether an object behaves as its library wrote it, and whether it has changed since."""
 
+import operator
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -39,16 +40,16 @@ class Watch:
     """Notes what some dicts, classes and tensors hold, to tell quickly whether they still do."""
 
     def __init__(self) -> None:
-        self._namespaces: tuple[Any, ...] = ()
-        self._values: tuple[tuple[Any, ...], ...] = ()
+        self._namespaces: list[Any] = []
+        self._values: list[tuple[Any, ...]] = []
         self._classes: set[type] = {object}
         self._address_of: list[Any] = []
         self._addresses: list[int] = []
 
     def add(self, namespace: dict[Any, Any] | type, ignored: Collection[str] = ()) -> None:
         items = (vars(namespace) if isinstance(namespace, type) else namespace).items()
-        self._namespaces += (namespace,)
-        self._values += (tuple([... if key in ignored else value for key, value in items]),)
+        self._namespaces.append(namespace)
+        self._values.append(tuple([... if key in ignored else value for key, value in items]))
 
     def add_object(self, value: object, ignored: Collection[str] = ()) -> None:
         """Watch an object's attributes, and the methods of its classes."""
@@ -63,6 +64,7 @@ class Watch:
         self._addresses.append(tensor.data_ptr())
 
     def holds(self) -> bool:
-        if not kernels.still_hold(self._namespaces, self._values):
-            return False
-        return [address() for address in self._address_of] == self._addresses
+        return kernels.still_hold(self._namespaces, self._values) and self.tensors_hold()
+
+    def tensors_hold(self) -> bool:
+        return list(map(operator.call, self._address_of)) == self._addresses

@@ -16,6 +16,7 @@ class MaskablePPO(Fused, sb3_contrib.MaskablePPO, replaces=sb3_contrib.MaskableP
     """sb3-contrib's MaskablePPO, with the same run many times as fast. It needs that package."""
 
     __module__ = "stepwell.sb3"
+    _has_masks = True
 
     def collect_rollouts(
         self,
@@ -26,12 +27,11 @@ class MaskablePPO(Fused, sb3_contrib.MaskablePPO, replaces=sb3_contrib.MaskableP
         use_masking: bool = True,
     ) -> bool:
         """Fill the buffer as sb3-contrib does, and return whether training is to go on."""
-        arguments = {"env": env, "callback": callback, "rollout_buffer": rollout_buffer}
-        arguments |= {"n_rollout_steps": n_rollout_steps, "use_masking": use_masking}
+        arguments = env, callback, rollout_buffer, n_rollout_steps, use_masking
         holds_masks = isinstance(rollout_buffer, MaskableRolloutBuffer | MaskableDictRolloutBuffer)
         if holds_masks and (not use_masking or is_masking_supported(env)):
-            return self._collect(arguments)
-        return super(Fused, self).collect_rollouts(*arguments.values())  # It has the errors.
+            return self._collect(*arguments)
+        return super(Fused, self).collect_rollouts(*arguments)  # It has the errors.
 
     def predict(
         self,

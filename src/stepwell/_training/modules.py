@@ -61,6 +61,8 @@ class Weights(Arrays):
 
     def parameter(self, tensor: Any) -> tuple[Floats, Floats]:
         """Return a parameter's array, and one for its gradients."""
+        if type(tensor) is not nn.Parameter:
+            raise UnknownError("a weight is computed, as by a parametrization")
         if any([tensor is known for known, _, _ in self.parameters]):
             raise UnknownError("two layers share a parameter")
         array = self.of(tensor)

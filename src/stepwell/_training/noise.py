@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from stepwell._training.distributions import Draws, StateDependent
+from stepwell._training.latest import Late
 
 
 def drawing(draws: Draws, rows: int) -> Callable[[], Any]:
@@ -29,6 +30,7 @@ def drawing(draws: Draws, rows: int) -> Callable[[], Any]:
 def draw_matrices(distribution: StateDependent, holder: Any, rows: int, device: Any) -> None:
     """Give SB3's distribution new matrices of gSDE, as its `sample_weights` does on the CPU."""
     std, shape = distribution.std(), (len(distribution.log_std), distribution.columns)
+    holder.weights_dist = Late(lambda: _normal_around_zero(np.broadcast_to(std, shape), device))
     for name, leading in ("exploration_mat", ()), ("exploration_matrices", (rows,)):
         tensor = _empty(*leading, *shape).normal_()
         tensor.numpy()[...] *= std
@@ -48,6 +50,11 @@ def reading_matrices(holder: Any, rows: int) -> Callable[[], Any]:
         return seen[2]
 
     return read
+
+
+def _normal_around_zero(std: Any, device: Any) -> Any:
+    scale = torch.tensor(std, device=device)
+    return torch.distributions.Normal(torch.zeros_like(scale), scale)
 
 
 def _empty(*shape: int) -> torch.Tensor:

@@ -17,6 +17,25 @@ _UNDERSTOOD |= {"betas", "alpha", "eps", "weight_decay"}
 """Any other setting of an optimiser must be off."""
 
 
+def require_known(optimizer: Any, weights: Weights) -> None:
+    """Raise `UnknownError` if the kernels might not step these weights as this optimiser does."""
+    if type(optimizer) not in _STATE:
+        raise UnknownError(f"the optimiser is {type(optimizer).__name__}")
+    require(optimizer, type(optimizer), "step", "zero_grad")
+    tensors = [tensor for tensor, _, _ in weights.parameters]
+    if any(_hooks_of(optimizer)) or any(map(_has_hooks, tensors)):
+        raise UnknownError("the optimiser or a parameter has hooks")
+    if len(optimizer.param_groups) != 1:
+        raise UnknownError("the optimiser has several groups of parameters")
+    (group,) = optimizer.param_groups
+    if option := next((it for it in group if it not in _UNDERSTOOD and group[it]), None):
+        raise UnknownError(f"the optimiser has the option {option}")
+    if sorted(map(id, group["params"])) != sorted(map(id, tensors)):
+        raise UnknownError("the optimiser's parameters are not those of the networks")
+    if not any(it.requires_grad for it in tensors):
+        raise UnknownError("every parameter is frozen")
+
+
 class FusedOptimizer:
     """Holds the state of Adam or RMSprop as arrays, for the parameters that are not frozen.
 
@@ -25,33 +44,15 @@ class FusedOptimizer:
     """
 
     def __init__(self, optimizer: Any, weights: Weights) -> None:
-        """Raise `UnknownError` if the kernels might not step as this optimiser does."""
-        if type(optimizer) not in _STATE:
-            raise UnknownError(f"the optimiser is {type(optimizer).__name__}")
-        require(optimizer, type(optimizer), "step", "zero_grad")
+        require_known(optimizer, weights)
         self._optimizer, self._weights, self._arrays = optimizer, weights, Arrays()
         self._tensors = [tensor for tensor, _, _ in weights.parameters]
-        hooks: list[Any] = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
-        hooks += [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
-        if any(hooks) or any(map(_has_hooks, self._tensors)):
-            raise UnknownError("the optimiser or a parameter has hooks")
-        if len(optimizer.param_groups) != 1:
-            raise UnknownError("the optimiser has several groups of parameters")
-        (group,) = optimizer.param_groups
-        if option := next((it for it in group if it not in _UNDERSTOOD and group[it]), None):
-            raise UnknownError(f"the optimiser has the option {option}")
-        if sorted(map(id, group["params"])) != sorted(map(id, self._tensors)):
-            raise UnknownError("the optimiser's parameters are not those of the networks")
-        if not any(it.requires_grad for it in self._tensors):
-            raise UnknownError("every parameter is frozen")
-
         self.trained = tuple(self._read(*it) for it in weights.parameters if it[0].requires_grad)
-        self._gradients = [torch.from_numpy(gradients) for _, _, gradients in weights.parameters]
         self._outline = self._present_outline()
         watch = self._arrays.watch
         watch.add_object(optimizer)
-        watch.add(group, ignored=_UNDERSTOOD)
-        for namespace in *hooks, optimizer.state, *optimizer.state.values():
+        watch.add(optimizer.param_groups[0], ignored=_UNDERSTOOD)
+        for namespace in *_hooks_of(optimizer), optimizer.state, *optimizer.state.values():
             watch.add(namespace)
 
     def serves(self, optimizer: Any, weights: Weights) -> bool:
@@ -71,11 +72,13 @@ class FusedOptimizer:
         """Leave the tensors as torch's steps would have, with the last gradients."""
         self._arrays.write()
         self._weights.write()
-        for tensor, gradients in zip(self._tensors, self._gradients, strict=True):
-            if not tensor.requires_grad:
-                tensor.grad = None
-            elif tensor.grad is not gradients or not gradients.is_cpu:
-                tensor.grad = gradients.to(tensor.device)
+        has_moved = not self._weights.watch.tensors_hold()  # See `hold_memory`.
+        for tensor, array, gradients in self._weights.parameters:
+            if has_moved:
+                tensor.data.copy_(torch.from_numpy(array))
+            new = torch.from_numpy(gradients.copy()) if tensor.requires_grad else None
+            tensor.grad = new if new is None or tensor.is_cpu else new.to(tensor.device)
+        torch.autograd.graph.increment_version([it for it in self._tensors if it.requires_grad])
 
     def _read(self, tensor: Any, array: Any, gradients: Any) -> Trained:
         state, names = self._optimizer.state[tensor], _STATE[type(self._optimizer)]
@@ -89,6 +92,11 @@ class FusedOptimizer:
         """Return what a `Watch` can't see."""
         groups = [(id(it), *map(id, it["params"])) for it in self._optimizer.param_groups]
         return groups, [(it.requires_grad, _has_hooks(it)) for it in self._tensors]
+
+
+def _hooks_of(optimizer: Any) -> list[Any]:
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return [*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 
 
 def _has_hooks(tensor: Any) -> bool:

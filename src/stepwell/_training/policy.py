@@ -14,17 +14,16 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import MlpExtractor
 from stable_baselines3.common.utils import obs_as_tensor
 
-import stepwell
-from stepwell._training import kernels, noise
+from stepwell._training import kernels, latest, noise
 from stepwell._training.distributions import (
     Bernoulli,
-    Bounds,
     Categorical,
     Distribution,
     Gaussian,
     StateDependent,
     shaped,
 )
+from stepwell._training.kernels.network import Floats
 from stepwell._training.known import UnknownError, require
 from stepwell._training.modules import Weights, features_of
 
@@ -37,13 +36,9 @@ _WORK_TO_WAKE_A_THREAD = 10_000_000
 _POLICY_METHODS = (
     *("__call__", "forward", "extract_features", "_get_action_dist_from_latent"),
     *("evaluate_actions", "predict_values", "get_distribution", "predict", "_predict"),
-    *("obs_to_tensor", "unscale_action", "set_training_mode", "parameters"),
+    *("obs_to_tensor", "set_training_mode", "parameters"),
 )
 _DISTRIBUTION_METHODS = "proba_distribution", "get_actions", "sample", "mode", "log_prob", "entropy"
-_SET_BY_USE = {
-    *("distribution", "distributions", "_latent_sde"),
-    *("weights_dist", "exploration_mat", "exploration_matrices"),
-}
 
 
 class TorchPolicy:
@@ -52,11 +47,6 @@ class TorchPolicy:
     def __init__(self, module: Any) -> None:
         self.module, self.device = module, module.device
         self.is_on_cpu = self.device.type == "cpu"
-        space = module.action_space
-        is_box = isinstance(space, spaces.Box)
-        self.bounds = (
-            Bounds(space.low.copy(), space.high.copy(), module.squash_output) if is_box else None
-        )
 
     def act(self, obs: Any, masks: Any = None) -> tuple[Any, Any, Any]:
         """Return the actions, the values as `[rows, 1]`, and the actions' log-probabilities."""
@@ -77,7 +67,15 @@ class TorchPolicy:
     def reset_noise(self, rows: int) -> None:
         self.module.reset_noise(rows)
 
-    def show_distribution(self, obs: Any, masks: Any) -> None:
+    def for_env(self, actions: Any, space: Any) -> Any:
+        """Return actions as the environments get them. Scripts may change a space's bounds."""
+        if not isinstance(space, spaces.Box):
+            return actions
+        if self.module.squash_output:
+            return self.module.unscale_action(actions)
+        return kernels.clipped(actions, space.low, space.high)
+
+    def show_distribution(self) -> None:
         """Have the policy's `action_dist` hold the distribution of the latest `act`."""
 
 
@@ -89,7 +87,7 @@ class FusedPolicy(TorchPolicy):
         networks: The actor and the critic.
     """
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, cores: int) -> None:
         """Raise `UnknownError` if the kernels might not act as this policy does."""
         require(module, _base_of(module), *_POLICY_METHODS)
         extractors = [module.pi_features_extractor, module.vf_features_extractor]
@@ -107,19 +105,29 @@ class FusedPolicy(TorchPolicy):
         if not self.is_on_cpu and self._size > _LARGEST_OFF_THE_GPU:
             raise UnknownError(f"the policy is large, and on {self.device}")
         self.weights.watch_modules()
-        self.weights.watch.add_object(module.action_dist, _SET_BY_USE)
+        self.weights.watch.add_object(module.action_dist, latest.SET_BY_USE)
         self.action_shape = (-1, *module.action_space.shape)
-        self._cores = stepwell.usable_cores()
-        self._noise_rows, self._draw = 0, self.drawing(0)
+        self._cores, self._uses_hidden = cores, isinstance(self.distribution, StateDependent)
+        self._rows, self._threads, self._draw = 0, 1, self.drawing(0)
+        self._latest: Any = None
 
     def act(self, obs: Any, masks: Any = None) -> tuple[Any, Any, Any]:
         inputs = self.features(obs)
         rows = len(inputs)
-        if rows != self._noise_rows:
-            self._noise_rows, self._draw = rows, self.drawing(rows)
-        outputs, values = kernels.forward(self.networks, inputs, None, self._waking_threads(rows))
+        if rows != self._rows:
+            self._rows, self._draw = rows, self.drawing(rows)
+            self._threads = self._waking_threads(rows)
+        if self._uses_hidden:
+            outputs, hidden = self._outputs(inputs, self._threads)
+            (values,) = kernels.forward(self.networks[1:], inputs, None, self._threads)
+        else:
+            hidden, (outputs, values) = (
+                None,
+                kernels.forward(self.networks, inputs, None, self._threads),
+            )
         allowed = masks if masks is None else np.ascontiguousarray(masks, np.bool_)
-        if not (sample := self.distribution.sample(outputs, self._draw(), allowed, inputs)):
+        self._latest = outputs, hidden, allowed
+        if not (sample := self.distribution.sample(outputs, self._draw(), allowed, hidden)):
             return super().act(obs, masks)
         actions, log_probs = sample
         return shaped(actions, self.action_shape), values, log_probs
@@ -140,7 +148,7 @@ class FusedPolicy(TorchPolicy):
         obs, is_batch = batched
         inputs = self.features(obs)
         rows = len(inputs)
-        (outputs,) = kernels.forward(self.networks[:1], inputs, None, self._waking_threads(rows))
+        outputs, hidden = self._outputs(inputs, self._waking_threads(rows))
         allowed = masks
         if masks is not None:
             if type(masks) not in (np.ndarray, list) or np.size(masks) != outputs.size:
@@ -148,12 +156,11 @@ class FusedPolicy(TorchPolicy):
             allowed = np.ascontiguousarray(masks, np.bool_).reshape(outputs.shape)
         # Threads may predict side by side, so each call has noise of its own.
         drawn = None if deterministic else self.drawing(rows)()
-        if not (sample := self.distribution.sample(outputs, drawn, allowed, inputs)):
+        if not (sample := self.distribution.sample(outputs, drawn, allowed, hidden)):
             return None
         self.weights.set_training(False)
-        self.show_distribution(obs, allowed)
-        actions = shaped(sample[0], self.action_shape)
-        actions = self.bounds(actions) if self.bounds else actions
+        self._show(outputs, hidden, allowed)
+        actions = self.for_env(shaped(sample[0], self.action_shape), self.module.action_space)
         return actions if is_batch else actions.squeeze(0)
 
     def drawing(self, rows: int) -> Callable[[], Any]:
@@ -168,15 +175,35 @@ class FusedPolicy(TorchPolicy):
         else:
             super().reset_noise(rows)
 
-    def show_distribution(self, obs: Any, masks: Any) -> None:
-        holder = vars(self.module.action_dist)
-        name = "distributions" if "distributions" in holder else "distribution"
-        holder[name] = _LateDistribution(self.module, name, obs, masks)
+    def show_distribution(self) -> None:
+        if self._latest:
+            self._show(*self._latest)
+
+    def hidden(self, inputs: Floats, threads: int) -> Any:
+        """Return the outputs of the actor's last hidden layer, if the distribution needs them."""
+        if not self._uses_hidden:
+            return None
+        layers = self.networks[0][:-1]
+        return kernels.forward((layers,), inputs, None, threads)[0] if layers else inputs
 
     def threads(self, rows: int) -> int:
         """Return how many threads should work on batches of this size, one after another."""
         wanted = rows * self._size // _WORK_FOR_A_THREAD
         return max(1, min(wanted, torch.get_num_threads(), self._cores))
+
+    def _outputs(self, inputs: Floats, threads: int) -> tuple[Floats, Any]:
+        """Return the actor's outputs, and what `hidden` does."""
+        if (hidden := self.hidden(inputs, threads)) is None:
+            return kernels.forward(self.networks[:1], inputs, None, threads)[0], None
+        return kernels.forward((self.networks[0][-1:],), hidden, None, threads)[0], hidden
+
+    def _show(self, outputs: Floats, hidden: Any, masks: Any) -> None:
+        arguments = [outputs]
+        if isinstance(self.distribution, Gaussian):
+            arguments += [self.distribution.log_std[0].copy()]
+        elif isinstance(self.distribution, StateDependent):
+            arguments += [self.distribution.log_std.copy(), hidden]
+        latest.show(self.module.action_dist, self.device, masks, *arguments)
 
     def _waking_threads(self, rows: int) -> int:
         return 1 if rows * self._size < _WORK_TO_WAKE_A_THREAD else self.threads(rows)
@@ -199,47 +226,13 @@ class FusedPolicy(TorchPolicy):
             require(held, kind, "get_std", "sample_weights", "get_noise")
             require(module, ActorCriticPolicy, "reset_noise")
             return StateDependent(
-                *(self.networks[0][:-1], *self.weights.parameter(module.log_std), columns),
+                *(*self.weights.parameter(module.log_std), columns),
                 *(held.use_expln, held.epsilon, held.bijector and held.bijector.epsilon),
             )
         if "Categorical" in kind.__name__ or kind.__name__ == "MaskableBernoulliDistribution":
             sizes = getattr(held, "action_dims", [columns])
             return Categorical(np.array([*accumulate(sizes, initial=0)], np.int64))
         raise UnknownError(f"the policy has a {kind.__name__} of an unusual form")
-
-
-class _LateDistribution:
-    """Stands for the torch distribution that SB3's policy keeps, and makes it if anybody looks."""
-
-    def __init__(self, *source: Any) -> None:
-        self._source, self._made = source, None
-
-    def _real(self) -> Any:
-        if self._made is None:
-            module, name, obs, masks = self._source
-            with torch.no_grad():
-                module.get_distribution(obs_as_tensor(obs, module.device), **_keywords(masks))
-            self._made = getattr(module.action_dist, name)
-        return self._made
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._real(), name)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._real()[index]
-
-    def __len__(self) -> int:
-        return len(self._real())
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._real().__reduce_ex__(protocol)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        return type(self._real())
 
 
 def _base_of(module: Any) -> type:

@@ -1,16 +1,18 @@
 """Chooses, before each rollout and update of a model, between the fused way and SB3's own."""
 
 import logging
-import sys
 from typing import Any
 
 import torch
-from stable_baselines3.common import buffers
 
-from stepwell._training import versions, workers
+import stepwell
+from stepwell._training import optimizer, versions
 from stepwell._training.known import UnknownError, is_unchanged, require
 from stepwell._training.optimizer import FusedOptimizer
 from stepwell._training.policy import FusedPolicy, TorchPolicy
+from stepwell._training.rollout import base_of_buffer
+
+_USES_TO_REPAY_A_READING, _MOST_CREDIT = 4, 40
 
 _log = logging.getLogger("stepwell")
 
@@ -18,83 +20,72 @@ _log = logging.getLogger("stepwell")
 class Routes:
     """Keeps one model's fused policy and optimiser while they serve, and logs changes of route.
 
-    Its methods raise `UnknownError` for what must take SB3's own code. A copy of it is empty.
+    Its methods raise `UnknownError` for what must take SB3's own code. A copy of it is `()`.
 
     Attributes:
         latest: For `"Rollouts"` and `"Updates"`, the route last taken and the reason for it.
+        memory: What keeps the memory of the model's first parameters.
     """
 
     def __init__(self, ours: type, theirs: type) -> None:
         self.latest: dict[str, tuple[str, str]] = {}
+        self.memory: list[Any] = []
         self._ours, self._theirs = ours, theirs
         self._policy: FusedPolicy | None = None
         self._optimizer: FusedOptimizer | None = None
+        self._cores = stepwell.usable_cores()
         self._refused: Any = None
         """A policy that was unknown when it was last read."""
+        self._credit: float = _MOST_CREDIT
+        """How many calls of torch's the fused policy has lately saved, less its readings."""
 
     def __reduce__(self) -> Any:
-        return Routes, (self._ours, self._theirs)
+        return tuple, ()
 
     def policy(self, module: Any) -> FusedPolicy:
         """Return the fused form of a policy as it is now."""
-        if torch._C._is_any_autocast_enabled():
-            raise UnknownError("autocast is on")
-        policy = self._policy
-        if policy and policy.module is module and policy.weights.watch.holds():
-            policy.weights.read()
-            return policy
-        self._policy, self._refused = None, module
-        policy = FusedPolicy(module)
-        if obstacle := versions.obstacle(self._ours, self._theirs):
-            raise UnknownError(obstacle)
-        self._policy, self._refused = policy, None
-        workers.our_vec_env().warns_of_spinning = False
-        return policy
+        return self._if_unchanged(module) or self._read(module)
 
-    def policy_if_known(self, module: Any) -> FusedPolicy | None:
-        """Do as `policy`, but spend no time on one that was refused at the last rollout."""
+    def policy_for_a_step(self, module: Any) -> FusedPolicy | None:
+        """Do as `policy`, or return `None` if that raised before, or would not pay."""
+        if policy := self._if_unchanged(module):
+            self._credit += self._credit < _MOST_CREDIT
+            return policy
+        if module is self._refused:
+            return None
+        if self._credit < 0:  # It is changed at nearly every step.
+            self._credit += 0.05
+            return None
+        self._credit -= _USES_TO_REPAY_A_READING
         try:
-            return None if module is self._refused else self.policy(module)
+            return self._read(module)
         except UnknownError:
             return None
 
     def any_policy(self, model: Any) -> TorchPolicy:
-        return self.policy_if_known(model.policy) or TorchPolicy(model.policy)
+        return self.policy_for_a_step(model.policy) or TorchPolicy(model.policy)
 
-    def for_rollout(self, model: Any, inherited: Any, buffer: Any, steps: int) -> FusedPolicy:
+    def for_rollout(self, model: Any, inherited: Any) -> FusedPolicy:
         """Return the policy for a rollout. `inherited` is the method that ours stands before."""
         self._require_inherited(inherited, "collect_rollouts")
-        require(buffer, _base_of(buffer), "add", "reset", "compute_returns_and_advantage")
-        if steps != buffer.buffer_size:
-            raise UnknownError(f"{steps} steps are asked for a buffer of {buffer.buffer_size}")
         if model._last_obs is None:
             raise UnknownError("there is no observation yet")
         return self.policy(model.policy)
 
     def for_update(self, model: Any, inherited: Any) -> tuple[FusedPolicy, FusedOptimizer]:
         """Return the policy and the optimiser for an update."""
-        self._require_inherited(inherited, "train")
-        buffer = model.rollout_buffer
-        require(buffer, _base_of(buffer), "get", "_get_samples", "to_torch")
-        if torch.is_anomaly_enabled() or not torch.is_grad_enabled():
-            raise UnknownError("autograd is off, or is looking for anomalies")
-        policy, optimizer = self.policy(model.policy), model.policy.optimizer
-        if not (self._optimizer and self._optimizer.serves(optimizer, policy.weights)):
-            self._optimizer = FusedOptimizer(optimizer, policy.weights)
+        policy, theirs = self._policy_to_update(model, inherited), model.policy.optimizer
+        if not (self._optimizer and self._optimizer.serves(theirs, policy.weights)):
+            self._optimizer = FusedOptimizer(theirs, policy.weights)
         return policy, self._optimizer
 
-    def place_of_actor(
-        self, model: Any, layers: list[Any], callback: Any, uses_masks: bool
-    ) -> tuple[str, str]:
-        """Return the route of a rollout whose policy is fused, and the reason for it."""
+    def would_fuse_update(self, model: Any, inherited: Any) -> bool:
         try:
-            workers.require_possible(layers, model, uses_masks)
-            if model.rollouts == "workers":
-                return "workers", "that was asked for"
-            workers.require_unnoticed(layers, model, callback)
-        except UnknownError as error:
-            return "lock step", str(error)
-        return "workers", "nothing needs to see the steps as they happen"
+            policy = self._policy_to_update(model, inherited)
+            optimizer.require_known(model.policy.optimizer, policy.weights)
+        except UnknownError:
+            return False
+        return True
 
     def note(self, part: str, route: str, reason: str, how: str = "") -> None:
         """Record the route of `"Rollouts"` or `"Updates"`, and log it if it is new."""
@@ -102,14 +93,33 @@ class Routes:
             self.latest[part] = route, reason
             _log.info('%s take the route "%s"%s: %s.', part, route, how, reason)
 
+    def _if_unchanged(self, module: Any) -> FusedPolicy | None:
+        policy = self._policy
+        if policy is None or policy.module is not module or torch._C._is_any_autocast_enabled():
+            return None
+        if not policy.weights.watch.holds():
+            return None
+        policy.weights.read()
+        return policy
+
+    def _read(self, module: Any) -> FusedPolicy:
+        self._policy, self._refused = None, module
+        if torch._C._is_any_autocast_enabled():
+            raise UnknownError("autocast is on")
+        policy = FusedPolicy(module, self._cores)
+        if obstacle := versions.obstacle(self._ours, self._theirs):
+            raise UnknownError(obstacle)
+        self._policy, self._refused = policy, None
+        return policy
+
+    def _policy_to_update(self, model: Any, inherited: Any) -> FusedPolicy:
+        self._require_inherited(inherited, "train")
+        buffer = model.rollout_buffer
+        require(buffer, base_of_buffer(buffer.__class__), "get", "_get_samples", "to_torch")
+        if torch.is_anomaly_enabled() or not torch.is_grad_enabled():
+            raise UnknownError("autograd is off, or is looking for anomalies")
+        return self.policy(model.policy)
+
     def _require_inherited(self, method: Any, name: str) -> None:
         if not is_unchanged(method, getattr(self._theirs, name)):
             raise UnknownError(f"the {name} of a base class is not SB3's")
-
-
-def _base_of(buffer: Any) -> type:
-    """Return the library's class of buffer that is nearest to this one's."""
-    contrib = sys.modules.get("sb3_contrib.common.maskable.buffers")
-    known = [buffers.RolloutBuffer, buffers.DictRolloutBuffer]
-    known += [contrib.MaskableRolloutBuffer, contrib.MaskableDictRolloutBuffer] if contrib else []
-    return next((it for it in type(buffer).__mro__ if it in known), buffers.RolloutBuffer)

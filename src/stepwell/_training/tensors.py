@@ -1,5 +1,7 @@
 """Gives torch's tensors to the kernels as arrays."""
 
+from typing import Any
+
 import torch
 
 from stepwell._training.kernels.network import Floats
@@ -37,3 +39,18 @@ class Arrays:
         """Put what the copies hold into their tensors."""
         for near, far in self._copies:
             far.copy_(near)
+
+
+def hold_memory(module: Any) -> list[Any]:
+    """Make the memory of a new module's parameters last for as long as the result is kept.
+
+    torch frees a tensor's memory when it sends the tensor to another process, whatever arrays there
+    are. A queue does that on a thread of its own, and so perhaps in the middle of a kernel's work.
+    """
+    held = []
+    for tensor in module.parameters():
+        is_plain = tensor.__class__ is torch.nn.Parameter and tensor.dtype is torch.float32
+        if is_plain and tensor.is_cpu and not tensor.is_shared():
+            held.append(tensor.detach().numpy())
+            tensor.data = torch.from_numpy(held[-1])
+    return held

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from operator import methodcaller
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from stable_baselines3.common.utils import obs_as_tensor
 
 from stepwell._training import kernels
-from stepwell._training.features import rows_of
+from stepwell._training.features import map_arrays
 from stepwell._training.optimizer import FusedOptimizer
 from stepwell._training.policy import FusedPolicy
 
@@ -70,13 +71,13 @@ class Update:
         for start in range(0, len(order), size):
             some = slice(start, start + size)
             rows, targets, actions = order[some], all_targets[some], all_actions[some]
-            obs = self._buffer.observations
-            obs = obs.take(rows, 0) if type(obs) is np.ndarray else rows_of(obs, rows)
+            obs = map_arrays(methodcaller("take", rows, 0), self._buffer.observations)
             inputs = policy.features(obs)
             masks = None if self._masks is None else self._masks.take(rows, 0) != 0
 
             outputs, values = kernels.forward(networks, inputs, memory, threads)
-            log_probs, entropies, kept = distribution.evaluate(outputs, actions, masks, inputs)
+            hidden = policy.hidden(inputs, threads)
+            log_probs, entropies, kept = distribution.evaluate(outputs, actions, masks, hidden)
             of_log_probs, policy_loss, entropy_loss, *means = kernels.policy_loss(
                 log_probs, entropies, targets, len(rows) >= least_to_normalize, clip
             )
@@ -161,13 +162,8 @@ def _flattened(buffer: Any) -> Any:
     """Give a buffer's arrays one axis for steps and environments, as its `get` does."""
     if not buffer.generator_ready:
         held = vars(buffer)
-        places = [(held, name) for name in ("actions", "action_masks", *_COLUMNS) if name in held]
-        if isinstance(obs := buffer.observations, dict):
-            places += [(obs, key) for key in obs]
-        else:
-            places += [(held, "observations")]
-        for holder, name in places:
-            holder[name] = buffer.swap_and_flatten(holder[name])
+        for name in held.keys() & {"observations", "actions", "action_masks", *_COLUMNS}:
+            held[name] = map_arrays(buffer.swap_and_flatten, held[name])
         buffer.generator_ready = True
     return buffer
 

@@ -15,6 +15,7 @@ from stepwell._training.known import changed_method
 
 NORMALIZING = "step_wait", "normalize_obs", "_normalize_obs", "normalize_reward", "_update_reward"
 
+_LEARNING = "update", "update_from_moments"
 _ZERO = np.zeros(())
 
 
@@ -98,18 +99,19 @@ def _step_normalized(layer: Any, learner: Any) -> Any:
         rewards = rewards.astype(np.float32)
     if any(dones.tolist()):
         for row in np.flatnonzero(dones).tolist():
-            if (final := infos[row].get("terminal_observation")) is not None:
-                infos[row]["terminal_observation"] = _normalized(layer, final)
+            if "terminal_observation" in (info := infos[row]):
+                info["terminal_observation"] = _normalized(layer, info["terminal_observation"])
         layer.returns[dones] = 0
     return obs, rewards, dones, infos
 
 
 def _learn(statistics: Any, batch: Any) -> None:
-    if type(statistics) is RunningMeanStd and len(vars(statistics)) == 3:
+    is_plain = type(statistics) is RunningMeanStd
+    if is_plain and not changed_method(statistics, RunningMeanStd, _LEARNING):
         moments = kernels.merged_moments(batch, statistics.mean, statistics.var, statistics.count)
         statistics.mean, statistics.var = moments
         statistics.count += len(batch)
-    else:  # It may have a method of its own.
+    else:
         statistics.update(batch)
 
 
@@ -126,6 +128,4 @@ def _normalized(layer: Any, obs: Any) -> Any:
 
 
 def _scaled(layer: Any, obs: Any, statistics: Any) -> Any:
-    if not isinstance(layer.clip_obs, float | int):  # A limit for each feature.
-        return layer._normalize_obs(obs, statistics).astype(np.float32)
     return kernels.normalized(obs, statistics.mean, statistics.var, layer.epsilon, layer.clip_obs)

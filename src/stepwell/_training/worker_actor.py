@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from stepwell import PolicyOutput
 from stepwell._training import kernels
-from stepwell._training.distributions import Bounds, Distribution, shaped
+from stepwell._training.distributions import Distribution, shaped
 from stepwell._training.features import Flattened, Joined
 from stepwell._training.kernels.network import Network
 
@@ -94,7 +94,7 @@ class WorkerActor:
     network: Network
     distribution: Distribution
     action_shape: tuple[int, ...]
-    bounds: Bounds | None
+    bounds: tuple[Any, Any] | None
 
     def __call__(
         self, obs: Any, env_ids: Any, starts: Any, inputs: Any, state: Stacks | None = None
@@ -102,7 +102,7 @@ class WorkerActor:
         rows = self.features(_shown(self.views, obs, starts, state or {}) if self.views else obs)
         (outputs,) = kernels.forward((self.network,), rows)
         noise = np.ascontiguousarray(inputs)
-        if not (sample := self.distribution.sample(outputs, noise, None, rows)):
+        if not (sample := self.distribution.sample(outputs, noise, None, None)):
             raise ValueError(
                 f"the policy's distribution has invalid values for the environments {env_ids}: "
                 "an observation or a weight is NaN, or an observation is outside its space"
@@ -110,4 +110,5 @@ class WorkerActor:
         actions, log_probs = shaped(sample[0], self.action_shape), sample[1]
         if self.bounds is None:
             return PolicyOutput(actions, {"log_probs": log_probs})
-        return PolicyOutput(self.bounds(actions), {"log_probs": log_probs, "actions": actions})
+        given = kernels.clipped(actions, *self.bounds)
+        return PolicyOutput(given, {"log_probs": log_probs, "actions": actions})

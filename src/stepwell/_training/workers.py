@@ -5,16 +5,18 @@ The steps then pass through the real vector wrappers and the callback, as if the
 
 from collections.abc import Iterator
 from copy import deepcopy
-from functools import partial
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common import callbacks, vec_env
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 import stepwell
 from stepwell._training import worker_actor
+from stepwell._training.features import map_arrays
+from stepwell._training.kernels.network import Layer
 from stepwell._training.known import UnknownError, changed_method, require
 from stepwell._training.policy import FusedPolicy
 from stepwell._training.rollout import Collection
@@ -38,8 +40,20 @@ _LEAST_STEPS = 16
 """With fewer at once, sending the policy costs more than the waits of lock step do."""
 
 
-def require_possible(layers: list[Any], model: Any, uses_masks: bool) -> None:
-    """Raise `UnknownError` unless the workers can act as this model would on these layers."""
+def route_of(collection: Collection, layers: list[Any]) -> tuple[str, str]:
+    """Return the route that a rollout should take on these layers, and the reason for it."""
+    try:
+        _require_possible(collection, layers)
+        if collection.model.rollouts == "workers":
+            return "workers", "that was asked for"
+        _require_unnoticed(collection, layers)
+    except UnknownError as error:
+        return "lock step", str(error)
+    return "workers", "nothing needs to see the steps as they happen"
+
+
+def _require_possible(collection: Collection, layers: list[Any]) -> None:
+    """Raise `UnknownError` unless the workers can act as the model would on these layers."""
     base, *wrappers = layers
     if not _is_in_workers(base):
         raise UnknownError("the environments are not in Stepwell's workers")
@@ -50,25 +64,30 @@ def require_possible(layers: list[Any], model: Any, uses_masks: bool) -> None:
         if type(layer) not in _WRAPPERS:
             raise UnknownError(f"{type(layer).__name__} may change what the policy sees or does")
         require(layer, type(layer), *_STEPPING, *NORMALIZING * (type(layer) is VecNormalize))
-        if type(layer) is VecNormalize and not isinstance(layer.clip_obs, float | int):
-            raise UnknownError("VecNormalize has a limit for each feature")
-    if uses_masks or model.use_sde:
-        raise UnknownError("masks are asked for at each step" if uses_masks else "it uses gSDE")
-    samples = model.rollout_buffer.buffer_size * base.num_envs
+    if not isinstance(collection.policy, FusedPolicy):
+        raise UnknownError("a callback has changed the policy")
+    if collection.use_masking or collection.model.use_sde:
+        raise UnknownError("masks and gSDE need the caller at each step")
+    samples = collection.steps * base.num_envs
     if any(it.count < samples for own in _learning(layers) for it in by_key(own.obs_rms).values()):
         raise UnknownError("VecNormalize is learning, and has seen less than a rollout")
 
 
-def require_unnoticed(layers: list[Any], model: Any, callback: Any) -> None:
+def _require_unnoticed(collection: Collection, layers: list[Any]) -> None:
     """Raise `UnknownError` if the workers' rollout could be told from SB3's, or be slower."""
     if _learning(layers):
         raise UnknownError("VecNormalize is learning")
-    if watching := next(_watching(callback, layers[0]), None):
+    if watching := next(_watching(collection.callback, layers[0]), None):
         raise UnknownError(f"{type(watching).__name__} might use the environments or stop the run")
-    if changed_method(model, BaseAlgorithm, ["_update_info_buffer"]):
-        raise UnknownError(f"{type(model).__name__} has its own _update_info_buffer")
-    if min(_steps_at_once(model.rollout_buffer), model.rollout_buffer.buffer_size) < _LEAST_STEPS:
+    if _runs_own_code(collection):
+        raise UnknownError("the model or its buffer has code of its own for each step")
+    if _steps_at_once(collection) < _LEAST_STEPS:
         raise UnknownError("too few steps could be taken at once")
+
+
+def _runs_own_code(collection: Collection) -> bool:
+    changed = changed_method(collection.model, BaseAlgorithm, ["_update_info_buffer"])
+    return bool(changed) or not collection.may_write_buffer()
 
 
 def collect(collection: Collection, layers: list[Any]) -> bool:
@@ -76,23 +95,19 @@ def collect(collection: Collection, layers: list[Any]) -> bool:
     # The model's last observation may not be the environments', if those were used in between.
     if not collection.take(1, faster_steps(layers)):
         return False
-    buffer, policy = collection.buffer, collection.policy
-    if not isinstance(policy, FusedPolicy):
-        return collection.take(buffer.buffer_size - 1, faster_steps(layers))
     base, learning = layers[0], _learning(layers)
     learners = {id(layer): deepcopy(layer.obs_rms) for layer in learning}
-    is_seen = collection.has_callback or len(layers) > 1
-    is_seen |= bool(changed_method(collection.model, BaseAlgorithm, ["_update_info_buffer"]))
-    draw = policy.drawing(base.num_envs)
-    network = tuple(
-        it._replace(weight_gradients=None, bias_gradients=None) for it in policy.networks[0]
-    )
-    parts = policy.features, network, policy.distribution, policy.action_shape, policy.bounds
-    while steps := min(_steps_at_once(buffer), buffer.buffer_size - buffer.pos):
+    while steps := min(_steps_at_once(collection), collection.steps - collection.step):
+        if not isinstance(policy := collection.policy, FusedPolicy):
+            if not collection.take(steps, faster_steps(layers, learners)):
+                return False
+            continue
+        draw = policy.drawing(base.num_envs)
         noise = np.array([draw().copy() for _ in range(steps)])
         views, stacks = _views(layers[1:])
-        actor = WorkerActor(views, *parts)
+        actor = _actor_of(policy, views, collection.model.action_space)
         rollout = base.pool.collect(actor, steps, inputs=noise, state=stacks or None)
+        is_seen = collection.has_callback or len(layers) > 1 or _runs_own_code(collection)
         if not is_seen:
             _store_whole(collection, base, rollout)
         elif not _play(collection, layers, rollout, learners):
@@ -101,6 +116,13 @@ def collect(collection: Collection, layers: list[Any]) -> bool:
         for key, learner in by_key(learners[id(layer)]).items():
             vars(by_key(layer.obs_rms)[key]).update(vars(learner))
     return True
+
+
+def _actor_of(policy: FusedPolicy, views: list[View], space: Any) -> WorkerActor:
+    network = tuple(Layer(*it[:4]) for it in policy.networks[0])
+    bounds = (space.low, space.high) if isinstance(space, spaces.Box) else None
+    parts = policy.features, network, policy.distribution, policy.action_shape
+    return WorkerActor(views, *parts, bounds)
 
 
 def _play(
@@ -147,15 +169,15 @@ def _store_whole(collection: Collection, base: Any, rollout: stepwell.Rollout) -
     buffer.actions[steps] = rollout.record.get("actions", rollout.actions).reshape(*shape, -1)
     buffer.log_probs[steps], buffer.rewards[steps] = rollout.record["log_probs"], rollout.rewards
     buffer.episode_starts[steps] = np.vstack([model._last_episode_starts, rollout.ended[:-1]])
-    join_axes = partial(_map, lambda it: it.reshape(-1, *it.shape[2:]))
-    buffer.values[steps] = collection.policy.values(join_axes(rollout.obs)).reshape(shape)
+    rows = map_arrays(lambda it: it.reshape(-1, *it.shape[2:]), rollout.obs)
+    buffer.values[steps] = collection.policy.values(rows).reshape(shape)
     for step in sorted({*rollout.eventful_steps, len(rollout) - 1}):
         obs, _, dones, infos = base.results_of(rollout[step])
         model._update_info_buffer(infos, dones)
         collection.bootstrap(buffer.rewards[start + step], dones, infos)
     model._last_obs, model._last_episode_starts = obs, dones
     model.num_timesteps += shape[0] * shape[1]
-    buffer.pos = steps.stop
+    buffer.pos = collection.step = steps.stop
 
 
 def _views(wrappers: list[Any]) -> tuple[list[View], Stacks]:
@@ -226,11 +248,6 @@ def _set_training(normalizers: list[Any], is_training: bool) -> None:
         layer.training = is_training
 
 
-def _steps_at_once(buffer: Any) -> int:
-    nbytes: int = sum(it.nbytes for it in by_key(buffer.observations).values())
-    parts = min(nbytes // _BYTES_AT_ONCE + 1, _MOST_PARTS)
-    return -(-int(buffer.buffer_size) // parts)
-
-
-def _map(function: Any, obs: Any) -> Any:
-    return {key: function(obs[key]) for key in obs} if isinstance(obs, dict) else function(obs)
+def _steps_at_once(collection: Collection) -> int:
+    nbytes: int = sum(it.nbytes for it in by_key(collection.buffer.observations).values())
+    return -(-collection.steps // min(nbytes // _BYTES_AT_ONCE + 1, _MOST_PARTS))

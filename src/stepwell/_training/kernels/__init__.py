@@ -4,6 +4,7 @@ A twin is plain NumPy, in the Python file of the same name as the C file, and is
 Arrays are contiguous, and of float32 unless a function says otherwise. Nothing here imports torch.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from typing import Any, TypeVar
@@ -32,6 +33,19 @@ def _fastest(twin: _Twin) -> _Twin:
     return chosen
 
 
+def _fastest_if_usual(twin: Callable[..., Any]) -> Callable[..., Any]:
+    """For a twin that takes whatever NumPy broadcasts, which the C refuses."""
+    fastest = _fastest(twin)
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return fastest(*arguments)
+        except (TypeError, ValueError):
+            return twin(*arguments)
+
+    return call
+
+
 reserve = _fastest(network.reserve)
 forward = _fastest(network.forward)
 backward = _fastest(network.backward)
@@ -47,9 +61,9 @@ categorical_gradients = _fastest(distributions.categorical_gradients)
 advantages = _fastest(losses.advantages)
 policy_loss = _fastest(losses.policy_loss)
 value_loss = _fastest(losses.value_loss)
-merged_moments = _fastest(normalizing.merged_moments)
-normalized = _fastest(normalizing.normalized)
+merged_moments = _fastest_if_usual(normalizing.merged_moments)
+normalized = _fastest_if_usual(normalizing.normalized)
 store_step = _fastest(steps.store_step)
 step_each = _fastest(steps.step_each)
-clipped = _fastest(steps.clipped)
+clipped = _fastest_if_usual(steps.clipped)
 still_hold = _fastest(watch.still_hold)

@@ -158,15 +158,21 @@ state_dependent(PyObject *Py_UNUSED(module), PyObject *arguments)
     float *actions = new_array(&first, NPY_FLOAT32, rows, size);
     float *log_std = new_array(&second, NPY_FLOAT32, rows, size);
     for (npy_intp row = 0; log_std && row < rows; row++, features += width) {
-        for (npy_intp i = 0; i < size; i++) {
-            float noise = 0, variance = 0;
-            for (npy_intp k = 0; k < width; k++) {
-                float spread = features[k] * std[std_columns == 1 ? k : k * size + i];
-                variance += spread * spread;
-                noise += matrices ? features[k] * matrices[row * between + k * size + i] : 0;
+        float *restrict noise = actions + row * size, *restrict variances = log_std + row * size;
+        memset(noise, 0, size * sizeof(float));
+        memset(variances, 0, size * sizeof(float));
+        for (npy_intp k = 0; k < width; k++) {
+            for (npy_intp i = 0; i < std_columns; i++) {
+                float spread = features[k] * std[k * std_columns + i];
+                variances[i] += spread * spread;
             }
-            *actions++ = *means++ + noise;
-            *log_std++ = 0.5f * logf(variance + epsilon);
+            for (npy_intp i = 0; matrices && i < size; i++) {
+                noise[i] += features[k] * matrices[row * between + k * size + i];
+            }
+        }
+        for (npy_intp i = size - 1; i >= 0; i--) {
+            noise[i] += means[row * size + i];
+            variances[i] = 0.5f * logf(variances[std_columns == 1 ? 0 : i] + epsilon);
         }
     }
     return pair_of(first, second);

@@ -16,8 +16,7 @@ items_of(PyObject *object, int type, int is_written, npy_intp *count)
     }
     if (!PyArray_Check(object) || PyArray_TYPE(array) != type ||
         !(is_written ? PyArray_ISCARRAY(array) : PyArray_ISCARRAY_RO(array))) {
-        return PyErr_Format(PyExc_TypeError, "expected a contiguous array of type number %d, not %R",
-                            type, object);
+        return PyErr_Format(PyExc_TypeError, "expected a contiguous array of type number %d", type);
     }
     npy_intp size = 1;
     for (int axis = 0; axis < PyArray_NDIM(array); axis++) {

@@ -299,10 +299,10 @@ clipped(PyObject *Py_UNUSED(module), PyObject *arguments)
     npy_intp count = -1, size = -1;
     const float *actions = items_of(of_actions, NPY_FLOAT32, 0, &count);
     const float *low = items_of(of_low, NPY_FLOAT32, 0, &size), *high = floats_of(of_high, size);
-    if (high == NULL || size == 0 || count % size) {
+    PyArrayObject *like = (PyArrayObject *)of_actions;
+    if (high == NULL || PyArray_NDIM(like) == 0 || count != PyArray_DIM(like, 0) * size) {
         return high ? PyErr_Format(PyExc_ValueError, "the bounds do not fit the actions") : NULL;
     }
-    PyArrayObject *like = (PyArrayObject *)of_actions;
     PyObject *result = PyArray_SimpleNew(PyArray_NDIM(like), PyArray_SHAPE(like), NPY_FLOAT32);
     float *out = result ? PyArray_DATA((PyArrayObject *)result) : NULL;
     for (npy_intp start = 0; out && start < count; start += size) {

@@ -26,12 +26,12 @@ static PyObject *
 still_hold(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     PyObject *namespaces, *values;
-    if (!PyArg_ParseTuple(arguments, "O!O!", &PyTuple_Type, &namespaces, &PyTuple_Type, &values)) {
+    if (!PyArg_ParseTuple(arguments, "O!O!", &PyList_Type, &namespaces, &PyList_Type, &values)) {
         return NULL;
     }
-    int same = PyTuple_GET_SIZE(namespaces) == PyTuple_GET_SIZE(values);
-    for (Py_ssize_t at = 0; same && at < PyTuple_GET_SIZE(values); at++) {
-        same = holds(PyTuple_GET_ITEM(namespaces, at), PyTuple_GET_ITEM(values, at));
+    int same = PyList_GET_SIZE(namespaces) == PyList_GET_SIZE(values);
+    for (Py_ssize_t at = 0; same && at < PyList_GET_SIZE(values); at++) {
+        same = holds(PyList_GET_ITEM(namespaces, at), PyList_GET_ITEM(values, at));
     }
     return PyBool_FromLong(same);
 }

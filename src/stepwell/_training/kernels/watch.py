@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def still_hold(namespaces: tuple[Any, ...], values: tuple[tuple[Any, ...], ...], /) -> bool:
+def still_hold(namespaces: list[Any], values: list[tuple[Any, ...]], /) -> bool:
     """Return whether each dict or class has these very values, in order. `...` stands for any."""
     for namespace, expected in zip(namespaces, values, strict=True):
         held = vars(namespace) if isinstance(namespace, type) else namespace

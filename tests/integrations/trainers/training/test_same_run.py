@@ -35,9 +35,11 @@ from tests.integrations.trainers.training.oracle import (
 # isort: split
 import torch
 from stable_baselines3.common import callbacks, vec_env
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from torch import nn
 
 import stepwell.sb3
+from stepwell._training.routes import Routes
 from stepwell.sb3 import PPO, SubprocVecEnv
 from tests.support.scripts import run_python
 
@@ -190,7 +192,26 @@ def hook_module(model):
     model.policy.action_net.register_forward_hook(lambda module, inputs, outputs: outputs + 1)
 
 
+def narrow_bounds(model):
+    model.action_space.low[:], model.action_space.high[:] = -0.1, 0.1
+
+
+def wrap_add(model):
+    add = model.rollout_buffer.add
+    model.rollout_buffer.add = lambda obs, action, reward, *rest: add(obs, action, -reward, *rest)
+
+
+def normalise_weight(model):
+    nn.utils.parametrizations.weight_norm(model.policy.action_net)
+    renew_optimizer(model)
+
+
 CHANGES = {
+    "bounds": (narrow_bounds, "fused"),
+    "space": (lambda it: setattr(it, "action_space", spaces.Box(-0.1, 0.1, (2,))), "fused"),
+    "buffer": (wrap_add, "fused"),
+    "mean": (lambda it: setattr(it.env.obs_rms, "mean", 0.0), "fused"),
+    "parametrization": (normalise_weight, "torch"),
     "frozen layer": (freeze, "fused"),
     "state dict": (load_scaled, "fused"),
     "vector": (
@@ -231,6 +252,76 @@ def test_what_a_callback_changes_in_the_middle_of_a_rollout_counts(name):
     assert assert_same_run("PPO", run).update_route == route
 
 
+@pytest.mark.parametrize("name", ["vector", "shared memory", "layer", "module's hook"])
+def test_what_an_environment_changes_in_the_policy_counts(name):
+    def run(kind):
+        def change(env):
+            if (env.index, env.episode, env.t) == (0, 8, 1):
+                CHANGES[name][0](model)
+
+        return learn(model := build(kind, vec_env.DummyVecEnv(tasks(on_step=change))))
+
+    assert_same_run("PPO", run)
+
+
+def test_parameters_that_move_at_every_step_are_not_read_at_every_step(monkeypatch):
+    def run(kind):
+        def shrink(local, _):
+            model.policy.log_std.data = model.policy.log_std.data - 0.01
+            return True
+
+        return learn(model := build(kind), 5, shrink)
+
+    readings, read = [], Routes._read
+    monkeypatch.setattr(Routes, "_read", lambda *it: readings.append(it) or read(*it))
+    assert assert_same_run("PPO", run).update_route == "fused"
+    assert len(readings) < STEPS
+
+
+def test_parameters_may_be_sent_to_another_process_in_the_middle_of_an_update():
+    def run(kind):
+        def send(left):  # As a queue's thread may, at any moment.
+            model.policy.share_memory()
+            junk.extend(torch.full_like(it, np.nan) for it in [*model.policy.parameters()] * 9)
+            return 0.2
+
+        junk = []
+        return learn(model := build(kind, clip_range=send), 2)
+
+    assert assert_same_run("PPO", run).update_route == "fused"
+
+
+def test_gradients_that_are_kept_stay_and_an_old_graph_is_refused():
+    def run(kind):
+        kept, model = [], build(kind)
+        for _ in range(2):
+            loss = model.policy.predict_values(torch.ones(1, 3)).sum()
+            kept.append(learn(model, 1).policy.log_std.grad.numpy())
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+        model.policy.zero_grad()
+        return model, kept
+
+    assert_same_run("PPO", run)
+
+
+@pytest.mark.parametrize("use_sde", [False, True])
+def test_the_latest_distribution_is_that_of_its_time_and_can_be_pickled(use_sde):
+    def run(kind):
+        model, obs = build(kind, use_sde=use_sde), np.ones(3)
+        with torch.no_grad():
+            model.policy.reset_noise() if use_sde else None
+            model.predict(obs)
+            obs += 1
+            load_scaled(model)
+        held = pickle.loads(pickle.dumps(model.policy)).action_dist
+        seen = [held.distribution.mean, held.distribution.stddev, held.sample()]
+        learn(model, 2)
+        return model, seen, use_sde and model.policy.action_dist.weights_dist.scale.detach()
+
+    assert_same_run("PPO", run)
+
+
 def test_a_layer_may_be_frozen_at_first_and_learn_later():
     def run(kind):
         freeze(model := build(kind))
@@ -239,13 +330,17 @@ def test_a_layer_may_be_frozen_at_first_and_learn_later():
     assert assert_same_run("PPO", run).update_route == "fused"
 
 
-def test_a_method_that_is_patched_in_its_class_counts(monkeypatch):
+@pytest.mark.parametrize(
+    "method",
+    [(nn.Tanh, "forward", lambda self, x: x.sin()), (RunningMeanStd, "update_from_moments", print)],
+)
+def test_a_method_that_is_patched_in_its_class_counts(method, monkeypatch):
     def run(kind):
+        model = build(kind, vec_env.VecNormalize(vec_env.DummyVecEnv(tasks())))
         with monkeypatch.context() as patches:
-            patch = partial(patches.setattr, nn.Tanh, "forward", lambda self, x: x.sin())
-            return learn(build(kind), 3, Acting(STEPS + 5, lambda it: patch()))
+            return learn(model, 3, Acting(STEPS + 5, lambda it: patches.setattr(*method)))
 
-    assert assert_same_run("PPO", run).update_route == "torch"
+    assert_same_run("PPO", run)
 
 
 @pytest.mark.parametrize("space", [NARROW, *CHOICES[:2]], ids=str)

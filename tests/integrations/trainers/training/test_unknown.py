@@ -48,6 +48,11 @@ class Halving(RolloutBuffer):
         super().add(obs, action, reward / 2, *others)
 
 
+class Pessimistic(RolloutBuffer):
+    def compute_returns_and_advantage(self, last_values, dones):
+        super().compute_returns_and_advantage(last_values.clamp(max=0), dones)
+
+
 class Reversing(RolloutBuffer):
     def get(self, batch_size=None):
         yield from list(super().get(batch_size))[::-1]
@@ -63,8 +68,9 @@ CASES = {
     "activation": (policy(activation_fn=torch.nn.GELU), "has a GELU", True, True),
     "CNN": ({"policy": "CnnPolicy"}, "a NatureCNN in place of a FlattenExtractor", True, True),
     "optimiser": (policy(optimizer_class=RMSpropTFLike), "is RMSpropTFLike", False, True),
-    "add": ({"rollout_buffer_class": Halving}, "Halving has its own add", True, False),
+    "add": ({"rollout_buffer_class": Halving}, "are known", False, False),
     "get": ({"rollout_buffer_class": Reversing}, "Reversing has its own get", False, True),
+    "advantages": ({"rollout_buffer_class": Pessimistic}, "are known", False, False),
     "construction": ({"policy": Initialised}, "are known", False, False),
 }
 
@@ -78,6 +84,7 @@ def test_the_run_is_the_same_and_the_log_has_the_reason_once(case, caplog):
         envs = vec_env.DummyVecEnv(tasks(2, IMAGE if case == "CNN" else BOX))
         model = build(kind, envs, **chosen)
         assert getattr(model, "update_route", route) == route
+        assert not model.policy.optimizer.state
         return learn(model, 2), model.predict(model._last_obs)
 
     route = "torch" if own_updates else "fused"
@@ -108,6 +115,9 @@ def test_a_subclass_keeps_its_own_methods_and_so_does_another_base():
         assert model.update_route == route
 
 
+ROW = spaces.Box(0, 9, (1, 2))
+
+
 class Doubling(vec_env.VecEnvWrapper):
     def reset(self):
         return self.venv.reset() * 2
@@ -135,6 +145,10 @@ class Paying(vec_env.DummyVecEnv):
         lambda: Doubling(stepwell.sb3.SubprocVecEnv(tasks(), workers=2)),
         lambda: Shifting(Paying(tasks())),
         lambda: vec_env.VecNormalize(vec_env.DummyVecEnv(tasks()), clip_obs=np.array([1, 2, 3])),
+        lambda: vec_env.VecNormalize(vec_env.DummyVecEnv(tasks()), clip_reward=np.array([1, 2])),
+        lambda: vec_env.VecNormalize(
+            vec_env.DummyVecEnv(tasks(2, ROW, observe=lambda env: [env.t, 1]))
+        ),
         lambda: vec_env.SubprocVecEnv(tasks(), "fork"),
     ],
 )

@@ -75,7 +75,7 @@ CASES = {
 def test_by_default_the_run_is_that_of_stock_sb3_on_its_own_vec_env(case, in_parts, monkeypatch):
     *both, wrap = CASES[case]
     if in_parts:
-        monkeypatch.setattr(workers, "_steps_at_once", lambda buffer: 16)
+        monkeypatch.setattr(workers, "_steps_at_once", lambda collection: 16)
 
     def run(kind):
         envs = in_workers(*both) if kind is PPO else vec_env.DummyVecEnv(tasks(4, *both))
