@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 TESTED = {
     "stable_baselines3": {"2.7.1", "2.8.0", "2.9.2"},
     "sb3_contrib": {"2.8.0", "2.9.2"},  # 2.7 counts updates otherwise.
-    "torch": {"2.13.0"},
+    "torch": {"2.13.0", "2.14.1"},
 }
 
 _log = logging.getLogger("stepwell")
