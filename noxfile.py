@@ -244,6 +244,7 @@ def run_platform_tests(
     add = "uv", "pip", "install", "-q", "--python", folder
     session.run(*add, ".", *requirements, *groups("test"))
     command = f"{limits} && exec {folder}/bin/python -m pytest -q --no-skips -n 2 {tests}"
+    command += " -m 'not needs'"
     session.run("bash", "-c", command, external=True, env=KEEP_BYTECODE)
 
 
@@ -254,8 +255,8 @@ def run_platform_tests(
 def conda(session: nox.Session, package: str) -> None:
     """Test on one of conda-forge's Pythons. Needs micromamba."""
     python = conda_python(session, package) / "bin/python"
-    # Forking leans on the standard library's insides, which differ between versions.
-    run_platform_tests(session, python, tests=f"{PLATFORM_TESTS} {FORKS}")
+    # These lean on the insides of Python and its library, which differ between versions.
+    run_platform_tests(session, python, tests=f"{PLATFORM_TESTS} {FORKS} {STREAMS} {KERNELS}")
 
 
 @nox.session(default=False, tags=["platform"])

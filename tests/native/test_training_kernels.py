@@ -300,7 +300,7 @@ def test_a_step_is_stored_in_the_type_and_shape_of_each_column(module):
     assert not np.any([it[::2] for it in columns])
     with pytest.raises(IndexError):
         module.store_step(3, columns[0], values[0])
-    with pytest.raises(ValueError, match="reshape"):
+    with pytest.raises(ValueError, match="shape"):
         module.store_step(0, columns[0], np.zeros(3, np.float32))
 
 

@@ -75,6 +75,10 @@ class TorchPolicy:
             return self.module.unscale_action(actions)
         return kernels.clipped(actions, space.low, space.high)
 
+    def is_in_place(self) -> bool:
+        """Return whether no parameter has moved, as it does if a wrapper sends it to a process."""
+        return True
+
     def show_distribution(self) -> None:
         """Have the policy's `action_dist` hold the distribution of the latest `act`."""
 
@@ -178,6 +182,9 @@ class FusedPolicy(TorchPolicy):
     def show_distribution(self) -> None:
         if self._latest:
             self._show(*self._latest)
+
+    def is_in_place(self) -> bool:
+        return self.weights.watch.tensors_hold()
 
     def hidden(self, inputs: Floats, threads: int) -> Any:
         """Return the outputs of the actor's last hidden layer, if the distribution needs them."""

@@ -98,7 +98,8 @@ class Collection:
                 replacements.put_in()
                 self._locals |= {"idx": count - 1, "done": dones[-1]}
                 may_write = self.may_write_buffer()
-            self.policy = policy = self._refresh()  # Environments may have changed it too.
+            if self.has_callback or not policy.is_in_place():
+                self.policy = policy = self._refresh()
 
             model._update_info_buffer(infos, dones)
             if any(dones.tolist()):

@@ -16,6 +16,7 @@ from stepwell._training.known import changed_method
 NORMALIZING = "step_wait", "normalize_obs", "_normalize_obs", "normalize_reward", "_update_reward"
 
 _LEARNING = "update", "update_from_moments"
+_OF_NUMBERS = spaces.Box, spaces.Dict, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete
 _ZERO = np.zeros(())
 
 
@@ -69,7 +70,7 @@ def faster_steps(layers: list[Any], learners: dict[int, Any] | None = None) -> R
     found = Replacements()
     for layer in layers:
         kinds = type(layer).__mro__  # Unlike `isinstance`, this leaves registered classes out.
-        if DummyVecEnv in kinds and not isinstance(layer.observation_space, spaces.Tuple):
+        if DummyVecEnv in kinds and isinstance(layer.observation_space, _OF_NUMBERS):
             if not changed_method(layer, DummyVecEnv, ("step_wait", "_save_obs", "_obs_from_buf")):
                 found.add(layer, "step_wait", kernels.step_each, copy_of)
         elif VecNormalize in kinds and not changed_method(layer, VecNormalize, NORMALIZING):

@@ -17,7 +17,11 @@
 #define TARGET
 #endif
 #define INLINE TARGET static inline __attribute__((always_inline))
+#ifdef __clang__ /* Given a count, it would unroll before it knows that the loop is shorter. */
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #define WIDTH (LANES * VECTORS)
 #define INFERRED_ROWS 2
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))

@@ -78,12 +78,16 @@ def categorical_sample(
     logits: Floats, edges: Integers, masks: Masks, noise: Floats | None, /
 ) -> Sample:
     """Return a sample for exponential noise: `[rows, choices]`, or `[rows]` for a single choice."""
-    log_p, p, _, _ = softmax(logits, edges, masks)
-    scores, rows = p if noise is None else p / noise, np.arange(len(p))
-    if len(edges) == 2:
-        return sample_of(actions := scores.argmax(1), log_p[rows, actions])
+    if len(edges) == 2 and masks is None:  # The same as below, in half the calls.
+        log_p = logits - np.logaddexp.reduce(logits, 1, keepdims=True)
+        actions = (log_p if noise is None else log_p - np.log(noise)).argmax(1)
+        chosen = log_p.take(actions) if len(log_p) == 1 else log_p[np.arange(len(log_p)), actions]
+        return sample_of(actions, chosen)
+    log_p, p, _, _ = choices = softmax(logits, edges, masks)
+    scores = p if noise is None else p / noise
     actions = np.stack([scores[:, start:stop].argmax(1) for start, stop in pairwise(edges)], 1)
-    return sample_of(actions, log_p[rows[:, None], actions + edges[:-1]].sum(1))
+    log_probs = log_p.take(_places(choices, actions)).sum(1)
+    return sample_of(actions if len(edges) > 2 else actions[:, 0], log_probs)
 
 
 def categorical_evaluate(choices: Softmax, actions: Integers, /) -> tuple[Any, Any]:

@@ -52,15 +52,16 @@ def forward(
     outputs = []
     for index, layers in enumerate(networks):
         # BLAS chooses its way by the number of rows, so each is given a product of its own.
-        x = inputs[:, None] if memory is None and len(inputs) > 1 else inputs
-        kept = []
-        for layer in layers:
-            before = x @ layer.weights.T
-            before += layer.biases
-            after = _ACTIVATIONS[layer.activation](before, layer.parameter)
+        x, kept = inputs, []
+        if memory is None:
+            x = inputs[0] if len(inputs) == 1 else inputs[:, None]
+        for weights, biases, activation, parameter, _, _ in layers:
+            before = x @ weights.T if x.ndim == 3 else x.dot(weights.T)
+            before += biases  # Without broadcasting, for a single row, it takes half the time.
+            after = _ACTIVATIONS[activation](before, parameter) if activation else before
             kept.append((x, before, after))
             x = after
-        outputs.append(x[:, 0] if x.ndim == 3 else x)
+        outputs.append(x.reshape(len(inputs), len(biases)))
         if memory is not None:
             memory[index] = kept
     return tuple(outputs)
@@ -73,11 +74,12 @@ def backward(
 
     A network's last layer must have no activation. Each `forward` allows one `backward`.
     """
+    ones = np.ones(len(gradients[0]), np.float32)  # A product with them is the fastest sum.
     for layers, deltas, kept in zip(networks, gradients, memory, strict=True):
         for depth in reversed(range(len(layers))):
             layer = layers[depth]
-            np.matmul(deltas.T, kept[depth][0], out=layer.weight_gradients)
-            np.add.reduce(deltas, out=layer.bias_gradients)
+            deltas.T.dot(kept[depth][0], layer.weight_gradients)
+            ones.dot(deltas, layer.bias_gradients)
             if depth:
                 below, (_, before, after) = layers[depth - 1], kept[depth - 1]
                 deltas = deltas.dot(layer.weights)
@@ -90,7 +92,6 @@ def sigmoid(x: Floats) -> Any:
 
 
 _ACTIVATIONS: dict[Activation, Any] = {
-    Activation.IDENTITY: lambda x, _: x,
     Activation.TANH: lambda x, _: np.tanh(x),
     Activation.RELU: lambda x, _: np.maximum(x, 0),
     Activation.LEAKY_RELU: lambda x, slope: np.where(x > 0, x, slope * x),

@@ -33,33 +33,38 @@ class Rates(NamedTuple):
 
 def descend(trained: tuple[Trained, ...], rates: Rates, threads: int = 1, /) -> None:
     """Scale the gradients down to a joint norm of `most_norm`, and take a step. All is in place."""
-    joined = np.concatenate([it.gradients for it in trained])
-    scale = np.float32(rates.most_norm) / (np.sqrt(joined.dot(joined)) + np.float32(1e-6))
     # Tensors are joined, since a call of NumPy costs more than a small tensor's arithmetic.
-    for (steps, is_adam), alike in itertools.groupby(trained, _kind_of):
-        group = list(alike)
-        parameters, gradients, averages, squares, _ = zip(*group, strict=True)
-        new_gradients = np.concatenate(gradients)
-        new_gradients *= min(scale, 1)
+    groups = [(kind, [*zip(*it, strict=True)]) for kind, it in itertools.groupby(trained, _kind_of)]
+    joined = [np.concatenate(fields[1]) for _, fields in groups]
+    norm = np.sqrt(sum([it.dot(it) for it in joined]))
+    scale = min(np.float32(rates.most_norm) / (norm + np.float32(1e-6)), 1)
+    for ((steps, is_adam), fields), direction in zip(groups, joined, strict=True):
+        parameters, gradients, averages, squares, counts = fields
+        if scale != 1:
+            direction *= scale
+            _scatter(direction, gradients)
         new_parameters, new_squares = np.concatenate(parameters), np.concatenate(squares)
-        direction = new_gradients
         if rates.weight_decay:
-            direction = direction + rates.weight_decay * new_parameters
+            direction += rates.weight_decay * new_parameters
         new_squares *= rates.beta2
         new_squares += (1 - rates.beta2) * direction * direction
-        root, step_size = np.sqrt(new_squares), rates.learning_rate
+        divisors, step_size = np.sqrt(new_squares), rates.learning_rate
         if is_adam:
             new_averages = np.concatenate(averages)
-            new_averages += (1 - rates.beta1) * (direction - new_averages)
-            direction, step_size = new_averages, step_size / (1 - rates.beta1**steps)
-            root *= 1 / math.sqrt(1 - rates.beta2**steps)
-            _scatter(new_averages, averages)
-        new_parameters -= step_size * direction / (root + rates.epsilon)
+            direction -= new_averages
+            direction *= 1 - rates.beta1
+            direction += new_averages
+            _scatter(direction, averages)
+            step_size /= 1 - rates.beta1**steps
+            divisors *= 1 / math.sqrt(1 - rates.beta2**steps)
+        divisors += rates.epsilon
+        direction *= step_size
+        direction /= divisors
+        new_parameters -= direction
         _scatter(new_parameters, parameters)
-        _scatter(new_gradients, gradients)
         _scatter(new_squares, squares)
-        for it in group:
-            it.steps[0] = steps
+        for count in counts:
+            count[0] = steps
 
 
 def _kind_of(it: Trained) -> tuple[float, bool]:

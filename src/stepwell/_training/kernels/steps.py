@@ -17,17 +17,19 @@ _IMMUTABLE = frozenset({type(None), *np.ScalarType} - {memoryview, np.void, np.o
 
 def store_step(step: int, /, *columns_and_values: Any) -> None:
     """Write each value to its column's row `step`, in that row's shape. A column may be a dict."""
-    pairs = iter(columns_and_values)
-    for column, value in zip(pairs, pairs, strict=True):
+    for at in range(0, len(columns_and_values), 2):
+        column, value = columns_and_values[at : at + 2]
         if isinstance(column, dict):
             for key in column:
                 store_step(step, column[key], value[key])
+        elif getattr(value, "ndim", None) == column.ndim - 1:
+            column[step] = value
         else:
             column[step] = np.asarray(value).reshape(column.shape[1:])
 
 
 def step_each(dummy: Any, copy: Callable[[Any], Any], /) -> tuple[Any, Any, Any, list[Any]]:
-    """Do as `DummyVecEnv.step_wait`, for any space but a `Tuple`. `copy` is `copy_of`."""
+    """Do as `DummyVecEnv.step_wait`, for arrays of numbers or a `Dict`. `copy` is `copy_of`."""
     rewards, infos, observations = dummy.buf_rews, dummy.buf_infos, dummy.buf_obs
     for row in range(len(infos)):
         env = dummy.envs[row]
@@ -39,7 +41,7 @@ def step_each(dummy: Any, copy: Callable[[Any], Any], /) -> tuple[Any, Any, Any,
             obs, dummy.reset_infos[row] = env.reset()
         for key, array in observations.items():
             array[row] = obs if key is None else obs[key]
-    obs = copy(observations.get(None, observations))
+    obs = observations[None].copy() if None in observations else copy(observations)
     return obs, rewards.copy(), dummy.buf_dones.copy(), list(map(copy, infos))
 
 

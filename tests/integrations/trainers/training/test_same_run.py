@@ -252,8 +252,8 @@ def test_what_a_callback_changes_in_the_middle_of_a_rollout_counts(name):
     assert assert_same_run("PPO", run).update_route == route
 
 
-@pytest.mark.parametrize("name", ["vector", "shared memory", "layer", "module's hook"])
-def test_what_an_environment_changes_in_the_policy_counts(name):
+@pytest.mark.parametrize("name", ["vector", "shared memory", "state dict"])
+def test_what_an_environment_does_to_the_parameters_counts(name):
     def run(kind):
         def change(env):
             if (env.index, env.episode, env.t) == (0, 8, 1):
