@@ -6,7 +6,7 @@
 | What is known to be right                  | `known`, `versions`                          |
 | torch's modules and optimisers as arrays   | `tensors`, `modules`, `policy`, `optimizer`  |
 | From an observation to an action           | `features`, `distributions`, `noise`, `latest` |
-| A rollout                                  | `rollout`, `vec_envs`                        |
+| A rollout                                  | `rollout`, `vec_envs`, `idle_threads`        |
 | A rollout with the actor in the workers    | `workers`, `worker_actor`                    |
 | An update                                  | `update`                                     |
 | The arithmetic, in C and in NumPy          | `kernels`                                    |

@@ -9,6 +9,7 @@ from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from stepwell._training import workers
+from stepwell._training.idle_threads import steps_without_idle_threads
 from stepwell._training.known import UnknownError, is_unchanged
 from stepwell._training.optimizer import FusedOptimizer
 from stepwell._training.policy import FusedPolicy
@@ -129,7 +130,8 @@ class Fused(OnPolicyAlgorithm):
             policy = None
         if policy is None:
             masking = [] if use_masking is None else [use_masking]
-            return inherited(env, callback, buffer, steps, *masking)
+            with steps_without_idle_threads(layers_of(env)[0]):
+                return inherited(env, callback, buffer, steps, *masking)
 
         if not routes.latest:
             workers.our_vec_env().warns_of_spinning = False

@@ -69,11 +69,8 @@ class Collection:
 
     def take(self, steps: int, replacements: Replacements, act: Any = None) -> bool:
         """Take some steps, and return whether training goes on. `act` replaces the policy's."""
-        replacements.put_in()
-        try:
+        with replacements:
             return self._take(steps, replacements, act)
-        finally:
-            replacements.take_out()
 
     def _take(self, steps: int, replacements: Replacements, act: Any) -> bool:
         model, env, buffer, policy = self.model, self.env, self.buffer, self.policy

@@ -29,6 +29,12 @@ class Replacements:
     def __init__(self) -> None:
         self._each: list[tuple[dict[str, Any], str, _Replacement]] = []
 
+    def __enter__(self) -> None:
+        self.put_in()
+
+    def __exit__(self, *error: object) -> None:
+        self.take_out()
+
     def add(self, layer: Any, name: str, function: Callable[..., Any], *arguments: Any) -> None:
         """Have `function(layer, *arguments)` serve as the method `name`."""
         replacement = _Replacement(function, layer, *arguments)

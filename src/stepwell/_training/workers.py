@@ -55,7 +55,7 @@ def route_of(collection: Collection, layers: list[Any]) -> tuple[str, str]:
 def _require_possible(collection: Collection, layers: list[Any]) -> None:
     """Raise `UnknownError` unless the workers can act as the model would on these layers."""
     base, *wrappers = layers
-    if not _is_in_workers(base):
+    if not is_in_workers(base):
         raise UnknownError("the environments are not in Stepwell's workers")
     for name in _STEPPING:
         if getattr(getattr(base, name), "__func__", None) is not getattr(our_vec_env(), name):
@@ -215,7 +215,7 @@ def _watching(callback: Any, base: Any) -> Iterator[Any]:
             yield from _watching(each, base)
     elif kind is callbacks.EvalCallback:
         judged = layers_of(callback.eval_env)[0]
-        is_apart = judged is not base and _is_in_workers(judged) and callback.deterministic
+        is_apart = judged is not base and is_in_workers(judged) and callback.deterministic
         if not is_apart or callback.callback or callback.callback_on_new_best:
             yield callback
     elif kind not in _ONLY_REPORTING and (
@@ -231,7 +231,7 @@ def our_vec_env() -> Any:
     return SubprocVecEnv
 
 
-def _is_in_workers(base: Any) -> bool:
+def is_in_workers(base: Any) -> bool:
     return (
         "pool" in vars(base)
         and isinstance(base, our_vec_env())

@@ -91,7 +91,9 @@ def categorical_sample(
 
 
 def categorical_evaluate(choices: Softmax, actions: Integers, /) -> tuple[Any, Any]:
-    log_p, p, _, _ = choices
+    log_p, p, edges, _ = choices
+    if np.count_nonzero(actions.view(np.uint64) >= (edges[1:] - edges[:-1]).view(np.uint64)):
+        raise ValueError("an action is outside its space")
     chosen = log_p.take(_places(choices, actions))
     return np.add.reduce(chosen, 1), -np.add.reduce(p * _counted_log_p(choices), 1)
 
@@ -119,10 +121,7 @@ def _for_each_choice(operation: np.ufunc, values: Floats, edges: Integers) -> An
 def _places(choices: Softmax, actions: Integers) -> Any:
     """Return where the chosen logits are among those of all rows."""
     _, p, edges, _ = choices
-    starts = edges[:-1]
-    if np.count_nonzero(actions.view(np.uint64) >= (edges[1:] - starts).view(np.uint64)):
-        raise ValueError("an action is outside its space")
-    return actions + starts + np.arange(0, p.size, p.shape[1])[:, None]
+    return np.arange(0, p.size, p.shape[1])[:, None] + edges[:-1] + actions
 
 
 def _counted_log_p(choices: Softmax) -> Any:

@@ -27,6 +27,7 @@ from tests.integrations.trainers.training.oracle import (
 )
 
 # isort: split
+import torch
 from stable_baselines3.common import callbacks, vec_env
 from stable_baselines3.common.monitor import Monitor
 
@@ -236,3 +237,17 @@ def test_a_batched_simulator_is_stepped_as_it_is():
         return model.policy.state_dict()
 
     assert_close(run(PPO), run(STOCK["PPO"]))
+
+
+def test_a_cnn_on_several_threads_keeps_them_and_gives_sb3s_bits(caplog):
+    def run(kind):
+        envs = in_workers(IMAGE) if kind is PPO else vec_env.DummyVecEnv(tasks(4, IMAGE))
+        model = build(kind, envs, policy="CnnPolicy", batch_size=80, n_epochs=1)
+        torch.set_num_threads(2)
+        results = outcome(learn(model, 1)), torch.get_num_threads(), "step" in vars(envs)
+        torch.set_num_threads(1)
+        envs.close()
+        return results
+
+    assert_close(run(PPO), run(STOCK["PPO"]), rtol=0, atol=0)
+    assert not caplog.messages
