@@ -90,6 +90,7 @@ class Update:
             of_outputs = distribution.gradients(kept, of_log_probs, -entropy_weight / len(rows))
             kernels.backward(networks, (of_outputs, of_values), memory, threads)
             kernels.descend(trained, self._rates, threads)
+            del obs, inputs  # With images they are large, and the next would be made beside them.
 
     def explained_variance(self) -> float:
         """Do as SB3's function of this name, which would take a fifth of an update of A2C's."""

@@ -24,6 +24,7 @@ typedef struct {
     float *weight_gradients, *bias_gradients;
     ptrdiff_t capacity;
     float *kept_inputs; /* [inputs / width, capacity, width] */
+    int shares_inputs;  /* Whether those are another network's, which writes them. */
     /* [capacity / width, outputs + 1, width]. The forward pass leaves the activation's slopes here,
      * and the backward pass the gradients before it. The spare row keeps panels of a power of two
      * from competing for the same places in the cache. */

@@ -139,7 +139,7 @@ forward(const Layer *layers, ptrdiff_t depth, ptrdiff_t first, ptrdiff_t rows, c
     float *in = scratch, *out = scratch + widest * WIDTH;
     load_panel(inputs + first * layers->inputs, rows, layers->inputs, in);
     for (const Layer *layer = layers; layer < layers + depth; layer++) {
-        for (ptrdiff_t i = 0; i < layer->inputs; i += WIDTH) {
+        for (ptrdiff_t i = 0; !layer->shares_inputs && i < layer->inputs; i += WIDTH) {
             float *kept = layer->kept_inputs + i * layer->capacity + first * WIDTH;
             transpose(in + i * WIDTH, WIDTH, kept, WIDTH, LEAST(WIDTH, layer->inputs - i), rows);
         }

@@ -90,10 +90,11 @@ read_networks(PyObject *networks, npy_intp rows, npy_intp inputs, int has_gradie
         }
         Layer *layer = pass->layers + pass->starts[network];
         for (ptrdiff_t at = 0; at < depth; at++, layer++) {
-            npy_intp width = at ? layer[-1].outputs : inputs;
+            npy_intp width = at ? layer[-1].outputs : network ? pass->layers->inputs : inputs;
             if (read_layer(PyTuple_GET_ITEM(layers, at), width, has_gradients, layer) < 0) {
                 return -1;
             }
+            layer->shares_inputs = network && !at;
             pass->widest = Py_MAX(pass->widest, padded(Py_MAX(layer->inputs, layer->outputs)));
             pass->weights += layer->inputs * layer->outputs;
         }
@@ -114,10 +115,11 @@ divide_memory(Pass *pass, float *memory)
     ptrdiff_t width = pass->dense->width, capacity = pass->panels * width, used = 0;
     for (Layer *layer = pass->layers; layer < pass->layers + pass->starts[pass->networks]; layer++) {
         ptrdiff_t of_inputs = parts_in(layer->inputs, width) * width * capacity;
+        of_inputs *= !layer->shares_inputs;
         if (memory) {
             layer->capacity = capacity;
-            layer->kept_inputs = aligned(memory) + used;
-            layer->deltas = layer->kept_inputs + of_inputs;
+            layer->kept_inputs = aligned(memory) + (layer->shares_inputs ? 0 : used);
+            layer->deltas = aligned(memory) + used + of_inputs;
         }
         used += of_inputs + (layer->outputs + 1) * capacity;
     }
