@@ -495,7 +495,10 @@ def test_an_action_that_a_bias_of_minus_infinity_forbids_is_handled_alike():
 
 
 @pytest.mark.parametrize("place", ["rollout", "update"])
-def test_ctrl_c_is_answered_and_leaves_a_model_that_is_saved_and_goes_on(place, tmp_path):
+def test_ctrl_c_is_answered_and_leaves_a_model_that_is_saved_and_goes_on(place, tmp_path, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Ignored in the background.
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, before))
+
     def interrupt_soon(*_):
         timers.append(threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]))
         timers[-1].start()
