@@ -167,8 +167,8 @@ def integrations(session: nox.Session) -> None:
     pytest(session, *PARALLEL, TRAINING, "-k", "gradient or predict or any_run", **TWIN)
     for sb3 in EARLIER_SB3:
         folder = Path(session.create_tmp(), f"sb3-{sb3}").resolve()
-        both = f"stable-baselines3=={sb3}", f"sb3-contrib=={sb3}"
-        install(session, "--no-deps", f"--target={folder}", *both)
+        earlier = f"stable-baselines3=={sb3}", f"sb3-contrib=={sb3}", "pandas>=3"
+        install(session, "--no-deps", f"--target={folder}", *earlier)
         chosen = "(gradient or any_run or files)" + " and not mask" * (sb3 == "2.7.1")
         pytest(session, *PARALLEL, TRAINING, "-k", chosen, PYTHONPATH=str(folder))
     # Last, and in a folder of its own, because other libraries change when they find it.
