@@ -67,6 +67,14 @@ def kill_descendants(pid: int) -> None:
     kill(descendants(pid))
 
 
+def end_own_descendants() -> None:
+    """Kill this process's descendants, and wait until they have ended, which takes a while."""
+    end = time.monotonic() + _TRACKER_SECONDS
+    while time.monotonic() < end and (left := list(filter(_must_end, descendants(os.getpid())))):
+        kill(left)
+        time.sleep(0.001)
+
+
 def has_group(pid: int) -> bool:
     """Return whether any process is left in the group that this worker led."""
     with suppress(AttributeError, OSError):
@@ -104,6 +112,12 @@ def _belongs(process: psutil.Process, tree_names: Mapping[int, str]) -> bool:
 def _is_running(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _must_end(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return _is_running(process) and not _is_tracker(process)
     return False
 
 

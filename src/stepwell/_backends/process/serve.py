@@ -98,7 +98,7 @@ def main(connection: Connection, inherited: Program | None = None) -> None:
         _finish_work(link, status)
         next(serving, None)
     finally:
-        process_tree.kill_descendants(os.getpid())
+        process_tree.end_own_descendants()
     if status.words[CLOSING] == _ORPHANED:
         _end_process_tree(start_up)
 

@@ -174,7 +174,7 @@ class _Server:
             while self._serve_one():
                 pass
         watchdog.clean_up(self._tree_names, None)
-        process_tree.kill_descendants(os.getpid())  # It has adopted whatever lost its parent.
+        process_tree.end_own_descendants()  # It has adopted whatever lost its parent.
 
     def _serve_one(self) -> bool:
         """Wait for a request or a child's end, act on it, and return whether the caller lives."""
