@@ -5,6 +5,7 @@ every step. Each place is confirmed by a known value before it is used.
 """
 
 import ctypes
+import gc
 import os
 import random
 import struct
@@ -20,8 +21,18 @@ _POINTER_BYTES = 6 * struct.calcsize("P")  # To the object, its state and its fo
 _TORCH_BYTES = 2544  # A twister with its seed, then a spare normal float and a spare double.
 _MARK = 0x5EED_5EED_0BAD_CAFE
 
+
+def _function_of_random(name: str) -> Any:
+    """Return a function of `random`, or the one that a wrapper in its place still calls."""
+    method = getattr(random._inst, name)
+    if (function := getattr(random, name)) == method:
+        return function
+    bound = [it for it in gc.get_referrers(random._inst) if type(it) is type(method)]
+    return next((it for it in bound if it == method and it is not method), method)
+
+
 RANDOM_FUNCTIONS = {
-    name: getattr(random, name)
+    name: _function_of_random(name)
     for name in ("random", "getrandbits", "seed", "getstate", "setstate")
 }
 """Those that touch the generator's state. They belong to no stream, and so are never copied."""

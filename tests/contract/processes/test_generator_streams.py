@@ -204,3 +204,19 @@ def test_the_children_of_an_environment_draw_other_numbers_than_it():
 
     with Pool(counters(2)) as pool:
         assert pool.map(draw_in_a_child) == (True, True)
+
+
+def test_streams_are_apart_though_a_function_of_random_was_wrapped_before_the_import(tmp_path):
+    code = """
+import random
+seed = random.seed
+random.seed = lambda *arguments: seed(*arguments)
+import stepwell
+from tests.support.envs import counters
+with stepwell.Pool(counters(4), workers=2) as pool:
+    for env_id in range(4):
+        pool.map(lambda env: random.seed(env_id), env_ids=[env_id])
+    drawn = pool.map(lambda env: random.random())
+print(drawn == tuple(random.Random(it).random() for it in range(4)))
+"""
+    assert run_python("-c", code, cwd=tmp_path) == ["True"]
