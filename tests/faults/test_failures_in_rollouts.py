@@ -12,9 +12,9 @@ import pytest
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 
-from stepwell import Pool, WorkerDiedError
+from stepwell import PolicyOutput, Pool, WorkerDiedError
 from tests.support import brittle
-from tests.support.envs import T, counters, noop, sample_observation, staggered, when
+from tests.support.envs import T, counters, noop, sample_observation, staggered, wait_for, when
 from tests.support.faults import FAULTS, deadlines_for, kill, once
 from tests.support.rollouts import (
     AUTOMATIC,
@@ -204,3 +204,65 @@ def test_a_failure_file_meets_the_failure_again(name, tmp_path, caplog):
     replay = [sys.executable, "-m", "stepwell", *command]
     ran = subprocess.run(replay, env=environment(), capture_output=True, text=True)
     assert "The failure happened again" in ran.stdout + ran.stderr
+
+
+@automatic
+@pytest.mark.parametrize(
+    "on_failure", [pytest.param("restart", marks=pytest.mark.in_turn), "replay"]
+)
+@pytest.mark.parametrize("t", [1, 3, 5])
+def test_given_actions_lose_no_step_to_a_death(transport, mode, on_failure, t, tmp_path):
+    def build(marker):
+        hook = when(once(tmp_path / marker, kill), index=3, t=t)
+        options = {"autoreset_mode": mode, "on_failure": on_failure, **transport}
+        pool = Pool(staggered(on_step=hook, **SENSITIVE), **options)
+        pool.reset(seed=0)
+        return pool
+
+    actions = noise(5, 4)
+    with build("rollout") as pool, build("steps") as other:
+        assert_same_batches(pool.step_many(actions), [other.step(it) for it in actions])
+        assert_same_batches(pool.step_many(actions), [other.step(it) for it in actions])
+
+
+@pytest.mark.parametrize("t", [3, 4, 5, 6, 9])
+def test_a_death_while_a_large_state_divides_a_rollout_changes_nothing(transport, t, tmp_path):
+    def counting(obs, env_ids, episode_start, state):
+        return PolicyOutput(state[:, 0].astype(int) % 5, state=state + 1)
+
+    env_fns = counters(2, 99, on_step=when(once(tmp_path / "done", kill), index=1, t=t))
+    with Pool(env_fns, on_failure="replay", **transport) as pool:
+        pool.reset(seed=0)
+        rollout = pool.collect(counting, 10, state=np.zeros((2, 1 << 18)))
+    assert rollout.actions[:, 1].tolist() == [0, 1, 2, 3, 4] * 2
+    assert rollout.obs[:, 1, T].tolist() == list(range(10))
+    assert (rollout.state == 10).all()
+
+
+def test_a_reset_that_is_queued_behind_a_rollout_does_not_seed_it(transport, tmp_path):
+    def hook(env):
+        wait_for(tmp_path / "go")(env)
+        when(once(tmp_path / "done", kill), index=3, t=2)(env)
+
+    options = {"seeding": "episode", "on_failure": "replay"}
+    inputs, state = noise(12, 4), np.zeros(4, int)
+    with Pool(staggered(on_step=hook, **SENSITIVE), **options, **transport) as pool:
+        pool.reset(seed=0)
+        pending = pool.send_collect(recurrent, 12, inputs=inputs, state=state)
+        pool.send_reset(seed=1)
+        (tmp_path / "go").touch()
+        assert_same_rollout(pending.result(), undisturbed(inputs, **options))
+
+
+@pytest.mark.parametrize("name", ["exception", "kill"])
+def test_the_late_result_of_a_failed_rollout_leaves_a_later_reset_alone(transport, name, tmp_path):
+    fault = FAULTS[name]
+    env_fns = counters(4, 9, on_step=when(once(tmp_path / "done", fault.hook), index=1, t=2))
+    with Pool(env_fns, **transport) as pool:
+        pool.reset()
+        pending = pool.send_collect(idle, 4)
+        pool.observe()
+        pool.reset()
+        with pytest.raises(fault.error):
+            pending.result()
+        assert pool.step(noop()).obs[:, T].tolist() == [1] * 4

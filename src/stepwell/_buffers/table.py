@@ -13,10 +13,14 @@ from stepwell._buffers.agent_spaces import AgentSpaces
 from stepwell._buffers.buffers import Buffers
 from stepwell._buffers.columns import Rows, RowType
 from stepwell._buffers.episode_totals import EpisodeTotals
+from stepwell._buffers.frames import copy_frame
 from stepwell._buffers.info_records import RECORD_BYTES
 from stepwell._buffers.tree import Tree
+from stepwell._native import fastest
 
 _CACHE_LINE = 64
+_ALL = slice(None)
+_copy_frame = fastest(copy_frame)
 
 _COUNTER: RowType = (), np.dtype(np.int64)
 _SECONDS: RowType = (), np.dtype(np.float64)
@@ -99,8 +103,9 @@ class Schema:
         replacement can go on from the last frame.
         """
         types = self.row_types()
-        names = [*self.state_types(), "reward", "failure_streak", "replayed"]
-        return tuple([(name, types[name]) for name in names])
+        names = [*self.state_types(), "reward", "failure_streak", "replayed", "has_final"]
+        names += ["info", "final_info", "final"]
+        return tuple([(name, types[name]) for name in names if name in types])
 
     @property
     def _reward_type(self) -> RowType:
@@ -137,10 +142,9 @@ class Table:
         self.columns = {name: arrays[name] for name in arrays if not name.startswith("backup")}
         names = schema.state_types() if schema.with_backup else {}
         self.backups = {name: arrays[f"backup of {name}"] for name in names}
-        self._backups = [(arrays[name], backup) for name, backup in self.backups.items()]
-        self._backup_bytes = [
-            [array.reshape(-1).view(np.uint8).data for array in pair] for pair in self._backups
-        ]
+        self._backed_up = tuple(
+            [(arrays[name], it[None], None) for name, it in self.backups.items()]
+        )
         self.buffers = Buffers(schema.observation_space, schema.reward_space, self.columns)
         self.episodes = arrays["episode"]
 
@@ -151,14 +155,9 @@ class Table:
 
     def back_up(self, rows: list[int] | None) -> None:
         """Save the state of these rows, in case the writer dies halfway through a new one."""
-        if rows is None:
-            for live_bytes, backup_bytes in self._backup_bytes:
-                backup_bytes[:] = live_bytes
-        else:
-            for live, backup in self._backups:
-                backup[rows] = live[rows]
+        _copy_frame(self._backed_up, rows or _ALL, rows or _ALL, 0)
 
     def roll_back(self, where: Rows) -> None:
         """Return these rows to the state that `back_up` saved."""
-        for live, backup in self._backups:
-            live[where] = backup[where]
+        for name, backup in self.backups.items():
+            self.columns[name][where] = backup[where]

@@ -5,6 +5,7 @@
 | `step_rows`                         | `_blocks/row_loop.py`          |
 | `record_columns`                    | `_buffers/info_records.py`     |
 | `read_endings`, `add_final_columns` | `_buffers/finals.py`           |
+| `copy_frame`                        | `_buffers/frames.py`           |
 | `Channel`                           | `_backends/process/channel.py` |
 | `swap_handlers`                     | `_backends/signals.py`         |
 | `Switch`                            | `_envs/generator_memory.py`    |

@@ -15,6 +15,7 @@
 int add_row_loop(PyObject *module);
 int add_record_columns(PyObject *module);
 int add_finals(PyObject *module);
+int add_frames(PyObject *module);
 int add_channel(PyObject *module);
 int add_signals(PyObject *module);
 int add_switch(PyObject *module);

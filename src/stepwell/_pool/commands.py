@@ -31,6 +31,8 @@ class CommandBuilder:
         self, backend: Backend, codec: ActionCodec, histories: list[History], seeds_by_episode: bool
     ) -> None:
         self._histories = histories
+        self._roots: list[int | None] = [None] * len(histories)
+        """Each environment's latest root seed. Its history gets that once the reset is done."""
         self._wrap: Callable[[Any], Payload] = backend.wrap
         self._wrap_copy = backend.wrap
         self._encode = backend.encode
@@ -58,14 +60,14 @@ class CommandBuilder:
             None if not own and history.settings.reset_options else own
             for own, history in zip(each, histories, strict=True)
         ]
-        known = [it.root_seed if own is None else own for own, it in zip(seeds, histories)]  # noqa: B905
+        known = [self._roots[it] if own is None else own for own, it in zip(seeds, subset.env_ids)]  # noqa: B905
         roots = [secrets.randbits(63) if root is None else root for root in known]
         payloads = _options_payloads(given, self._wrap)
         columns = subset.split(roots), subset.split(seeds), subset.split(payloads)
         by_part = zip(subset.parts, *columns, strict=True)
         futures = self._futures(subset, [Reset(part.rows, *own) for part, *own in by_part])
-        for history, root in zip(histories, roots, strict=True):
-            history.root_seed = root
+        for env_id, root in zip(subset.env_ids, roots, strict=True):
+            self._roots[env_id] = root
         return futures
 
     def restore(
@@ -73,7 +75,10 @@ class CommandBuilder:
     ) -> list[Future]:
         by_part = zip(subset.parts, subset.split(states), strict=True)
         commands = [Restore(own, None, part.rows, keeps_histories) for part, own in by_part]
-        return self._futures(subset, commands)
+        futures = self._futures(subset, commands)
+        for env_id, state in zip(subset.env_ids, states, strict=True):
+            self._roots[env_id] = state.history.root_seed
+        return futures
 
     def rebuild(self, subset: EnvSubset) -> list[Future]:
         return self._futures(subset, [Rebuild(part.rows) for part in subset.parts])

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable
 
+import numpy as np
 from gymnasium.error import ClosedEnvironmentError, ResetNeeded
 
 from stepwell._backends.handle import Future
@@ -20,6 +21,7 @@ class EnvStates:
 
     Attributes:
         need_reset: The environments that can't be stepped, each with the cause if it is a failure.
+        resets: How often each environment has been reset or restored by the caller.
         unrestored: The environments that the latest `restore` could not replay, with the reasons.
         records: Reads the table's records of infos.
         journals: `None` without `journal=True`.
@@ -28,6 +30,7 @@ class EnvStates:
     def __init__(self, num_envs: int) -> None:
         self.histories = [History() for _ in range(num_envs)]
         self.need_reset: dict[int, str] = dict.fromkeys(range(num_envs), "")
+        self.resets = np.zeros(num_envs, np.int64)
         self.unrestored: dict[int, str] = {}
         self.records = RecordReader()
         self.journals: Journals | None = None
@@ -98,6 +101,11 @@ class EnvStates:
                 self.table.buffers.observations.write_variable(
                     env_ids, result.variable_observations
                 )
+            if kind is Reset or (kind is Restore and command.is_saved):
+                self.resets[env_ids] += 1
+            if kind is Reset:
+                for env_id, root in zip(env_ids, command.root_seeds, strict=True):
+                    self.histories[env_id].root_seed = root
             if future.error:
                 self.require_reset(env_ids, future.error)
             elif result and kind is Reset:

@@ -40,8 +40,7 @@ class Journals:
 
     def note_steps(self, worker: int, rows: BlockRows, steps: list[PackedActions]) -> None:
         """Record the steps of a rollout."""
-        for actions in steps:
-            self._journals[worker].note_step(rows, actions)
+        self._journals[worker].note_steps(rows, steps)
 
     def note_setting(self, env_id: int, setting: Setting) -> None:
         journal, row = self._place(env_id)
@@ -67,14 +66,15 @@ class Journals:
         ):
             return None
         position, history = future.part.env_ids.index(env_id), self._histories[env_id]
-        actions, seed, options = [], None, None
+        actions, seed, options, root = [], None, None, history.root_seed
         if isinstance(command, Reset):
             seed, options = command.seeds[position], command.options[position]
+            root = command.root_seeds[position]
         elif config.autoreset_mode is not AutoresetMode.NEXT_STEP or failure.stage is Stage.STEP:
             actions = [list(self._codec.unpack(command.actions))[position]]
-        if config.seeds_by_episode and history.root_seed is not None:
+        if config.seeds_by_episode and root is not None:
             episode = int(table.episodes[env_id]) + 1 if seed is None else 0
-            seed = episode_seed(history.root_seed, env_id, episode)
+            seed = episode_seed(root, env_id, episode)
         reset = None if failure.stage is Stage.STEP else Start(seed, None, options)
         journal, row = self._place(env_id)
         return journal.reproducer(row, history, FailedCall(actions, reset), history.carried)

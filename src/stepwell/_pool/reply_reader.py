@@ -54,6 +54,9 @@ class ReplyReader:
         self._group.states.update(future)
         if type(future) is RolloutFuture:
             future.update(self._group.states)
+            if future.goes_on and not future.error:
+                future.go_on()
+                self._group.handles[future.part.worker].unanswered.appendleft(future)
         elif type(future.command) is Reset and not future.error:
             self._group.failures.never_reset.difference_update(future.part.env_ids)
 

@@ -121,7 +121,7 @@ class Supervisor:
         if unanswered and type(rollout := unanswered[0]) is RolloutFuture:
             group.replies.read_partial_replies(rollout, handle.answered)
             if group.config.keeps_state:
-                had_worked |= rollout.resume(group.states, group.backend.encode)
+                had_worked |= rollout.resume(group.states)
         handle.worker.terminate(0)
         answered_late = awaited is not None and awaited.done and not _is_set_up(awaited)
         return _Ended(unanswered, answered_late, had_worked)

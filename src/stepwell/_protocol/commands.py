@@ -6,10 +6,11 @@ command has an entry for each of its rows.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from stepwell._buffers.actions import PackedActions
 from stepwell._buffers.agents import Agents
+from stepwell._buffers.columns import Rows
 from stepwell._buffers.table import Schema
 from stepwell._policies.deadlines import Stage
 from stepwell._protocol.payloads import Payload
@@ -67,15 +68,27 @@ class PolicySource:
     """A number that the caller has drawn from torch's global generator."""
 
 
+class StorePlace(NamedTuple):
+    """Says where a worker is to write its frames."""
+
+    handle: Any
+    """What the worker needs to open the store's memory."""
+    width: int
+    positions: Rows
+
+
 @dataclass(slots=True)
 class Collect:
     """Step these rows many times. The partial replies and the result are each a `Segment`."""
 
     rows: BlockRows
     steps: range
-    """The steps of the rollout that remain. It starts above 0 for a worker's replacement."""
-    source: PolicySource | list[PackedActions]
-    """What chooses the actions, or else the actions of every step of the rollout."""
+    """The steps of the rollout that remain."""
+    source: PolicySource | list[PackedActions] | None
+    """What chooses the actions, or the actions of every step; `None` to go on as before."""
+    store: StorePlace | None = None
+    most_bytes: int = 0
+    """Once its partial replies pass this, the worker answers, so that the pool can free them."""
 
 
 @dataclass(slots=True)

@@ -1,9 +1,10 @@
 """What a worker answers to a command: a result, and events that happened meanwhile."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
 from numpy.typing import NDArray
@@ -12,7 +13,9 @@ from stepwell._buffers.actions import PackedActions
 from stepwell._buffers.agent_spaces import AgentSpaces
 from stepwell._buffers.finals import Finals
 from stepwell._buffers.info_records import Fields
+from stepwell._buffers.observations import Observations
 from stepwell._buffers.packed_infos import PackedInfos
+from stepwell._buffers.store import PackedFrames
 from stepwell._errors import message_of
 from stepwell._policies.deadlines import Stage
 from stepwell._policies.failures import FailureAction
@@ -51,29 +54,38 @@ class Overflow:
     """The observations and infos that same-step autoreset has replaced."""
 
 
-StepExtras: TypeAlias = tuple[Overflow | None, bytes, list[tuple[int, bytes]], bytes]
-"""What only some steps have: an overflow, the records of infos, the table's final observations by
-position, and the records of final infos. A plain tuple, since that pickles fastest."""
-
-
 @dataclass(slots=True)
 class Segment:
-    """Some consecutive steps of a rollout, for the rows of one command.
-
-    Frame `t` is the rows after `t` steps, so a rollout's first segment has one more frame than it
-    has actions.
-    """
+    """What the store lacks of some consecutive steps of a rollout, for the rows of one command."""
 
     stop: int
     """The number of steps that had been taken when the segment ended."""
-    frames: bytes
-    actions: list[PackedActions]
-    extras: dict[int, StepExtras]
-    """By frame."""
-    record: dict[str, NDArray[Any]]
-    """What the policy recorded, as `[step, row, ...]`."""
-    state: Any
-    """The policy's state after the last step."""
+    overflows: dict[int, Overflow] = field(default_factory=dict)
+    """By frame, which is the number of steps taken."""
+    actions: list[PackedActions] = field(default_factory=list)
+    """Those that a policy chose."""
+    record: dict[str, Any] = field(default_factory=dict)
+    """What it recorded, as `[step, row, ...]`."""
+    state: Any = None
+    """Its state after the last step."""
+    frames: PackedFrames | None = None
+    """`None` where the worker has written them to the store."""
+    goes_on: bool = False
+    """Whether the worker waits to be asked for the remaining steps."""
+
+    def begin(self, observations: Observations, rows: Sequence[int]) -> None:
+        """Add the observations from before any step, if they vary in size."""
+        if observations.vary_in_size:
+            self.overflows[0] = Overflow([], observations.read_variable(rows), [], {})
+
+    def add_choice(self, actions: PackedActions, record: dict[str, NDArray[Any]] | None) -> None:
+        """Add a step's actions, and what the policy recorded with them."""
+        self.actions.append(actions)
+        for name, array in (record or {}).items():
+            self.record.setdefault(name, []).append(array)
+
+    def stack_records(self) -> None:
+        self.record = {name: np.asarray(arrays) for name, arrays in self.record.items()}
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ each row keeps only as many as its running episode has had, up to a limit in byt
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 from stepwell._buffers.actions import ActionCodec, PackedActions
@@ -33,6 +33,16 @@ class ActionLog:
         self._recent.append((rows, actions))
         is_array = type(actions) is tuple and type(actions[1]) is bytes
         self._recent_bytes += len(actions[1]) if is_array else size_of(actions)
+        return self._is_full()
+
+    def extend(self, rows: list[int] | None, steps: list[PackedActions]) -> bool:
+        """Do as `append` for each of many steps."""
+        self._recent += zip(repeat(rows), steps)
+        are_arrays = steps and type(steps[0]) is tuple and type(steps[0][1]) is bytes
+        self._recent_bytes += size_of(steps[0]) * len(steps) if are_arrays else size_of(steps)
+        return self._is_full()
+
+    def _is_full(self) -> bool:
         return (
             len(self._recent) >= _STEPS_BETWEEN_COMPACTIONS
             or self._recent_bytes >= _BYTES_BETWEEN_COMPACTIONS

@@ -68,6 +68,11 @@ class Journal:
         if self._actions.append(rows, actions):
             self._compact()
 
+    def note_steps(self, rows: list[int] | None, steps: list[PackedActions]) -> None:
+        """Record the actions of many steps, once the table shows the last of them."""
+        if self._actions.extend(rows, steps):
+            self._compact()
+
     def note_options(self, rows: Iterable[int], options: Iterable[Payload | None]) -> None:
         """Record the options that the caller gave to a reset."""
         self._given_options.update(zip(rows, options, strict=True))

@@ -9,10 +9,11 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwell._buffers.actions import ActionCodec, PackedActions
+from stepwell._buffers.actions import ActionCodec, PackedActions, is_raw
 from stepwell._buffers.agents import acting_masks, fold_actions
 from stepwell._buffers.buffers import Buffers
 from stepwell._buffers.columns import Rows, copier
+from stepwell._buffers.copying import copy_value
 from stepwell._buffers.table import Schema
 from stepwell._protocol.commands import Collect, PolicySource
 from stepwell._rollouts import generators
@@ -65,7 +66,13 @@ def actor_for(
     """
     if isinstance(source := command.source, PolicySource):
         return _PolicyActor(source, command.steps.start, schema, buffers, where, before_policy)
+    assert source is not None
     return _GivenActions(source)
+
+
+def lendable(actions: PackedActions) -> PackedActions:
+    """Return actions that an environment may change without changing those that are recorded."""
+    return actions if is_raw(actions) else copy_value(actions)
 
 
 def open_policy(source: PolicySource, first_step: int) -> Callable[..., Any]:

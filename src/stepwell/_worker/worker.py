@@ -35,12 +35,20 @@ from stepwell._protocol.commands import (
 )
 from stepwell._protocol.config import WorkerSpec
 from stepwell._protocol.payloads import Payload
-from stepwell._protocol.replies import Description, Event, Failure, NeedsEventLoop, Overflow, Reply
+from stepwell._protocol.replies import (
+    Description,
+    Event,
+    Failure,
+    NeedsEventLoop,
+    Overflow,
+    Reply,
+    Segment,
+)
 from stepwell._protocol.settings import Setting
 from stepwell._protocol.status import Status
 from stepwell._worker.attachment import Attachment
 from stepwell._worker.play import Player
-from stepwell._worker.rollout import run_rollout
+from stepwell._worker.rollout import RolloutRun
 
 
 @dataclass(frozen=True)
@@ -53,9 +61,10 @@ class WorkerHost:
     open_table: Callable[[Any], memoryview]
     streams: GlobalGenerators | None = None
     sharing_check: SharingCheck | None = None
-    answer_partly: Callable[[Reply], None] | None = None
-    """Sends part of the current command's answer, which outlives the worker. `None` in the caller's
-    own process, where the pool runs rollouts itself."""
+    answer_partly: Callable[[Reply], int] | None = None
+    """Sends part of the current command's answer, which outlives the worker, and returns its size.
+    `None` in the caller's own process, where the pool runs rollouts itself."""
+    open_store: Callable[[Any], memoryview | None] = lambda handle: None
 
 
 class Worker:
@@ -70,6 +79,7 @@ class Worker:
         self._step = self._first_step if self._check else self._plain_step
         self._seeded_reset: tuple[int, int] | None = None
         """The seed and the environment of a reset that the policy's stream has yet to follow."""
+        self._rollout: RolloutRun | None = None
         self._behind: set[PrefetchingEnv] = set()
         self._with_news: set[int] = set()
         """The rows whose carriers have something to tell the pool."""
@@ -181,9 +191,7 @@ class Worker:
                 self.attachment.block.reset(command, self.attachment.out, None)
                 return self.attachment.out.overflow(command.rows)
             case Collect():
-                surroundings = self.attachment, self._spec.config, self._host, self._events
-                self._before_imports()
-                return run_rollout(command, self._step, self._before_policy, *surroundings)
+                return self._collect(command)
             case Restore():
                 return self.attachment.restore(command)
             case Call():
@@ -199,6 +207,16 @@ class Worker:
                 return self._close()
             case _:
                 assert_never(command)
+
+    def _collect(self, command: Collect) -> Segment:
+        run, self._rollout = self._rollout, None
+        if run is None or command.source is not None:
+            surroundings = self.attachment, self._spec.config, self._host, self._events
+            self._before_imports()
+            run = RolloutRun(command, self._before_policy, *surroundings)
+        segment = run.run(command, self._step)
+        self._rollout = run if segment.goes_on else None
+        return segment
 
     def _before_imports(self) -> None:
         """Keep a policy's module from seeding a stream that matters, as it is imported."""

@@ -48,8 +48,17 @@ def map_shared(descriptor: int, nbytes: int) -> memoryview:
 
     Unlike `mmap.mmap`, the mapping holds no descriptor.
     """
+    return _map(descriptor, nbytes, mmap.MAP_SHARED)
+
+
+def map_private(descriptor: int, nbytes: int) -> memoryview:
+    """Map a file as `map_shared` does, but so that a write changes only this process's copy."""
+    return _map(descriptor, nbytes, mmap.MAP_PRIVATE)
+
+
+def _map(descriptor: int, nbytes: int, flags: int) -> memoryview:
     size, access = ctypes.c_size_t(nbytes), mmap.PROT_READ | mmap.PROT_WRITE
-    address = _blocking.mmap(None, size, access, mmap.MAP_SHARED, descriptor, ctypes.c_long(0))
+    address = _blocking.mmap(None, size, access, flags, descriptor, ctypes.c_long(0))
     if address == ctypes.c_void_p(-1).value:
         raise _last_error()
     memory = (ctypes.c_char * nbytes).from_address(address)

@@ -8,9 +8,12 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from stepwell._backends.wakeup import Wakeup
+
+if TYPE_CHECKING:
+    from stepwell._backends.process.store_files import StoreFiles
 
 _MOST_HANDLES = 60  # The most that one wait takes on Windows, before Python 3.13.
 _SHORT_WAIT_SECONDS = 0.002
@@ -92,6 +95,9 @@ class ServerEnd(Protocol):
     def open_table(self, handle: Any) -> memoryview:
         """Map the memory whose handle `LinkFactory.allocate` returned."""
 
+    def open_store(self, handle: Any, /) -> memoryview | None:
+        """Map the memory of a file from `LinkFactory.store_files`, or return `None`."""
+
     def wait_for_hangup(self, seconds: float | None) -> bool:
         """Wait for the client to go, and return whether it has."""
 
@@ -105,6 +111,10 @@ class LinkFactory(Protocol):
     @property
     def folder(self) -> Path | None:
         """The folder to remove if this process dies."""
+
+    @property
+    def store_files(self) -> "StoreFiles | None":
+        """The memory into which workers can write rollouts, if there is any."""
 
     def connect(self, connection: Connection, start_up: bytes, spin: Spin) -> ClientEnd:
         """Create a link over `connection`, deposit `start_up`, and return the client's end.

@@ -138,6 +138,9 @@ class PipeServer:
     def open_table(self, handle: _Handle) -> memoryview:
         return _open(handle)
 
+    def open_store(self, handle: Any) -> None:
+        """Return `None`: a file on a disk is no place for a rollout's frames."""
+
     def wait_for_hangup(self, seconds: float | None) -> bool:
         try:
             self._client.wait(seconds)
@@ -151,6 +154,8 @@ class PipeServer:
 
 class PipeFactory:
     """The `LinkFactory` of the portable link, which owns the temporary folder."""
+
+    store_files = None
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="stepwell-", dir=_own_folder))

@@ -36,10 +36,17 @@ class WorkerProgram:
 
             return Dispatcher(self.spec, partial(_wait_for_news, link, status), True).handle
 
-        def answer_partly(reply: Reply) -> None:
-            link.answer_partly(wire.encode_reply(reply))
+        def answer_partly(reply: Reply) -> int:
+            link.answer_partly(message := wire.encode_reply(reply))
+            return len(message)
 
-        host = partial(WorkerHost, status, open_table=link.open_table, answer_partly=answer_partly)
+        host = partial(
+            WorkerHost,
+            status,
+            open_table=link.open_table,
+            open_store=link.open_store,
+            answer_partly=answer_partly,
+        )
         config, block = self.spec.config, self.spec.block
         if config.isolates(block):
             instances = _OwnProcesses(config)

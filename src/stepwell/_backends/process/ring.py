@@ -21,6 +21,7 @@ from stepwell._backends.process.backoff import Backoff
 from stepwell._backends.process.channel import RING_BYTES, WINDOW, Channel
 from stepwell._backends.process.libc import current_core, fence
 from stepwell._backends.process.link import Spin
+from stepwell._backends.process.store_files import OpenFiles, StoreFiles
 from stepwell._backends.wakeup import Wakeup
 from stepwell._native import fastest
 from stepwell._protocol import status
@@ -188,6 +189,7 @@ class RingServer(_End):
         area = self._words[_AREA_BYTES]
         self._spills = spills.SpillArea(descriptor, _SPILLS + area, area)
         self._partials = self._partial_area()
+        self.open_store = OpenFiles().open
         self.dump_descriptor = descriptor
         os.lseek(descriptor, _DUMP, os.SEEK_SET)
         self._poller = select.poll()
@@ -275,6 +277,7 @@ class RingFactory:
     def __init__(self) -> None:
         self._table = libc.memfd_create("stepwell-table")
         self._unwoken: list[RingClient] = []
+        self.store_files = StoreFiles()
 
     def connect(self, connection: Connection, start_up: bytes, spin: Spin) -> RingClient:
         with ExitStack() as undo:
@@ -299,6 +302,7 @@ class RingFactory:
             return libc.map_shared(self._table, nbytes), nbytes
 
     def close(self) -> None:
+        self.store_files.close()
         table, self._table = self._table, -1
         if table >= 0:
             os.close(table)

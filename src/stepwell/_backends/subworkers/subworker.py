@@ -115,5 +115,6 @@ class Subworker:
         self.status.is_abandoned = True
         self.stop_rollouts()
 
-    def _answer_partly(self, reply: Reply) -> None:
-        self._send((PARTIAL_REPLY, self.key, self._codec.encode_reply(reply)))
+    def _answer_partly(self, reply: Reply) -> int:
+        self._send((PARTIAL_REPLY, self.key, message := self._codec.encode_reply(reply)))
+        return len(message)

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
 from typing import Any, Literal, TypeAlias
 
 from gymnasium.vector import AutoresetMode
 
-from stepwell._backends.handle import Future
 from stepwell._backends.inline import InlineBackend
+from stepwell._backends.process.backend import ProcessBackend
 from stepwell._buffers.agents import Agents
 from stepwell._buffers.table import Schema
 from stepwell._errors import name_environments
@@ -18,14 +17,17 @@ from stepwell._pool.rollouts import sources
 from stepwell._pool.rollouts.future import RolloutFuture
 from stepwell._pool.rollouts.in_caller import CallerRun
 from stepwell._pool.rollouts.rollout import MultiAgentRollout, Rollout
-from stepwell._pool.rollouts.steps import RecordedSteps
+from stepwell._pool.rollouts.steps import RecordedSteps, RunningRollout
 from stepwell._pool.worker_group import WorkerGroup
-from stepwell._protocol.commands import Collect
+from stepwell._protocol.commands import Collect, StorePlace
 
 Policy: TypeAlias = Callable[..., Any]
 PolicyIn: TypeAlias = Literal["workers", "caller"]
 Finish: TypeAlias = Callable[[float | None], Rollout]
 """Waits for a rollout, for at most some seconds, and returns it. It may be called again."""
+_Wait: TypeAlias = Callable[[float | None], BaseException | None]
+
+_MOST_UNREAD_BYTES = 16 << 20
 
 
 class Collector:
@@ -35,6 +37,11 @@ class Collector:
         self._group, self._schema, self._agents = group, schema, agents
         backend = group.subworkers.inner if group.subworkers else group.backend
         self._has_workers = not isinstance(backend, InlineBackend)
+        self._files = (
+            group.backend.launcher.links.store_files
+            if isinstance(group.backend, ProcessBackend)
+            else None
+        )
 
     def collect(
         self,
@@ -52,15 +59,17 @@ class Collector:
             if place != "caller":
                 raise ValueError('groups needs policy_in="caller"')
             subset = subset.joined(whole_number(groups, "groups"))
-        whole, travels = self._prepare(subset, steps), self._has_workers and place == "workers"
+        travels = self._has_workers and place == "workers"
+        running = self._prepare(subset, steps, travels)
         each = sources.policy_sources(policy, steps, subset, inputs, state, self._agents, travels)
-        return self._start(subset, whole, each, travels)
+        return self._start(running, each, travels)
 
     def step_many(self, subset: EnvSubset, actions: Any) -> Finish:
         each = sources.action_sources(actions, self._schema, subset, self._agents)
-        return self._start(subset, self._prepare(subset, len(each[0])), each, self._has_workers)
+        running = self._prepare(subset, len(each[0]), self._has_workers)
+        return self._start(running, each, self._has_workers)
 
-    def _prepare(self, subset: EnvSubset, steps: int) -> RecordedSteps:
+    def _prepare(self, subset: EnvSubset, steps: int, in_workers: bool) -> RunningRollout:
         group = self._group
         if group.config.autoreset_mode is AutoresetMode.DISABLED:
             raise ValueError(
@@ -69,82 +78,70 @@ class Collector:
             )
         if group.states.need_reset:
             group.states.check_steppable(subset.env_ids, group.being_reset())
-        return RecordedSteps(self._schema, subset, steps, group.states.records)
+        return RunningRollout(self._schema, subset, steps, self._files if in_workers else None)
 
-    def _start(
-        self, subset: EnvSubset, whole: RecordedSteps, each: Sequence[Any], in_workers: bool
-    ) -> Finish:
-        by_part = zip(subset.parts, each, strict=True)
-        commands = [Collect(part.rows, range(whole.steps), source) for part, source in by_part]
-        run = self._in_workers if in_workers else self._in_caller
-        wait = run(subset, whole, commands)
-        result = cache(lambda: self._rollout(whole))
+    def _start(self, running: RunningRollout, each: Sequence[Any], in_workers: bool) -> Finish:
+        commands, width, file = [], len(running.env_ids), running.file
+        for block, source in zip(running.blocks, each, strict=True):
+            place = StorePlace(file.handle, width, block.positions) if file else None
+            room = _MOST_UNREAD_BYTES * len(block.part.env_ids) // width
+            commands.append(Collect(block.part.rows, range(running.steps), source, place, room))
+            if isinstance(source, list):
+                block.actions = source
+        wait = (self._in_workers if in_workers else self._in_caller)(running, commands)
+        return _Outcome(lambda timeout: wait(timeout) or self._rollout(running))
 
-        def finish(timeout: float | None) -> Rollout:
-            if error := wait(timeout):
-                raise error
-            return result()
-
-        return finish
-
-    def _in_workers(
-        self, subset: EnvSubset, whole: RecordedSteps, commands: list[Collect]
-    ) -> Callable[[float | None], BaseException | None]:
-        group = self._group
-        futures: list[Future] = [
-            RolloutFuture(steps, command, group.backend.encode(command))
-            for steps, command in zip(whole.blocks, commands, strict=True)
-        ]
+    def _in_workers(self, running: RunningRollout, commands: list[Collect]) -> _Wait:
+        group, each = self._group, zip(running.blocks, commands, strict=True)
+        futures: list[Any] = [RolloutFuture(*it, group.backend.encode) for it in each]
         group.submit(futures)
-
-        outcomes: list[BaseException | None] = []
 
         def wait(timeout: float | None) -> BaseException | None:
             # With a timeout the caller sleeps at once, and leaves its core to a worker.
             failure = group.wait(futures, math.inf if timeout is None else timeout)
-            if not outcomes:
-                steps_taken = [len(block.actions) for block in whole.blocks]
-                outcomes.append(self._outcome(subset, whole, failure, steps_taken))
-            return outcomes[0]
+            if failure is None:
+                return _policys_error(running, [block.taken for block in running.blocks])
+            for future in futures:
+                future.abandon(group.states, failure)
+            return failure
 
         return wait
 
-    def _in_caller(
-        self, subset: EnvSubset, whole: RecordedSteps, commands: list[Collect]
-    ) -> Callable[[float | None], BaseException | None]:
+    def _in_caller(self, running: RunningRollout, commands: list[Collect]) -> _Wait:
+        subset = self._group.partition.select(running.env_ids)
         self._group.wait_for_writes(subset)
         self._group.states.check_steppable(subset.env_ids, ())
-        run = CallerRun(self._group, whole, commands)
+        run = CallerRun(self._group, running, commands)
         try:
             failure = run.run()
         except BaseException as interruption:
-            _note_progress(interruption, whole, run.steps_taken())
+            _note_progress(interruption, running, run.steps_taken())
             raise
-        error = self._outcome(subset, whole, failure, run.steps_taken())
-        return lambda timeout: error
-
-    def _outcome(
-        self,
-        subset: EnvSubset,
-        whole: RecordedSteps,
-        failure: BaseException | None,
-        steps_taken: list[int],
-    ) -> BaseException | None:
-        """Return the error that a rollout ends with: an environment's, or else the policy's."""
         if failure:
             self._group.states.require_reset(subset.env_ids, failure)  # Their results are lost.
-            return failure
-        for block in whole.blocks:
-            if block.error:
-                _note_progress(block.error, whole, steps_taken)
-                return block.error
-        return None
+        error = failure or _policys_error(running, run.steps_taken())
+        return lambda timeout: error
 
-    def _rollout(self, whole: RecordedSteps) -> Rollout:
+    def _rollout(self, running: RunningRollout) -> Rollout:
+        steps = RecordedSteps(running, self._group.states.records)
         if self._agents is None:
-            return Rollout(whole)
+            return Rollout(steps)
         same_step = self._group.config.autoreset_mode is AutoresetMode.SAME_STEP
-        return MultiAgentRollout(whole, self._agents, same_step)
+        return MultiAgentRollout(steps, self._agents, same_step)
+
+
+class _Outcome:
+    """Is a `Finish` that keeps a rollout's end, and then lets go of its store for the next."""
+
+    def __init__(self, find: Callable[[float | None], Rollout | BaseException]) -> None:
+        self._state: Any = find
+
+    def __call__(self, timeout: float | None) -> Rollout:
+        if not isinstance(self._state, Rollout | BaseException):
+            self._state = self._state(timeout)
+        if isinstance(self._state, Rollout):
+            return self._state
+        raise self._state
 
 
 def check_policy_in(place: str) -> None:
@@ -158,12 +155,19 @@ def whole_number(value: Any, name: str, least: int = 1) -> int:
     return int(value)
 
 
-def _note_progress(error: BaseException, whole: RecordedSteps, steps_taken: list[int]) -> None:
+def _policys_error(running: RunningRollout, steps_taken: list[int]) -> BaseException | None:
+    error = next((block.error for block in running.blocks if block.error), None)
+    if error:
+        _note_progress(error, running, steps_taken)
+    return error
+
+
+def _note_progress(error: BaseException, running: RunningRollout, steps_taken: list[int]) -> None:
     """Say on an error how far each environment got, in words and as `steps_taken`."""
     by_count: dict[int, list[int]] = {}
-    for block, count in zip(whole.blocks, steps_taken, strict=True):
+    for block, count in zip(running.blocks, steps_taken, strict=True):
         by_count.setdefault(count, []).extend(block.part.env_ids)
     told = "; ".join(f"{name_environments(ids)} took {count}" for count, ids in by_count.items())
     with suppress(AttributeError):  # A frozen exception.
         error.steps_taken = {it: count for count in by_count for it in by_count[count]}  # type: ignore[attr-defined]
-        error.add_note(f"This ended a rollout of {whole.steps} steps, of which {told}.")
+        error.add_note(f"This ended a rollout of {running.steps} steps, of which {told}.")

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from stepwell._backends.handle import Future
 from stepwell._pool.env_states import EnvStates
 from stepwell._pool.rollouts.steps import BlockSteps
@@ -16,16 +18,23 @@ class RolloutFuture(Future):
 
     Attributes:
         next_step: The step after the last segment, if the worker has announced its actions.
+        goes_on: Whether the worker has stopped only so that the pool can read its segments.
     """
 
-    __slots__ = ("next_step", "steps")
+    __slots__ = ("_encode", "_resets_at_end", "_source", "goes_on", "next_step", "steps")
 
-    def __init__(self, steps: BlockSteps, command: Collect, message: Any) -> None:
-        super().__init__(steps.part, command, message)
+    def __init__(
+        self, steps: BlockSteps, command: Collect, encode: Callable[[Collect], Any]
+    ) -> None:
+        super().__init__(steps.part, command, encode(command))
         self.steps = steps
         self.next_step: Step | None = None
+        self.goes_on = False
+        self._source, self._encode = command.source, encode
+        self._resets_at_end: Any = None
 
     def take(self, result: Segment | None) -> None:
+        self.goes_on = bool(result and result.goes_on)
         if result:
             self.steps.add(result)
             self.next_step = None
@@ -38,28 +47,48 @@ class RolloutFuture(Future):
 
     def update(self, states: EnvStates) -> None:
         """Take in the steps of the present command. The table must show the last of them."""
-        taken = self.steps.actions[self.command.steps.start :]
+        steps = self.steps
         if states.journals:
+            taken = steps.actions[self.command.steps.start : steps.taken]
             states.journals.note_steps(self.part.worker, self.command.rows, taken)
-        overflow, *_ = self.steps.extras.get(len(self.steps.actions), [None])
-        if overflow and overflow.variable_observations:
+        if (overflow := steps.overflows.get(steps.taken)) and overflow.variable_observations:
             observations = states.table.buffers.observations
             observations.write_variable(self.part.env_ids, overflow.variable_observations)
+        self._resets_at_end = states.resets[self.part.env_ids]
 
-    def resume(self, states: EnvStates, encode: Callable[[Collect], Any]) -> bool:
-        """Return a lost worker's rows to its last segment, and ask only for the steps after that.
+    def go_on(self) -> None:
+        """Become the command for the remaining steps, to the worker that took the others."""
+        self.done = False
+        self._ask_for_rest(None)
 
-        Return whether the worker had taken any.
+    def resume(self, states: EnvStates) -> bool:
+        """Return a lost worker's rows to its last whole frame, and ask only for the later steps.
+
+        Return whether the worker had taken any for the present command.
         """
-        command, steps = self.command, self.steps
-        if len(steps.actions) == command.steps.start:
-            return False
-        for name in steps.last_frame.dtype.names:
-            states.table.columns[name][self.part.env_ids] = steps.last_frame[name]
-        self.update(states)
-        source = command.source
-        if isinstance(source, PolicySource):
+        steps, source = self.steps, self._source
+        steps.read_progress()
+        if has_stepped := steps.taken > self.command.steps.start:
+            steps.go_back(states.table)
+            self.update(states)
+        steps.clear_next_frame()
+        if steps.taken and isinstance(source, PolicySource):
             source = replace(source, state=steps.state)
-        self.command = Collect(command.rows, range(len(steps.actions), command.steps.stop), source)
-        self.message = encode(self.command)
-        return True
+        self._ask_for_rest(source)
+        return bool(has_stepped)
+
+    def abandon(self, states: EnvStates, error: BaseException) -> None:
+        """Have these environments await a reset, since the rollout's results are lost.
+
+        Those that failed themselves already do, and one that has been reset since needs no other.
+        """
+        if not self.error:
+            env_ids = np.array(self.part.env_ids)
+            if self.done:
+                env_ids = env_ids[states.resets[env_ids] == self._resets_at_end]
+            states.require_reset(env_ids.tolist(), error)
+
+    def _ask_for_rest(self, source: Any) -> None:
+        rest = range(self.steps.taken, self.command.steps.stop)
+        self.command = replace(self.command, steps=rest, source=source)
+        self.message = self._encode(self.command)

@@ -9,12 +9,11 @@ from stepwell._buffers import packed_infos
 from stepwell._buffers.actions import PackedActions, slice_of
 from stepwell._pool.batch import overflows_of
 from stepwell._pool.partition import compact
-from stepwell._pool.rollouts.steps import BlockSteps, RecordedSteps
+from stepwell._pool.rollouts.steps import BlockSteps, RunningRollout
 from stepwell._pool.worker_group import WorkerGroup
-from stepwell._protocol.commands import Collect, Step
-from stepwell._protocol.replies import Overflow
-from stepwell._rollouts.actors import actor_for
-from stepwell._rollouts.recorder import Recorder, lendable
+from stepwell._protocol.commands import Collect, PolicySource, Step
+from stepwell._protocol.replies import Overflow, Segment
+from stepwell._rollouts.actors import actor_for, lendable
 
 
 class _GroupRun:
@@ -24,14 +23,18 @@ class _GroupRun:
     _actions: PackedActions
 
     def __init__(
-        self, group: WorkerGroup, whole: RecordedSteps, steps: BlockSteps, command: Collect
+        self, group: WorkerGroup, rollout: RunningRollout, steps: BlockSteps, command: Collect
     ) -> None:
         table, where = group.states.table, compact(steps.part.env_ids)
-        self._group, self._steps, self._length = group, steps, whole.steps
+        self._group, self._steps, self._length = group, steps, rollout.steps
         self._parts = group.partition.select(steps.part.env_ids).parts
         self._count = len(steps.part.env_ids)
-        self._actor = actor_for(command, whole.schema, table.buffers, where)
-        self._recorder = Recorder(whole.schema, table, where, 0)
+        self._actor = actor_for(command, rollout.schema, table.buffers, where)
+        self._has_policy = isinstance(command.source, PolicySource)
+        self._save = rollout.store.saver(table, where, steps.positions)
+        self._save(0)
+        self._segment = Segment(0)
+        self._segment.begin(table.buffers.observations, steps.part.env_ids)
         self.sent = 0
 
     def is_ready(self) -> bool:
@@ -57,10 +60,16 @@ class _GroupRun:
         return True
 
     def record(self) -> None:
-        is_full = self._recorder.add(self._actions, self._actor.record, self._overflow())
-        if is_full or self.sent == self._length:
-            self._steps.add(self._recorder.segment(self._actor.state))
-            self._recorder.clear()
+        segment = self._segment
+        self._save(self.sent)
+        if overflow := self._overflow():
+            segment.overflows[self.sent] = overflow
+        if self._has_policy:
+            segment.add_choice(self._actions, self._actor.record)
+        if self.sent == self._length:
+            segment.stop, segment.state = self.sent, self._actor.state
+            segment.stack_records()
+            self._steps.add(segment)
 
     def _overflow(self) -> Overflow | None:
         """Return the workers' overflows as one."""
@@ -86,10 +95,12 @@ class CallerRun:
     on no timing, not even in the last bits of a matrix product.
     """
 
-    def __init__(self, group: WorkerGroup, whole: RecordedSteps, commands: list[Collect]) -> None:
-        self._group, self._blocks = group, whole.blocks
-        each = zip(whole.blocks, commands, strict=True)
-        self._runs = [_GroupRun(group, whole, steps, command) for steps, command in each]
+    def __init__(
+        self, group: WorkerGroup, rollout: RunningRollout, commands: list[Collect]
+    ) -> None:
+        self._group, self._blocks = group, rollout.blocks
+        each = zip(rollout.blocks, commands, strict=True)
+        self._runs = [_GroupRun(group, rollout, steps, command) for steps, command in each]
 
     def steps_taken(self) -> list[int]:
         return [run.sent for run in self._runs]

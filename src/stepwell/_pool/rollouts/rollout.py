@@ -48,8 +48,8 @@ class Rollout:
         self.rewards: Any = steps.columns["reward"][1:]
         self.terminated: Any = steps.columns["terminated"][1:]
         self.truncated: Any = steps.columns["truncated"][1:]
-        self.record = steps.record()
-        self.state = steps.state()
+        self.record = steps.record
+        self.state = steps.state
         self._divide_observations(steps.nested_observations())
 
     def __len__(self) -> int:

@@ -1,0 +1,160 @@
+"""Holds the frames of a rollout: the table's rows after each step, as `[frame, position, ...]`.
+
+Frame 0 is before any step. A column of results has every frame. One that only carries state from
+step to step has two, used in turn, so the last whole frame outlives a worker that dies in the next.
+A sparse column is written only where a row has something, and so takes memory only there.
+"""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwell._buffers.columns import Rows, RowType, rows_of
+from stepwell._buffers.frames import copy_frame
+from stepwell._buffers.table import Schema, Table
+from stepwell._native import fastest
+
+_RESULTS = "observation", "episode_start", "reward", "terminated", "truncated", "has_final"
+_SPARSE = "final", "info", "final_info"
+_CACHE_LINE = 64
+
+_FrameTypes: TypeAlias = tuple[tuple[str, RowType], ...]
+
+
+class Layout(NamedTuple):
+    """Says where each column of a store lies in one piece of memory."""
+
+    columns: tuple[tuple[str, tuple[int, ...], np.dtype[Any], int], ...]
+    """Each one's name, shape, dtype and offset."""
+    dense_bytes: int
+    """The size of the columns that are written whole. The rest must begin as zeros."""
+    nbytes: int
+
+
+def layout_of(schema: Schema, steps: int, width: int) -> Layout:
+    """Return the layout of a store for `steps` steps of `width` environments."""
+    return _layout(schema.frame_types, steps, width)
+
+
+class PackedFrames(NamedTuple):
+    """Holds consecutive frames of some rows, from a worker that can't write to the store itself."""
+
+    dense: bytes
+    sparse: list[tuple[int, str, bytes]]
+    """A frame and a column in which one of the rows has something, and the bytes of them all."""
+
+
+class Store:
+    """Holds every frame of one rollout, in `memory` or else in arrays of its own.
+
+    Attributes:
+        progress: At each worker's first position, how many steps it has written whole.
+    """
+
+    def __init__(self, layout: Layout, memory: memoryview | None = None) -> None:
+        self.columns: dict[str, NDArray[Any]] = {
+            name: np.zeros(shape, dtype) if memory is None else np.ndarray(shape, dtype, memory, at)
+            for name, shape, dtype, at in layout.columns
+        }
+        self.progress = self.columns.pop("progress")
+
+    def saver(self, table: Table, rows: Rows, positions: Rows) -> Callable[[int], None]:
+        """Return a function that copies these rows of the table into the frame that it is given."""
+        gates = _gates(table)
+        each = [(table.columns[name], it, gates.get(name)) for name, it in self.columns.items()]
+        return partial(fastest(copy_frame), tuple(each), rows, positions)
+
+    def put(self, frames: PackedFrames, stop: int, positions: Rows) -> None:
+        """Write packed frames, of which the last is frame `stop`."""
+        count = len(rows_of(positions, len(self.progress)))
+        types = tuple([(name, (it.shape[2:], it.dtype)) for name, it in self.columns.items()])
+        dense = np.frombuffer(frames.dense, _packed_type(types, count))
+        for name in dense.dtype.names or ():
+            if name.startswith(_RESULTS):
+                self.columns[name][stop + 1 - len(dense) : stop + 1, positions] = dense[name]
+            else:
+                self.columns[name][stop % 2, positions] = dense[name][-1]
+        for frame, name, data in frames.sparse:
+            column = self.columns[name]
+            column[frame, positions] = np.ndarray((count, *column.shape[2:]), column.dtype, data)
+
+    def go_back_to(self, frame: int, table: Table, rows: Rows, positions: Rows) -> None:
+        """Give these rows of the table the state that a frame holds."""
+        for name, column in self.columns.items():
+            if name not in _SPARSE:
+                table.columns[name][rows] = column[frame % len(column), positions]
+
+    def clear(self, frame: int, positions: Rows) -> None:
+        """Remove what a lost worker has written of a frame, and its replacement might not."""
+        for name in self.columns.keys() & _SPARSE:
+            self.columns[name][frame : frame + 1, positions] = 0
+
+
+class FramePacker:
+    """Gathers frames of some rows of a table, for `Store.put` in another process.
+
+    Attributes:
+        nbytes: The size of what has been gathered since the last `clear`.
+    """
+
+    def __init__(self, schema: Schema, table: Table, rows: Rows) -> None:
+        self._rows, gates = rows, _gates(table)
+        names = [name for name, _ in schema.frame_types]
+        self._dense = [table.columns[name] for name in names if name not in _SPARSE]
+        self._sparse = [(name, table.columns[name], gates[name]) for name in names if name in gates]
+        self._views: list[Any] = []
+        if isinstance(rows, slice):
+            self._views = [it[rows].reshape(-1).view(np.uint8).data for it in self._dense]
+        self.clear()
+
+    def save(self, frame: int) -> None:
+        rows = self._rows
+        self._frames.append(b"".join(self._views or [it[rows].tobytes() for it in self._dense]))
+        self.nbytes += len(self._frames[-1])
+        for name, column, gate in self._sparse:
+            if any(gate[rows].tobytes()):
+                self._sparse_rows.append((frame, name, column[rows].tobytes()))
+
+    def packed(self) -> PackedFrames | None:
+        return PackedFrames(b"".join(self._frames), self._sparse_rows) if self._frames else None
+
+    def clear(self) -> None:
+        self.nbytes = 0
+        self._frames: list[bytes] = []
+        self._sparse_rows: list[tuple[int, str, bytes]] = []
+
+
+def _gates(table: Table) -> dict[str, NDArray[Any]]:
+    """Return, for each sparse column, an array that is zero for the rows that have nothing."""
+    columns = table.columns
+    return {
+        name: columns["has_final"] if name == "final" else columns[name].view(np.int64)[:, 0]
+        for name in _SPARSE
+        if name in columns
+    }
+
+
+@lru_cache(16)
+def _layout(types: _FrameTypes, steps: int, width: int) -> Layout:
+    def framed(name: str, row: RowType) -> tuple[str, RowType]:
+        depth = steps + 1 if name.startswith(_RESULTS) or name in _SPARSE else 2
+        return name, ((depth, width, *row[0]), row[1])
+
+    dense = [framed(*it) for it in types if it[0] not in _SPARSE]
+    sparse = [framed(*it) for it in types if it[0] in _SPARSE]
+    columns, offset = [], 0
+    for name, (shape, dtype) in [*dense, ("progress", ((width,), np.dtype(np.int64))), *sparse]:
+        columns.append((name, shape, dtype, offset))
+        offset += -(-math.prod(shape) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
+    return Layout(tuple(columns), columns[len(dense)][3], offset)
+
+
+@lru_cache(16)
+def _packed_type(types: _FrameTypes, count: int) -> np.dtype[Any]:
+    """Return the layout of one packed frame of `count` rows."""
+    dense = [it for it in types if it[0] not in _SPARSE]
+    return np.dtype([(name, dtype, (count, *shape)) for name, (shape, dtype) in dense])

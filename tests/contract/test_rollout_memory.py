@@ -1,0 +1,118 @@
+"""A rollout's arrays are its user's alone, and it takes little more memory than they do."""
+
+import os
+import sys
+import tracemalloc
+
+import numpy as np
+import psutil
+import pytest
+from gymnasium import spaces
+
+from stepwell import PolicyOutput, Pool
+from tests.support.envs import T, counters, noop
+from tests.support.scripts import run_python
+
+SIDE = 256
+IMAGES = {
+    "observation_space": spaces.Box(0, 255, (SIDE, SIDE), np.uint8),
+    "observe": lambda env: np.full((SIDE, SIDE), env.t % 256, np.uint8),
+}
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@pytest.mark.parametrize("steps", [2, 40], ids=["copied", "mapped"])
+def test_later_rollouts_change_none_that_is_kept_and_show_nothing_of_earlier_ones(transport, steps):
+    env_fns = counters(2, 999, inform=lambda env: {"early": 1} if env.t <= steps else {}, **IMAGES)
+    with Pool(env_fns, **transport) as pool:
+        pool.reset()
+        kept = {}
+        for number in range(6):
+            rollout = pool.step_many([noop(2)] * steps)
+            assert (rollout.obs[:, 1, 9, 9] == np.arange(steps) + number * steps).all()
+            assert all(bool(batch.infos) == (number == 0) for batch in rollout)
+            if number in (1, 4):
+                kept[number] = rollout.obs[1:, 0]
+            else:
+                rollout.obs[:] = 255
+    for number, obs in kept.items():
+        assert (np.arange(1, steps) + number * steps == obs.T).all()
+
+
+@linux
+def test_a_fork_and_its_parent_do_not_change_each_others_rollouts(tmp_path):
+    code = """
+import os
+import numpy as np
+from stepwell import Pool
+from tests.contract.test_rollout_memory import IMAGES, counters, noop
+
+with Pool(counters(2, 999, **IMAGES), workers=2) as pool:
+    pool.reset()
+    obs = pool.step_many([noop(2)] * 40).obs
+    (changed, change), (waited, wait) = os.pipe(), os.pipe()
+    if not os.fork():
+        obs[0] = 200
+        os.write(change, b"!")
+        os.read(waited, 1)
+        os._exit(int(obs[1:, 0, 0, 0].tolist() != list(range(1, 40))))
+    os.read(changed, 1)
+    print(obs[0].max())
+    obs[1] = 200
+    del obs
+    for _ in range(4):
+        pool.step_many([noop(2)] * 40)
+    os.write(wait, b"!")
+    print(os.wait()[1])
+"""
+    assert run_python("-c", code, cwd=tmp_path) == ["0", "0"]
+
+
+@linux
+def test_rollouts_that_are_kept_hold_no_descriptors():
+    with Pool(counters(2, 999, **IMAGES), workers=2) as pool:
+        pool.reset()
+        kept = [pool.step_many([noop(2)] * 40) for _ in range(4)]
+        before = psutil.Process().num_fds()
+        kept += [pool.step_many([noop(2)] * 40) for _ in range(4)]
+        assert psutil.Process().num_fds() == before
+
+
+class Counting:
+    """A policy that counts its own calls, beside a large state."""
+
+    calls = 0
+
+    def __call__(self, obs, env_ids, episode_start, state):
+        self.calls += 1
+        return PolicyOutput(noop(len(obs)), {"calls": [self.calls] * len(obs)}, state + 1)
+
+
+def test_earlier_states_of_a_policy_are_not_kept_and_its_copy_goes_on(transport):
+    state = np.zeros((2, 1 << 16))  # 1 MB, and so 150 MB for all steps.
+    with Pool(counters(2, 999), on_failure="replay", **transport) as pool:
+        pool.reset()
+        tracemalloc.start()
+        try:
+            rollout = pool.collect(Counting(), 150, state=state)
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert (rollout.state == 150).all()
+    assert rollout.record["calls"][:, 1].tolist() == list(range(1, 151))
+    assert rollout.last_obs[:, T].tolist() == [150] * 2
+    assert peak < 75e6
+
+
+@linux
+def test_a_workers_link_does_not_hold_every_steps_state():
+    def shared_bytes(obs, env_ids, episode_start, state):
+        paths = [f"/proc/self/fd/{it}" for it in os.listdir("/proc/self/fd")]
+        links = [it for it in paths if "stepwell-link" in os.path.realpath(it)]
+        held = sum(os.stat(it).st_blocks * 512 for it in links)
+        return PolicyOutput(noop(1), {"held": [held]}, state + 1)
+
+    with Pool(counters(1, 999), on_failure="replay", workers=1) as pool:
+        pool.reset()
+        rollout = pool.collect(shared_bytes, 100, state=np.zeros((1, 1 << 17)))
+    assert rollout.record["held"].max() < 25e6
