@@ -35,3 +35,9 @@ def limit_here() -> None:
         threadpoolctl.ThreadpoolController().select(internal_api=apis).limit(limits=1)
         if set_torchs := getattr(sys.modules.get("torch"), "set_num_threads", None):
             set_torchs(1)
+
+
+def prepare_for_threads() -> None:
+    """Have torch renew its thread pool now. In a fork, threads that race to do so find none."""
+    if hasattr(torch := sys.modules.get("torch"), "set_num_threads"):
+        torch.set_num_threads(torch.get_num_threads())  # type: ignore[union-attr]

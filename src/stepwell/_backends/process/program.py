@@ -6,6 +6,7 @@ from functools import partial
 
 from stepwell._backends import wire
 from stepwell._backends.context import outbox
+from stepwell._backends.process import maths_threads
 from stepwell._backends.process.allowance import available_memory
 from stepwell._backends.process.instance_processes import InstanceProcesses
 from stepwell._backends.process.launch import Launcher
@@ -34,6 +35,7 @@ class WorkerProgram:
         if self.spec.config.subworkers:
             from stepwell._backends.subworkers.dispatcher import Dispatcher
 
+            maths_threads.prepare_for_threads()
             return Dispatcher(self.spec, partial(_wait_for_news, link, status), True).handle
 
         def answer_partly(reply: Reply) -> int:
