@@ -1,7 +1,9 @@
 """A rollout's arrays are its user's alone, and it takes little more memory than they do."""
 
+import importlib
 import os
 import sys
+import threading
 import tracemalloc
 
 import numpy as np
@@ -116,3 +118,37 @@ def test_a_workers_link_does_not_hold_every_steps_state():
         pool.reset()
         rollout = pool.collect(shared_bytes, 100, state=np.zeros((1, 1 << 17)))
     assert rollout.record["held"].max() < 25e6
+
+
+_ALL_THREADS = threading.Barrier(32)
+
+
+def meet():
+    _ALL_THREADS.wait(20)
+
+
+def private_bytes(env):
+    with open("/proc/self/status") as status:
+        return next(int(it.split()[1]) << 10 for it in status if it.startswith("RssAnon"))
+
+
+@linux
+@pytest.mark.fast_link
+@pytest.mark.parametrize(
+    "kind", ["numpy", pytest.param("torch", marks=pytest.mark.needs(package="torch"))]
+)
+def test_threads_share_a_policys_weights_until_one_writes_to_them(kind):
+    weights = importlib.import_module(kind).ones(1 << 20)  # 4 or 8 MB.
+
+    def policy(obs, env_ids, episode_start):
+        meet()
+        weights[0] += int(env_ids[0])
+        record = {"held": [private_bytes(None)], "sum": [float(weights.sum())]}
+        return PolicyOutput(noop(1), record)
+
+    with Pool(counters(32, 9), workers=1, threads=True) as pool:
+        pool.reset()
+        before, *_ = pool.map(private_bytes)
+        record = pool.collect(policy, 2).record
+    assert record["sum"].tolist() == [[(1 << 20) + it * t for it in range(32)] for t in (1, 2)]
+    assert record["held"].max() - before < 60e6

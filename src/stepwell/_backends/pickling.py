@@ -10,7 +10,7 @@ import os
 import pickle
 import random
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -41,16 +41,21 @@ class Pickled:
         return pickle.loads(self.data)
 
 
-def for_worker(value: Any, visit: Callable[[Any], Any] | None = None) -> bytes:
+def for_worker(
+    value: Any, visit: Callable[[Any], Any] | None = None, on_buffer: Any = None
+) -> bytes:
     """Pickle a value for a worker, with the caller's id of each class that travels by value.
 
     `visit` is shown each object within it that is of no basic type, and may return its reduction.
+    With `on_buffer`, which is pickle's `buffer_callback`, the result is for `load_with`.
     """
     file = io.BytesIO()
-    pickler = _Outbound(file, visit)
+    pickler = _Outbound(file, visit, on_buffer)
     pickler.dump(value)
     pickler.dump([(kind, _ids_in_caller.get(kind, id(kind))) for kind in pickler.by_value])
-    return pickle.dumps(_Deferred(_load_noting_classes, file.getvalue()), pickle.HIGHEST_PROTOCOL)
+    if on_buffer:
+        return file.getvalue()
+    return pickle.dumps(_Deferred(load_with, file.getvalue()), pickle.HIGHEST_PROTOCOL)
 
 
 def for_caller(value: Any) -> bytes:
@@ -83,8 +88,10 @@ class _Deferred:
 class _Outbound(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles for a worker, and lists the classes that it sends by value."""
 
-    def __init__(self, file: io.BytesIO, visit: Callable[[Any], Any] | None) -> None:
-        super().__init__(file)
+    def __init__(
+        self, file: io.BytesIO, visit: Callable[[Any], Any] | None, on_buffer: Any
+    ) -> None:
+        super().__init__(file, buffer_callback=on_buffer)
         self.by_value: list[type] = []
         self._visit = visit
 
@@ -140,9 +147,9 @@ def _is_by_value(kind: type, reduced: Any) -> bool:
     return reduced is not NotImplemented and kind.__module__ != "builtins"
 
 
-def _load_noting_classes(data: bytes) -> Any:
+def load_with(data: bytes, buffers: Iterable[Any] = ()) -> Any:
     """Unpickle a value of `for_worker`, and remember the caller's ids of its classes."""
-    unpickler = pickle.Unpickler(io.BytesIO(data))
+    unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
     value = unpickler.load()
     _ids_in_caller.update(unpickler.load())
     return value

@@ -1,6 +1,7 @@
 """Runs the commands of one environment, on a table that nothing else reads."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, get_args
 
@@ -10,10 +11,10 @@ from stepwell._envs.exits import Interrupted, as_exit_error
 from stepwell._envs.global_generators import GlobalGenerators
 from stepwell._envs.instance import Instance
 from stepwell._policies.deadlines import Stage
-from stepwell._protocol.commands import Attach, Close, WritesRows
+from stepwell._protocol.commands import Attach, Close, PolicySource, WritesRows
 from stepwell._protocol.config import WorkerSpec
 from stepwell._protocol.exchange import PARTIAL_REPLY, REPLY, Item
-from stepwell._protocol.payloads import Payload
+from stepwell._protocol.payloads import ByReference, Payload
 from stepwell._protocol.replies import Failure, Reply
 from stepwell._protocol.status import ACTIVITY, IDLE, REQUEST, STOP_ROLLOUTS, Status
 from stepwell._worker.worker import Worker, WorkerHost
@@ -32,9 +33,24 @@ def _same(value: Any) -> Any:
     return value
 
 
+def _encode_command(command: Any) -> Any:
+    """Keep a policy apart from the bytes, so that it travels once for all of an exchange."""
+    if type(source := getattr(command, "source", None)) is not PolicySource:
+        return wire.encode_command(command)
+    without = replace(command, source=replace(source, policy=ByReference(None)))
+    return wire.encode_command(without), source.policy
+
+
+def _decode_command(message: Any) -> Any:
+    if type(message) is not tuple:
+        return wire.decode_command(message)
+    command = wire.decode_command(message[0])
+    return replace(command, source=replace(command.source, policy=message[1]))
+
+
 _WRITES_ROWS = frozenset(get_args(WritesRows))
 
-AS_BYTES = Codec(wire.encode_command, wire.decode_command, wire.encode_reply, wire.decode_reply)
+AS_BYTES = Codec(_encode_command, _decode_command, wire.encode_reply, wire.decode_reply)
 AS_THEY_ARE = Codec(_same, _same, _same, _same)
 
 

@@ -61,7 +61,16 @@ class Collector:
             subset = subset.joined(whole_number(groups, "groups"))
         travels = self._has_workers and place == "workers"
         running = self._prepare(subset, steps, travels)
-        each = sources.policy_sources(policy, steps, subset, inputs, state, self._agents, travels)
+        each = sources.policy_sources(
+            policy,
+            steps,
+            subset,
+            inputs,
+            state,
+            self._agents,
+            travels,
+            bool(self._group.subworkers),
+        )
         return self._start(running, each, travels)
 
     def step_many(self, subset: EnvSubset, actions: Any) -> Finish:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepwell._backends import pickling
+from stepwell._backends.shared_pickles import SharedPickle
 from stepwell._buffers.actions import ActionCodec, PackedActions
 from stepwell._buffers.agents import Agents, fold_actions
 from stepwell._buffers.table import Schema
@@ -27,15 +28,19 @@ def policy_sources(
     state: Any,
     agents: Agents | None,
     travels: bool,
+    is_shared: bool = False,
 ) -> list[PolicySource]:
-    """Return a source for each part of `subset`. If the policy `travels`, it is pickled now."""
+    """Return a source for each part of `subset`. If the policy `travels`, it is pickled now.
+
+    It `is_shared` if many copies of it will be in one process.
+    """
     if not callable(policy):
         raise TypeError(f"policy must be a function of (obs, env_ids, episode_start): {policy!r}")
     if inputs is not None:
         inputs = checked(inputs, (steps, len(subset.env_ids)), "inputs", "steps, envs")
     if state is not None:
         state = checked(state, (len(subset.env_ids),), "state", "envs")
-    payload, seeds = _pickled(policy) if travels else (ByReference((policy, [])), [])
+    payload, seeds = _pickled(policy, is_shared) if travels else (ByReference((policy, [])), [])
     # A policy that is sent its noise leaves the caller's generator as it is.
     torch = sys.modules.get("torch") if travels and inputs is None else None
     torch_seed = generators.draw_seed(torch.default_generator) if torch else None
@@ -92,7 +97,7 @@ def _copy_of(value: Any, *index: Any) -> Any:
     return None if value is None else map_leaves(lambda leaf: leaf[index], value)
 
 
-def _pickled(policy: Callable[..., Any]) -> tuple[Payload, list[int]]:
+def _pickled(policy: Callable[..., Any], is_shared: bool) -> tuple[Payload, list[int]]:
     within: list[Any] = []
 
     def visit(value: Any) -> None:
@@ -101,10 +106,15 @@ def _pickled(policy: Callable[..., Any]) -> tuple[Payload, list[int]]:
 
     try:
         # The list is filled while the policy is pickled, and is pickled after it.
-        data = pickling.for_worker((policy, within), visit)
+        value = policy, within
+        payload: Payload = (
+            SharedPickle(value, visit)
+            if is_shared
+            else pickling.Pickled(pickling.for_worker(value, visit))
+        )
     except Exception as error:
         raise pickle.PicklingError(
             f"the policy can't be sent to the workers: {error}. "
             'Pass policy_in="caller" to run it in this process.'
         ) from error
-    return pickling.Pickled(data), list(map(generators.draw_seed, within))
+    return payload, list(map(generators.draw_seed, within))
