@@ -34,6 +34,11 @@ def grid(largest):
     return [layout for layout in layouts if layout.workers <= layout.num_envs]
 
 
+def rate_in_a_turn(stepper):
+    transitions, seconds = stepper.take_turn(0.06)
+    return transitions / seconds
+
+
 def against_sweep(env_id, largest, args):
     options = f"--max-envs={largest}", f"--seconds={args.seconds}", "--json"
     command = [sys.executable, "-m", "stepwell", "tune", env_id, *options]
@@ -45,7 +50,7 @@ def against_sweep(env_id, largest, args):
             own = workload.resized(layout.num_envs)
             stepper = build_stepwell(own, workers=layout.workers, prefetch=layout.prefetch)
             built.callback(stepper.close)
-            turns[layout] = partial(stepper.take_turn, 0.06)
+            turns[layout] = partial(rate_in_a_turn, stepper)
         scores = dict.fromkeys(turns, 0.0)
         for round_index in range(args.rounds):
             for layout in turn_order(list(turns), round_index):

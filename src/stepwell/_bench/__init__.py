@@ -8,7 +8,6 @@ from stepwell._backends.process.allowance import usable_cores
 from stepwell._bench.contenders import Contender, stepwell_contender
 from stepwell._bench.costs import Costs, measure_costs
 from stepwell._bench.faults import one_line
-from stepwell._bench.host import ContenderError
 from stepwell._bench.paired import Estimate, compare, median, paired_ratio
 from stepwell._bench.peers import peers
 from stepwell._bench.run import Report, Result, Schedule, measure
@@ -16,7 +15,6 @@ from stepwell._bench.workload import Workload
 
 __all__ = [
     "Contender",
-    "ContenderError",
     "Costs",
     "Estimate",
     "Report",

@@ -27,9 +27,13 @@ RESTARTING: dict[str, Any] = {
     "max_restarts": 1_000_000,
     "restart_delay": 0,
 }
-"""Stepwell's options for a flaky environment. A host's deadline ends a run that gets nowhere."""
+"""Stepwell's options for a flaky environment. The race's deadline ends a run that gets nowhere."""
 
 _TRIES_TO_REBUILD = 20
+
+
+class CannotRunError(Exception):
+    """A contender is not installed, or does not support the workload."""
 
 
 @dataclass(frozen=True)

@@ -44,14 +44,11 @@ class Fault:
 
 
 class FaultError(Exception):
-    """An environment failed in another process."""
+    """An environment failed in another process. The message is one line."""
 
-    def __init__(self, fault: Fault) -> None:
-        super().__init__(fault)
+    def __init__(self, fault: Fault, message: str = "") -> None:
+        super().__init__(message or fault.summary)
         self.fault = fault
-
-    def __str__(self) -> str:
-        return self.fault.summary
 
 
 def one_line(error: BaseException) -> str:

@@ -1,13 +1,15 @@
-"""Runs a plain loop over an environment in a worker process, under the engine's deadlines.
+"""Runs a generator in a process of its own, where an environment can crash or hang.
 
-The loop is a generator, so the caller keeps what it yielded before a crash or a hang.
+The caller keeps what the generator yielded before that.
 """
 
+import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
+from time import monotonic
 from typing import Any, TypeVar
 
 from stepwell._backends import pickling
@@ -68,6 +70,65 @@ def close_broken() -> None:
             _left_open.pop()()
 
 
+class LoopProcess:
+    """A fresh process that runs `loop()`, up to its next item each time that it is asked.
+
+    The deadlines apply to the calls that the loop marks. Between two items it uses no CPU.
+    """
+
+    def __init__(self, loop: Callable[[], Iterable[Any]], deadlines: Deadlines) -> None:
+        program = _Program(pickling.Pickled(pickling.for_worker(loop)))
+        self._launcher = Launcher("fresh", CallerState.capture())
+        try:
+            self.worker = SingleWorker(program, self._launcher, 0, deadlines, CallerListener())
+        except BaseException:
+            self._launcher.close()
+            raise
+
+    def ask(self, value: object = None) -> None:
+        """Have the loop go on, with `value` as the result of its last `yield`."""
+        self._future = self.worker.submit(_Next(value))
+
+    def wait(self, seconds: float) -> bool:
+        """Wait for the loop's next item, its end or its failure, and return whether it has come."""
+        return self.worker.wait(self._future, seconds)
+
+    def answer(self) -> list[Any]:
+        """Wait for the next item, and return it in a list, which is empty if the loop has ended.
+
+        Raises:
+            FaultError: The loop raised, exited, crashed or hung.
+        """
+        self.wait(math.inf)
+        if loss := self.worker.loss:
+            raise FaultError(fault_of(loss.error, loss.stage))
+        result = fault_of(self._future.error) if self._future.error else self._future.result
+        if isinstance(result, Fault):
+            raise FaultError(result)
+        return list(result)
+
+    def kill(self) -> None:
+        """End the process and all that it started."""
+        try:
+            self.worker.process.terminate(0)
+        finally:
+            self._launcher.close()
+
+
+def close_all(processes: Sequence[LoopProcess]) -> list[Fault]:
+    """Close the loops all at once, kill those that linger, and return what closing raised."""
+    deadline, faults = monotonic() + _CLOSE_SECONDS, []
+    with ExitStack() as stack:
+        for process in processes:
+            stack.callback(process.kill)
+        closings = [(it.worker, it.worker.submit(Close())) for it in processes]
+        for worker, future in closings:
+            if worker.wait(future, deadline - monotonic()) and not worker.loss:
+                faults += [future.result] if future.result else []
+                worker.process.terminate(max(deadline - monotonic(), 0))
+    return faults
+
+
 def guarded(loop: Callable[[], Iterable[T]], deadlines: Deadlines) -> Iterator[T]:
     """Run `loop()` in a fresh process, and yield what it yields.
 
@@ -76,33 +137,29 @@ def guarded(loop: Callable[[], Iterable[T]], deadlines: Deadlines) -> Iterator[T
     Raises:
         FaultError: The loop raised, exited, crashed or hung.
     """
-    program = _Program(pickling.Pickled(pickling.for_worker(loop)))
-    with closing(Launcher("fresh", CallerState.capture())) as launcher:
-        worker, grace = SingleWorker(program, launcher, 0, deadlines, CallerListener()), 0.0
-        try:
-            while isinstance(answer := _next(worker), list) and answer:
-                if isinstance(answer[0], Deadlines):
-                    worker.deadlines = answer[0]
-                else:
-                    yield answer[0]
-            worker.submit(Close())
-            grace = _CLOSE_SECONDS
-        finally:
-            worker.process.terminate(grace)
-    if isinstance(answer, Fault):
-        raise FaultError(answer)
+    process = LoopProcess(loop, deadlines)
+    try:
+        process.ask()
+        while answer := process.answer():
+            if isinstance(answer[0], Deadlines):
+                process.worker.deadlines = answer[0]
+            else:
+                yield answer[0]
+            process.ask()
+    except FaultError:
+        close_all([process])
+        raise
+    else:
+        close_all([process])
+    finally:
+        process.kill()
 
 
+@dataclass(frozen=True)
 class _Next:
     """The command to run the loop up to its next item."""
 
-
-def _next(worker: SingleWorker) -> list[Any] | Fault:
-    future = worker.submit(_Next())
-    worker.wait(future)
-    if worker.loss:
-        raise FaultError(fault_of(worker.loss.error, worker.loss.stage))
-    return fault_of(future.error) if future.error else future.result
+    value: object
 
 
 @dataclass(frozen=True)
@@ -116,17 +173,19 @@ class _Program:
         _status = status
         return partial(_handle, self._items())
 
-    def _items(self) -> Iterator[Any]:
+    def _items(self) -> Generator[Any, Any, None]:
         mark(Stage.CONSTRUCTION)  # Unpickling imports the user's module.
         yield from self.loop.open()()
 
 
-def _handle(items: Iterator[Any], command: _Next | Close) -> Reply:
-    if isinstance(command, Close):
+def _handle(items: Generator[Any, Any, None], command: _Next | Close) -> Reply:
+    try:
+        if isinstance(command, _Next):
+            return Reply([items.send(command.value)])
+        mark(Stage.CLOSE)
+        items.close()
         close_broken()
         return Reply(None)
-    try:
-        return Reply([next(items)])
     except StopIteration:
         return Reply([])
     except Interrupted:

@@ -20,8 +20,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import create_shared_memory
 
 from stepwell._backends.process.allowance import usable_cores
-from stepwell._bench.contenders import Contender
-from stepwell._bench.host import CannotRunError
+from stepwell._bench.contenders import CannotRunError, Contender
 from stepwell._bench.stepper import NextStepStepper, Stepper
 from stepwell._bench.workload import Workload
 

@@ -2,22 +2,18 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
 
 from stepwell._bench.contenders import Contender, limit_contender
 from stepwell._bench.faults import Fault
-from stepwell._bench.host import CannotRunError, ContenderError, Host
-from stepwell._bench.paired import Estimate, median, paired_ratio, turn_order
+from stepwell._bench.paired import Estimate, median, paired_ratio
 from stepwell._bench.patience import Patience
+from stepwell._bench.race import Entrant, Race, Status, failure_of
 from stepwell._bench.workload import Workload
 
-Status = Literal["ok", "cannot run", "failed"]
-
 BUILD_SHARE = 0.65  # Of the time limit. A peer that is not ready by then is left out.
-HANG_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -68,70 +64,6 @@ class Report:
     rounds: int
 
 
-class _Entrant:
-    """A contender's processes, and what it has scored so far."""
-
-    def __init__(self, contender: Contender, schedule: Schedule) -> None:
-        self.contender = contender
-        self._schedule = schedule
-        self._built = False
-        self._fault: Fault | None = None
-        self.hosts: list[Host] = []
-        self.rates: list[float] = []
-        self.status: Status = "ok"
-        self._note = ""
-        self._warnings: dict[str, None] = {}
-
-    def collect(self, deadline: float, if_late: str, for_reset: float = 0.0) -> float:
-        """Return the hosts' summed rate. A peer that fails or misses `deadline` is dropped."""
-        try:
-            replies = [host.receive(deadline, if_late, for_reset) for host in self.hosts]
-        except ContenderError as error:
-            required = self.contender.required
-            unbuildable = not self._built and error.fault.kind == "raised"
-            if required and (unbuildable or not self._schedule.flaky):
-                message = f"{self.contender.name} failed: {error}"
-                raise ContenderError(message, error.fault) from None
-            self._fault = error.fault if required or self._built else None
-            self.status = "cannot run" if isinstance(error, CannotRunError) else "failed"
-            self._note = str(error)
-            for host in self.hosts:
-                host.kill()
-            return math.nan
-        self._built = True
-        for reply in replies:
-            self._note = reply.note
-            self._warnings.update(dict.fromkeys(reply.warnings))
-        return sum(reply.rate for reply in replies)
-
-    def take_turn(self, limit: "_Entrant", workload: Workload) -> None:
-        schedule, patience = self._schedule, self._schedule.patience
-        if self.contender.required or not limit.rates or limit.status != "ok":
-            seconds = _own_patience(self.contender, workload, schedule)
-        else:
-            seconds = _patience(limit, workload, schedule)
-        for_reset = patience.reset_timeout - patience.step_timeout if patience else 0.0
-        for host in self.hosts:
-            host.send(schedule.turn_seconds, schedule.think_seconds)
-        self.rates.append(
-            self.collect(time.monotonic() + seconds, "hung while stepping", for_reset)
-        )
-
-    def result(self, limit: "_Entrant") -> Result:
-        rates = self.rates[1:] if self.status == "ok" else []  # The first is the warm-up's.
-        return Result(
-            name=self.contender.name,
-            status=self.status,
-            note=self._note,
-            different_code=self.contender.different_code,
-            rates=tuple(rates),
-            rate=median(rates) if rates else None,
-            share=paired_ratio(rates, limit.rates[1:]) if rates and limit.status == "ok" else None,
-            warnings=tuple(self._warnings),
-            fault=self._fault,
-        )
-
-
 def measure(
     workload: Workload,
     contenders: Sequence[Contender],
@@ -144,69 +76,59 @@ def measure(
     `bare` takes the place of the usual limit.
 
     Raises:
-        ContenderError: The limit, or a contender marked as required, failed.
+        FaultError: The limit, or a contender marked as required, failed.
     """
     start = time.monotonic()
     bare = bare or limit_contender(workload.num_envs, waits=schedule.waits, flaky=schedule.flaky)
-    entrants = [_Entrant(contender, schedule) for contender in (bare, *contenders)]
-    limit, building = entrants[0], math.inf
+    everyone, building = [bare, *contenders], math.inf
     if schedule.patience:
         # All are built at once, so each waits for the others' cores.
-        instances = workload.num_envs * len(entrants)
-        processes = len(bare.builders) * len(entrants)
-        building = schedule.patience.for_building(instances, processes)
-    with _building(entrants, workload):
-        for entrant in entrants:
+        instances = workload.num_envs * len(everyone)
+        building = schedule.patience.for_building(instances, len(bare.builders) * len(everyone))
+
+    def report(round_index: int, done: float) -> None:
+        activity = f"Round {round_index}" if round_index else "Warming up"
+        progress(activity, (round_index + done) / (schedule.rounds + 1))
+
+    with Race(schedule.think_seconds, schedule.flaky) as race:
+        limit, *others = [race.enter(each, workload, schedule.patience) for each in everyone]
+        race.limit = limit
+        for entrant in race.entrants:
             progress(f"Building {entrant.contender.name}", 0.0)
-            hung, late = time.monotonic() + building, start + BUILD_SHARE * schedule.time_limit
-            if entrant.contender.required or hung < late:
-                entrant.collect(hung, "hung while being built")
+            left = start + BUILD_SHARE * schedule.time_limit - time.monotonic()
+            if entrant.contender.required or building <= left:
+                race.await_build(entrant, building)
             else:
-                entrant.collect(late, "too slow to start for the time limit")
+                race.await_build(entrant, left, "too slow to start for the time limit")
+            if entrant.contender.required and entrant.fault and entrant.fault.kind == "raised":
+                raise failure_of(entrant)  # Restarts have not got it built.
 
         for round_index in range(schedule.rounds + 1):
             round_start = time.monotonic()
-            activity = f"Round {round_index}" if round_index else "Warming up"
-            running = [entrant for entrant in entrants if entrant.status == "ok"]
-            for turn, entrant in enumerate(turn_order(running, round_index)):
-                progress(activity, (round_index + turn / len(running)) / (schedule.rounds + 1))
-                entrant.take_turn(limit, workload)
+            race.run_round(schedule.turn_seconds, partial(report, round_index))
             now = time.monotonic()
             if round_index and now + (now - round_start) > start + schedule.time_limit:
                 break
         progress("Closing", 1.0)
 
     return Report(
-        limit=limit.result(limit),
-        results=tuple(entrant.result(limit) for entrant in entrants[1:]),
-        limit_processes=len(limit.hosts),
+        limit=_result(limit, limit),
+        results=tuple(_result(entrant, limit) for entrant in others),
+        limit_processes=len(limit.processes),
         rounds=round_index,
     )
 
 
-@contextmanager
-def _building(entrants: Sequence[_Entrant], workload: Workload) -> Iterator[None]:
-    try:
-        # Sending can block until the host reads, so get every interpreter starting first.
-        for entrant in entrants:
-            entrant.hosts.extend(Host() for _ in entrant.contender.builders)
-        for entrant in entrants:
-            for host, build in zip(entrant.hosts, entrant.contender.builders, strict=True):
-                host.send(build, workload)
-        yield
-    finally:
-        Host.close_all(host for entrant in entrants for host in entrant.hosts)
-
-
-def _patience(limit: _Entrant, workload: Workload, schedule: Schedule) -> float:
-    """Return how long a peer's turn may last: several times what a single bare loop would need."""
-    serial_step_seconds = workload.num_envs * len(limit.hosts) / limit.rates[-1]
-    return HANG_SECONDS + 2 * schedule.turn_seconds + 8 * serial_step_seconds
-
-
-def _own_patience(contender: Contender, workload: Workload, schedule: Schedule) -> float:
-    """Return how long a turn may last, going by the environment's deadlines and not the limit."""
-    if schedule.patience is None:
-        return math.inf
-    turn = 2 * (schedule.turn_seconds + schedule.think_seconds)
-    return turn + schedule.patience.for_batch(workload.num_envs, contender.own_deadlines)
+def _result(entrant: Entrant, limit: Entrant) -> Result:
+    rates = entrant.rates[1:] if entrant.status == "ok" else []  # The first is the warm-up's.
+    return Result(
+        name=entrant.contender.name,
+        status=entrant.status,
+        note=entrant.note,
+        different_code=entrant.contender.different_code,
+        rates=tuple(rates),
+        rate=median(rates) if rates else None,
+        share=paired_ratio(rates, limit.rates[1:]) if rates and limit.status == "ok" else None,
+        warnings=tuple(entrant.warnings),
+        fault=entrant.fault if entrant.contender.required or entrant.is_built else None,
+    )

@@ -30,15 +30,14 @@ class Stepper:
         self._filler_rows = 0
         self._seconds_per_call = 0.0
 
-    def take_turn(self, seconds: float, think_seconds: float = 0.0) -> float:
-        """Step for about `seconds`, and return the real transitions per second."""
+    def take_turn(self, seconds: float, think_seconds: float = 0.0) -> tuple[int, float]:
+        """Step for about `seconds` after a lead-in, and return what `run` does."""
         # An untimed lead-in refills the caches, wakes the workers and outlasts any spinning
         # by the previous contender. Calls that take longer than it have no need of it.
         lead_in = seconds * LEAD_IN_SHARE
         if self._seconds_per_call < lead_in:
             self.run(lead_in, think_seconds)
-        transitions, elapsed = self.run(seconds, think_seconds)
-        return transitions / elapsed
+        return self.run(seconds, think_seconds)
 
     def run(self, seconds: float, think_seconds: float = 0.0) -> tuple[int, float]:
         """Step at least once, and return the real transitions made and the time they took."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from stepwell._bench.contenders import RESTARTING
 from stepwell._bench.costs import Costs
 from stepwell._bench.faults import Fault, FaultLog
 from stepwell._bench.patience import Patience
@@ -25,6 +26,10 @@ class Subject:
     @property
     def flaky(self) -> bool:
         return bool(self.log.lost_episodes)
+
+    def pool_options(self, **own: Any) -> dict[str, Any]:
+        """Return these options, with deadlines and, for a flaky environment, restarts."""
+        return own | self.patience.pool_options(own["workers"]) | (RESTARTING if self.flaky else {})
 
     def note(self, fault: Fault) -> None:
         self.log.add(fault)

@@ -6,19 +6,15 @@ time runs out, so that most of it goes to telling the best apart.
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stepwell._backends.process.allowance import usable_cores
-from stepwell._bench.contenders import MOST_PROCESSES, RESTARTING, build_stepwell
+from stepwell._bench.contenders import MOST_PROCESSES, stepwell_contender
 from stepwell._bench.costs import THREADS_ARE_ENOUGH, WAITING_CPU_SHARE, Costs
-from stepwell._bench.faults import fault_of
-from stepwell._bench.host import Host
-from stepwell._bench.paired import turn_order
+from stepwell._bench.faults import FaultError
+from stepwell._bench.race import Entrant, Race, failure_of
 from stepwell._bench.subject import Subject
-from stepwell._policies.deadlines import Stage
 
 _BUILDING_SHARE = 0.45
 _CLOSING_SHARE = 0.05
@@ -26,9 +22,6 @@ _STAGES = 3
 _TURN_SECONDS = 0.05
 _NEAR_ENOUGH = 0.98
 """A smaller batch is preferred if it keeps this much of the best rate."""
-
-_Run = Callable[[float, float], tuple[int, float]]
-"""A built layout's `Stepper.run`."""
 
 
 class Layout(NamedTuple):
@@ -85,16 +78,16 @@ def choose(
     """Race the layouts, and race them again with restarts if the environment fails."""
     if not subject.flaky:
         try:
-            return race(subject, layouts, seconds, think_seconds, progress)
-        except Exception as error:
-            subject.note(fault_of(error))
+            return _race(subject, layouts, seconds, think_seconds, progress)
+        except FaultError as error:
+            subject.note(error.fault)
     if any(fault.kind != "raised" for fault in subject.log.lost_episodes):
         # Without a worker, a crash or a hang would be the trainer's own.
         layouts = list(dict.fromkeys(it._replace(workers=it.workers or 1) for it in layouts))
-    return race(subject, layouts, seconds, think_seconds, progress)
+    return _race(subject, layouts, seconds, think_seconds, progress)
 
 
-def race(
+def _race(
     subject: Subject,
     layouts: Sequence[Layout],
     seconds: float,
@@ -106,50 +99,49 @@ def race(
     A layout that fails ends the race. If the environment is known to be flaky it is only left
     out, unless it is the last.
     """
-    start, costs, flaky = time.monotonic(), subject.costs, subject.flaky
-
-    def give_up_on(error: Exception, others: int) -> None:
-        if not (flaky and others):
-            raise error
-        subject.note(fault_of(error))
+    start, costs = time.monotonic(), subject.costs
+    entered: dict[Entrant, Layout] = {}
 
     def report(activity: str) -> float:
         fraction = (time.monotonic() - start) / seconds
         progress(activity, min(fraction, 1))
         return fraction
 
-    with ExitStack() as built:
-        steppers: dict[Layout, _Run] = {}
-        for index, layout in enumerate(layouts):
+    def note_failures(has_more: bool) -> None:
+        for entrant in list(entered):
+            if entrant.fault:
+                if not (race.running or has_more):
+                    raise failure_of(entrant)
+                subject.note(entrant.fault)
+                del entered[entrant]
+
+    with Race(think_seconds, subject.flaky) as race:
+        for layout in layouts:
             spent = report(f"Building {layout.num_envs} environments")
-            if not steppers or spent + _build_seconds(layout, costs) / seconds < _BUILDING_SHARE:
-                try:
-                    steppers[layout] = _build(subject, layout, built)
-                except Exception as error:
-                    give_up_on(error, len(steppers) + len(layouts[index + 1 :]))
-        turns: dict[Layout, list[tuple[int, float]]] = {layout: [] for layout in steppers}
-        running, began = list(steppers), report("Racing")
+            if not entered or spent + _build_seconds(layout, subject) / seconds < _BUILDING_SHARE:
+                entered[_build(race, layout, subject)] = layout
+                note_failures(has_more=layout != layouts[-1])
+        began = report("Racing")
         stage_share = (1 - _CLOSING_SHARE - began) / _STAGES
         for stage in range(1, _STAGES + 1):
+            count, end = len(race.running), began + stage * stage_share
             # Spares fill up between turns, and a turn must be long beside that head start.
-            wanted = 10 * costs.reset * max(it.prefetch * it.num_envs for it in running)
-            length = max(min(wanted, stage_share * seconds / len(running) / 1.2), _TURN_SECONDS)
-            round_share = length * len(running) / seconds
-            while not turns[running[0]] or (
-                report(f"Racing {len(running)} layouts") + round_share < began + stage * stage_share
+            spares = max(entered[it].prefetch * entered[it].num_envs for it in race.running)
+            length = min(10 * costs.reset * spares, stage_share * seconds / count / 1.2)
+            length = max(length, _TURN_SECONDS)
+            while not race.running[0].rates or (
+                report(f"Racing {len(race.running)} layouts") + length * count / seconds < end
             ):
-                for layout in turn_order(running, len(turns[running[0]])):
-                    try:
-                        turns[layout].append(steppers[layout](length, think_seconds))
-                    except Exception as error:
-                        give_up_on(error, len(running) - 1)
-                        running.remove(layout)
-                        del turns[layout]
-            running.sort(key=lambda layout: -_rate(turns[layout]))
-            del running[max(3, (len(running) + 1) // 2) :]
+                race.run_round(length, lambda done: None)
+                note_failures(has_more=False)
+            race.running.sort(key=lambda entrant: -entrant.overall_rate)
+            del race.running[max(3, (len(race.running) + 1) // 2) :]
+    for fault in race.closing_faults:
+        subject.note(fault)
 
-    trials = {layout: Trial(layout, _rate(own), len(own)) for layout, own in turns.items()}
-    good = [it for it in running if trials[it].rate >= _NEAR_ENOUGH * trials[running[0]].rate]
+    trials = {own: Trial(own, it.overall_rate, len(it.rates)) for it, own in entered.items()}
+    enough = _NEAR_ENOUGH * race.running[0].overall_rate
+    good = [entered[it] for it in race.running if it.overall_rate >= enough]
     best = min(good, key=lambda layout: (layout.prefetch, layout.num_envs))
     lighter = best._replace(workers=usable_cores(), threads=not subject.workload.is_async)
     if best.workers > lighter.workers and lighter in trials:
@@ -159,53 +151,15 @@ def race(
     return [choice, *sorted(trials.values(), key=lambda trial: -trial.rate)]
 
 
-def _build(subject: Subject, layout: Layout, built: ExitStack) -> _Run:
-    workload, patience = subject.workload.resized(layout.num_envs), subject.patience
-    options: dict[str, Any] = {"workers": layout.workers, "prefetch": layout.prefetch}
-    options["threads"] = layout.threads
-    options |= patience.pool_options(layout.workers) | (RESTARTING if subject.flaky else {})
-    if layout.workers and not subject.flaky:
-        stepper = build_stepwell(workload, **options)
-        built.callback(_close, stepper.close, subject)
-        return stepper.run
-
-    # No deadline of the pool's ends a hang without workers, or restarts that get nowhere.
-    host = Host()
-    built.callback(Host.close_all, [host])
-    for_reset = 0 if layout.workers else patience.reset_timeout - patience.step_timeout
-
-    def answer(seconds: float, if_late: str) -> tuple[int, float]:
-        try:
-            reply = host.receive(time.monotonic() + seconds, if_late, for_reset)
-        except BaseException:
-            host.kill()
-            raise
-        return round(reply.rate * reply.seconds), reply.seconds
-
-    def run(seconds: float, think_seconds: float) -> tuple[int, float]:
-        host.send(seconds, think_seconds, "run")
-        batch = patience.for_batch(layout.num_envs, own_deadlines=layout.workers > 0)
-        return answer(seconds + think_seconds + batch, "hung while stepping")
-
-    host.send(partial(build_stepwell, **options), workload)
-    instances = layout.num_envs * (layout.prefetch + 1)
-    answer(patience.for_building(instances, layout.workers), "hung while being built")
-    return run
+def _build(race: Race, layout: Layout, subject: Subject) -> Entrant:
+    num_envs, workers, prefetch, threads = layout
+    options = subject.pool_options(workers=workers, prefetch=prefetch, threads=threads)
+    workload, patience = subject.workload.resized(num_envs), subject.patience
+    entrant = race.enter(stepwell_contender(**options), workload, patience)
+    race.await_build(entrant, patience.for_building(num_envs * (prefetch + 1), workers))
+    return entrant
 
 
-def _close(close: Callable[[], object], subject: Subject) -> None:
-    try:
-        close()
-    except Exception as error:
-        subject.note(fault_of(error, Stage.CLOSE))
-
-
-def _build_seconds(layout: Layout, costs: Costs) -> float:
-    at_once = min(max(layout.workers, 1), usable_cores())
-    instances = layout.num_envs * (layout.prefetch + 1)
-    return (0.4 * max(layout.workers, 1) + instances * costs.construction) / at_once
-
-
-def _rate(turns: list[tuple[int, float]]) -> float:
-    """Return total steps over total seconds, so the few turns with a slow reset count in full."""
-    return sum(steps for steps, _ in turns) / sum(seconds for _, seconds in turns)
+def _build_seconds(layout: Layout, subject: Subject) -> float:
+    workers, instances = max(layout.workers, 1), layout.num_envs * (layout.prefetch + 1)
+    return (0.4 * workers + instances * subject.costs.construction) / min(workers, usable_cores())

@@ -12,7 +12,6 @@ from typing import Annotated, Any
 import typer
 
 from stepwell._bench import (
-    ContenderError,
     Report,
     Schedule,
     measure,
@@ -20,7 +19,8 @@ from stepwell._bench import (
     stepwell_contender,
     usable_cores,
 )
-from stepwell._bench.contenders import MOST_PROCESSES, RESTARTING
+from stepwell._bench.contenders import MOST_PROCESSES
+from stepwell._bench.faults import FaultError
 from stepwell._bench.patience import RESET_TIMEOUT, STEP_TIMEOUT, Patience
 from stepwell._bench.subject import Subject
 from stepwell._bench.trace import guarded_trace
@@ -45,7 +45,7 @@ from stepwell._cli.terminal import (
 MIN_DEFAULT_ENVS = 16
 
 _RESTARTS_IN_A_TRACE = 200
-"""In a row. No host's deadline bounds a trace, so this does."""
+"""In a row. No race's deadline bounds a trace, so this does."""
 
 
 class _Backend(StrEnum):
@@ -139,7 +139,7 @@ def bench(
     if plot and draw:
         draw(run, plot)
     if trace:
-        options = _options(subject, {"workers": count, "prefetch": prefetch})
+        options = subject.pool_options(workers=count, prefetch=prefetch)
         if subject.flaky:
             options |= {"max_restarts": _RESTARTS_IN_A_TRACE, "restart_delay": 0}
         with environment.trying():
@@ -152,23 +152,20 @@ def _measure(
 ) -> Report:
     """Time the contenders, and start again with restarts if the environment first fails now."""
     flaky = subject.flaky
-    contenders = [stepwell_contender(name, **_options(subject, own)) for name, own in rows.items()]
+    contenders = [
+        stepwell_contender(name, **subject.pool_options(**own)) for name, own in rows.items()
+    ]
     if with_peers:
         contenders += peers(subject.workload)
     schedule = replace(schedule, patience=subject.patience, flaky=flaky)
     try:
         with progress_bar() as progress:
             return measure(subject.workload, contenders, schedule, progress)
-    except ContenderError as error:
+    except FaultError as error:
         if flaky:
             raise CommandError(str(error), status=FAILED, where=error.fault.where) from error
         subject.note(error.fault)
     return _measure(subject, rows, with_peers, schedule)
-
-
-def _options(subject: Subject, own: dict[str, Any]) -> dict[str, Any]:
-    deadlines = subject.patience.pool_options(own["workers"])
-    return own | deadlines | (RESTARTING if subject.flaky else {})
 
 
 def _note_faults(subject: Subject, report: Report, own_rows: int) -> None:

@@ -1,11 +1,17 @@
 """What the figures rest on: the counting, the pairing and the handling of broken peers."""
 
+import json
+import os
+import signal
 from functools import partial
 
 import psutil
 import pytest
 from cli_envs import Corridor, crash, hang
+from threadpoolctl import threadpool_info
 
+from stepwell import usable_cores
+from stepwell._backends.process import maths_threads
 from stepwell._bench import (
     Contender,
     Schedule,
@@ -15,7 +21,7 @@ from stepwell._bench import (
     median,
     paired_ratio,
     peers,
-    run,
+    race,
 )
 from stepwell._bench.contenders import limit_contender
 from stepwell._bench.stepper import Stepper
@@ -54,7 +60,7 @@ def stepping_with(step, workload):
 
 
 def test_peers_that_crash_or_hang_are_reported_and_no_process_is_left(monkeypatch):
-    monkeypatch.setattr(run, "HANG_SECONDS", 1.0)
+    monkeypatch.setattr(race, "HANG_SECONDS", 1.0)
     broken = [Contender(step.__name__, [partial(stepping_with, step)]) for step in (crash, hang)]
     children = set()
 
@@ -73,6 +79,32 @@ def test_peers_that_crash_or_hang_are_reported_and_no_process_is_left(monkeypatc
     assert len(children) >= 3
     left = [child.cmdline()[-1] for child in children if child.is_running()]
     assert all("resource_tracker" in command for command in left)
+
+
+def set_up_of_this_process():
+    numbers = signal.SIGINT, signal.SIGTERM
+    return {
+        "variables": {name: os.environ.get(name) for name in maths_threads.VARIABLES},
+        "threads": {it["filepath"]: it["num_threads"] for it in threadpool_info()},
+        "handlers": [repr(signal.getsignal(number)) for number in numbers],
+        "cores": usable_cores(),
+    }
+
+
+def noting_its_set_up(workload):
+    stepper = stepping_with(lambda actions: None, workload)
+    stepper.note = json.dumps(set_up_of_this_process())
+    return stepper
+
+
+def test_a_contender_has_the_threads_and_signal_handlers_of_a_plain_program():
+    contender, schedule = Contender("Any", [noting_its_set_up]), Schedule(1, turn_seconds=0.01)
+    (result,) = measure(Workload.probe(Corridor, 1), [contender], schedule).results
+
+    theirs, ours = json.loads(result.note), set_up_of_this_process()
+    assert theirs["threads"].items() <= ours["threads"].items()
+    assert (theirs["variables"], theirs["cores"]) == (ours["variables"], ours["cores"])
+    assert theirs["handlers"] == [repr(signal.default_int_handler), repr(signal.SIG_DFL)]
 
 
 def test_a_spent_time_limit_leaves_one_round():

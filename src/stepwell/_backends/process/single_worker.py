@@ -11,7 +11,7 @@ from stepwell._backends.process.launch import Launcher
 from stepwell._backends.process.link import Spin, sleep_until_reply
 from stepwell._backends.process.serve import Program
 from stepwell._backends.process.worker_process import WorkerProcess
-from stepwell._policies.deadlines import Deadlines
+from stepwell._policies.deadlines import Deadlines, Stopwatch
 from stepwell._protocol.replies import Failure, Notices
 
 
@@ -55,11 +55,14 @@ class SingleWorker:
         return not self._handle.busy
 
     def wait(self, future: Future, seconds: float = math.inf) -> bool:
-        """Wait for a future, and return whether it is done."""
-        handle, give_up_at = self._handle, monotonic() + seconds
+        """Wait for a future, and return whether it is done. Time spent suspended does not count."""
+        handle = self._handle
         if not future.done:
             handle.collect_one(True)
-        while not future.done and monotonic() <= give_up_at:
+        if future.done:
+            return True
+        stopwatch = Stopwatch(self.deadlines.longest_gap)
+        while not future.done and stopwatch.look(future, monotonic()) < seconds:
             sleep_until_reply(
                 [(self.process.link, handle.answered)], self.deadlines.inspection_interval
             )
