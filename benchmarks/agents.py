@@ -6,6 +6,7 @@ from functools import partial
 import claims
 import numpy as np
 from bare_lock_step import BARE_LOCK_STEP
+from timing import workload_of
 
 import stepwell
 from stepwell._bench import (
@@ -18,11 +19,10 @@ from stepwell._bench import (
     usable_cores,
 )
 from stepwell._bench.stepper import Stepper
-from stepwell._cli.environments import resolve
 
 
 def spread(args):
-    workload = resolve("mpe2.simple_spread_v4:parallel_env").workload(16)
+    workload = workload_of("mpe2.simple_spread_v4:parallel_env", 16)
     contenders = [stepwell_contender(), BARE_LOCK_STEP, *peers(workload)]
     report = measure(workload, contenders, Schedule(args.rounds))
     over_bare = paired_ratio(report.results[0].rates, report.results[1].rates)
@@ -41,7 +41,7 @@ def connect_four(args):
     from pettingzoo.classic import connect_four_v3
 
     count, cores = 64, usable_cores()
-    workload = replace(resolve("CartPole-v1").workload(count), make_env=connect_four_v3.env)
+    workload = replace(workload_of("CartPole-v1", count), make_env=connect_four_v3.env)
     loops = [partial(games_in_a_loop, count=count // cores)] * cores
     contenders = [
         Contender("Stepwell", [games_in_a_pool]),

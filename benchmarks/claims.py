@@ -2,8 +2,9 @@
 
 import argparse
 
+from timing import workload_of
+
 from stepwell._bench import Schedule, measure, paired_ratio, stepwell_contender, usable_cores
-from stepwell._cli.environments import resolve
 
 
 def against_defaults(options, workloads, pairs):
@@ -11,7 +12,7 @@ def against_defaults(options, workloads, pairs):
     contenders, results = [stepwell_contender(), stepwell_contender("Other", **options)], []
     for env_id, count in workloads.items():
         schedule = Schedule(rounds=pairs, turn_seconds=0.05)
-        plain, other = measure(resolve(env_id).workload(count), contenders, schedule).results
+        plain, other = measure(workload_of(env_id, count), contenders, schedule).results
         results.append(f"{env_id} x{count} {paired_ratio(other.rates, plain.rates):.3f}")
     return results
 

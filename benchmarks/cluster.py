@@ -9,12 +9,12 @@ from functools import partial
 import claims
 import numpy as np
 import rollouts
+from timing import compare, workload_of
 from waiting import Timed, rate
 
 import stepwell
-from stepwell._bench import compare, median, usable_cores
+from stepwell._bench import median, usable_cores
 from stepwell._bench.loopback_ray import keep_ray_on_loopback
-from stepwell._cli.environments import resolve
 
 keep_ray_on_loopback()
 
@@ -50,7 +50,7 @@ def against_local(args):
     for count in (1, 2):
         with nodes(count, usable_cores() // count):
             for env_id, num_envs in [("mo-hopper-v5", 512), ("ALE/Pong-v5", 128)]:
-                workload = resolve(env_id).workload(num_envs)
+                workload = workload_of(env_id, num_envs)
                 with stepping(workload, backend="ray") as remote, stepping(workload) as local:
                     ratio = compare(partial(rate, remote), partial(rate, local), rounds=args.rounds)
                 lines.append(f"{env_id} x{num_envs} on {count} node(s): {ratio:.2f}")
@@ -84,7 +84,7 @@ class OneEnvironment:
 
 
 def against_actors(args):
-    workload = resolve("HalfCheetah-v5").workload(32)
+    workload = workload_of("HalfCheetah-v5", 32)
     batches = itertools.cycle(workload.action_batches)
     with nodes(1, usable_cores()), stepping(workload, backend="ray") as ours:
         actors = [OneEnvironment.remote(make_env) for make_env in workload.env_fns]

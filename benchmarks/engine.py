@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from bare_lock_step import BARE_LOCK_STEP
 from matplotlib.figure import Figure
+from timing import workload_of
 
 import stepwell
 from stepwell._bench import (
@@ -21,7 +22,6 @@ from stepwell._bench import (
     stepwell_contender,
     usable_cores,
 )
-from stepwell._cli.environments import resolve
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ ROWS = {
 
 
 def measure_row(row: Row, schedule: Schedule, *, with_peers: bool) -> Report:
-    workload = resolve(row.env_id).workload(row.num_envs)
+    workload = workload_of(row.env_id, row.num_envs)
     contenders = [stepwell_contender(), BARE_LOCK_STEP, *(peers(workload) if with_peers else [])]
     return measure(workload, contenders, schedule)
 

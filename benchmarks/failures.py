@@ -12,10 +12,10 @@ import claims
 import gymnasium
 import numpy as np
 import psutil
+from timing import workload_of
 
 import stepwell
 from stepwell._bench import median
-from stepwell._cli.environments import resolve
 
 LENGTH = 5
 DEADLINE = 0.5
@@ -120,7 +120,7 @@ def soak(args):
 
 
 def recovery(args):
-    workload, seconds = resolve("CartPole-v1").workload(64), []
+    workload, seconds = workload_of("CartPole-v1", 64), []
     with stepwell.Pool(workload.env_fns, on_failure="restart", autoreset_mode="SameStep") as pool:
         pool.reset()
         for _ in range(args.rounds):

@@ -9,9 +9,9 @@ from contextlib import suppress
 
 import claims
 from gymnasium.utils.env_checker import data_equivalence
+from timing import workload_of
 
 import stepwell
-from stepwell._cli.environments import resolve
 
 KILLED = {"CartPole-v1": 16, "HalfCheetah-v5": 8, "MiniGrid-DoorKey-8x8-v0": 8, "ALE/Pong-v5": 4}
 
@@ -36,7 +36,7 @@ def kill(pid):
 
 def run_with_kills(env_id, count, kills, chance):
     """Returns the steps that differed, the steps, the episodes and the pool's statistics."""
-    env_fns = resolve(env_id, {"max_episode_steps": 150}).workload(count).env_fns
+    env_fns = workload_of(env_id, count, max_episode_steps=150).env_fns
     options = {"seeding": "episode", "autoreset_mode": "SameStep"}
     differing = steps = episodes = 0
     with (

@@ -8,11 +8,11 @@ import claims
 import gymnasium
 import numpy as np
 from engine import Row
+from timing import compare, workload_of
 
 import stepwell
-from stepwell._bench import Contender, Schedule, compare, measure, stepwell_contender, usable_cores
+from stepwell._bench import Contender, Schedule, measure, stepwell_contender, usable_cores
 from stepwell._bench.stepper import Stepper
-from stepwell._cli.environments import resolve
 
 STEPS = 128
 ROWS = [
@@ -37,7 +37,7 @@ def build_step_many(workload, **options):
 def step_many(args):
     contenders, lines = [Contender("step_many", [build_step_many], True), stepwell_contender()], []
     for row in ROWS:
-        workload = resolve(row.env_id).workload(row.num_envs)
+        workload = workload_of(row.env_id, row.num_envs)
         schedule = Schedule(rounds=args.rounds, turn_seconds=0.2)
         many, single = measure(workload, contenders, schedule).results
         targets = f"floor {row.at_least}, goal {row.goal}"

@@ -9,6 +9,7 @@ import time
 import claims
 import psutil
 from engine import ROWS
+from timing import workload_of
 
 import stepwell
 from stepwell._bench import (
@@ -22,14 +23,13 @@ from stepwell._bench import (
     stepwell_contender,
     usable_cores,
 )
-from stepwell._cli.environments import resolve
 
 IDLE_SECONDS = 5
 MEMORY_SAMPLES = 10
 
 
 def cartpoles(count: int) -> Workload:
-    return resolve("CartPole-v1").workload(count)
+    return workload_of("CartPole-v1", count)
 
 
 def process_tree() -> list[psutil.Process]:
@@ -160,7 +160,7 @@ def many_workers(args: argparse.Namespace) -> str:
 
 def over_a_loop(row: str, options: list[dict], rounds: int) -> str:
     """Stepwell's rate with each of the options, over that of Gymnasium's `SyncVectorEnv`."""
-    workload = resolve(ROWS[row].env_id).workload(ROWS[row].num_envs)
+    workload = workload_of(ROWS[row].env_id, ROWS[row].num_envs)
     contenders = [peers(workload)[0], *[stepwell_contender(str(it), **it) for it in options]]
     loop, *ours = measure(workload, contenders, Schedule(rounds=rounds)).results
     ratios = [f"{result.name} {paired_ratio(result.rates, loop.rates):.2f}" for result in ours]

@@ -17,11 +17,11 @@ import numpy as np
 from failures import FAULTS, WEIGHTS, holdings
 from gymnasium import wrappers
 from gymnasium.utils.env_checker import data_equivalence
+from timing import workload_of
 
 import stepwell
 from stepwell._bench import Schedule, measure, paired_ratio
 from stepwell._bench.contenders import Contender, build_stepwell
-from stepwell._cli.environments import resolve
 from stepwell._envs.carry import known
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -50,7 +50,7 @@ def cost(args):
         ("HalfCheetah-v5", 32, {}),
         ("CartPole-v1", 64, {}),
     ]:
-        workload = resolve(env_id).workload(count)
+        workload = workload_of(env_id, count)
         stack = partial(normalised, workload.make_env)
         contenders = [
             Contender(name, [partial(build, make, options)], required=True)

@@ -7,8 +7,9 @@ import claims
 import gymnasium
 import rollouts
 import torch
+from timing import compare
 
-from stepwell._bench import compare, usable_cores
+from stepwell._bench import usable_cores
 from stepwell._bench.loopback_ray import keep_ray_on_loopback
 
 keep_ray_on_loopback()

@@ -11,11 +11,11 @@ from stable_baselines3 import PPO
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
+from timing import compare, workload_of
 
-from stepwell._bench import Contender, Schedule, compare, measure, paired_ratio
+from stepwell._bench import Contender, Schedule, measure, paired_ratio
 from stepwell._bench.paired import turn_order
 from stepwell._bench.stepper import Stepper
-from stepwell._cli.environments import resolve
 from stepwell.sb3 import Sb3VecEnvWrapper, SubprocVecEnv
 
 CLASSES = {
@@ -36,7 +36,7 @@ def stepping(args):
     contenders = [Contender(name, [partial(build, cls)], True) for name, cls in CLASSES.items()]
     lines = []
     for env_id, count in [("CartPole-v1", 64), ("HalfCheetah-v5", 32)]:
-        workload = resolve(env_id).workload(count)
+        workload = workload_of(env_id, count)
         ours, *others = measure(workload, contenders, Schedule(rounds=3 * args.rounds)).results
         ratios = [f"{paired_ratio(ours.rates, r.rates):.2f} times {r.name}" for r in others]
         lines.append(f"{env_id} x{count}: {' and '.join(ratios)}")

@@ -9,11 +9,11 @@ from contextlib import ExitStack
 from functools import partial
 
 import claims
+from timing import compare, workload_of
 
-from stepwell._bench import compare, tuning, usable_cores
+from stepwell._bench import tuning, usable_cores
 from stepwell._bench.contenders import build_stepwell
 from stepwell._bench.paired import turn_order
-from stepwell._cli.environments import resolve
 
 LARGEST_BATCH = {
     "CartPole-v1": 256,
@@ -44,7 +44,7 @@ def against_sweep(env_id, largest, args):
     command = [sys.executable, "-m", "stepwell", "tune", env_id, *options]
     choice = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["choice"]
     choice = tuning.Layout(choice["num_envs"], choice["workers"], choice["prefetch"])
-    workload, turns = resolve(env_id).workload(1), {}
+    workload, turns = workload_of(env_id, 1), {}
     with ExitStack() as built:
         for layout in dict.fromkeys([*grid(largest), choice]):
             own = workload.resized(layout.num_envs)

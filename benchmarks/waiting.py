@@ -8,20 +8,19 @@ from functools import partial
 import claims
 import gymnasium
 import numpy as np
+from timing import compare, workload_of
 
 import stepwell
 from stepwell._bench import (
     Contender,
     Schedule,
     Workload,
-    compare,
     measure,
     paired_ratio,
     peers,
     stepwell_contender,
 )
 from stepwell._bench.stepper import Stepper
-from stepwell._cli.environments import resolve
 
 MINIHACK = "MiniHack-MultiRoom-N2-Lava-v0"
 
@@ -87,7 +86,7 @@ def minihack_one(args):
     own = [single(f"{copies} factories", partial(ours, copies)) for copies in (2, 4)]
     own += [single(f"{c} built, {t} threads", partial(ours_built, c, t)) for c, t in layouts]
     schedule = Schedule(rounds=args.rounds, turn_seconds=1)
-    report = measure(resolve(MINIHACK).workload(1), originals + own, schedule)
+    report = measure(workload_of(MINIHACK, 1), originals + own, schedule)
     best = max(report.results[: len(layouts)], key=lambda result: result.share.median)
     lines = [
         f"{result.name}: {result.share:.2f} of plain, "
@@ -102,7 +101,7 @@ def minihack_one(args):
 
 
 def minihack_eight(args):
-    workload = resolve(MINIHACK).workload(8)
+    workload = workload_of(MINIHACK, 8)
     contenders = [
         stepwell_contender(),
         stepwell_contender("workers=8", workers=8),
@@ -151,7 +150,7 @@ def rate(work, seconds=0.5):
 
 
 def halves(args):
-    workload = resolve("HalfCheetah-v5").workload(64)
+    workload = workload_of("HalfCheetah-v5", 64)
     batches = itertools.cycle(workload.action_batches)
     with stepwell.Pool(workload.env_fns, autoreset_mode="SameStep") as pool:
         pool.reset()

@@ -6,9 +6,9 @@ processes of its own, lets them take turns and relates their rates to the limit,
 
 from stepwell._backends.process.allowance import usable_cores
 from stepwell._bench.contenders import Contender, stepwell_contender
-from stepwell._bench.costs import Costs, measure_costs
+from stepwell._bench.costs import Costs
 from stepwell._bench.faults import one_line
-from stepwell._bench.paired import Estimate, compare, median, paired_ratio
+from stepwell._bench.paired import Estimate, median, paired_ratio
 from stepwell._bench.peers import peers
 from stepwell._bench.run import Report, Result, Schedule, measure
 from stepwell._bench.workload import Workload
@@ -21,9 +21,7 @@ __all__ = [
     "Result",
     "Schedule",
     "Workload",
-    "compare",
     "measure",
-    "measure_costs",
     "median",
     "one_line",
     "paired_ratio",

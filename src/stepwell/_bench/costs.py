@@ -44,10 +44,6 @@ class Costs:
         )
 
 
-def measure_costs(workload: Workload, seconds: float = 1.0) -> Costs:
-    return list(costs_so_far(workload, seconds))[-1]
-
-
 def costs_so_far(workload: Workload, seconds: float) -> Iterator[Costs]:
     """Yield ever better estimates of the costs, so that a failure leaves the last of them."""
     actions = itertools.cycle(itertools.chain(*workload.action_lists()))

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -56,18 +56,3 @@ def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> 
 def turn_order(entrants: Sequence[T], round_index: int) -> list[T]:
     """Return the entrants, reversed in odd rounds so that a steady drift favours nobody."""
     return list(reversed(entrants) if round_index % 2 else entrants)
-
-
-def compare(a: Callable[[], float], b: Callable[[], float], *, rounds: int = 15) -> Estimate:
-    """Estimate `a() / b()`, where each call takes one short measurement.
-
-    Each side is first called once to warm up. An interval that excludes 1 shows a difference.
-    """
-    a()
-    b()
-    from_a: list[float] = []
-    from_b: list[float] = []
-    for round_index in range(rounds):
-        for trial, samples in turn_order([(a, from_a), (b, from_b)], round_index):
-            samples.append(trial())
-    return paired_ratio(from_a, from_b)

@@ -19,7 +19,7 @@ from typing import Any
 import gymnasium
 import typer
 
-from stepwell._bench import Workload, one_line
+from stepwell._bench import one_line
 from stepwell._bench.faults import Fault, fault_of
 from stepwell._bench.workload import UnsuitableError
 from stepwell._cli.errors import FAILED, CommandError
@@ -82,11 +82,6 @@ class Environment:
         else:
             arguments.append(f"**{make.keywords!r}")
         return f"lambda: {function}({', '.join(arguments)})" if arguments else function
-
-    def workload(self, num_envs: int) -> Workload:
-        """Try one instance, and prepare `num_envs` of them for measuring."""
-        with self.trying():
-            return Workload.probe(self.make, num_envs, env_id=self.env_id, env_kwargs=self.kwargs)
 
     @contextmanager
     def trying(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ import cloudpickle
 import gymnasium
 import pytest
 
+from stepwell._bench import Workload
 from stepwell._cli.environments import resolve
 from stepwell._cli.errors import CommandError
 
@@ -61,6 +62,12 @@ def test_a_missing_suite_is_named(monkeypatch):
         resolve("MiniGrid-Empty-5x5-v0")
 
 
+def try_one(name):
+    environment = resolve(name)
+    with environment.trying():
+        Workload.probe(environment.make, 2)
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -79,6 +86,6 @@ def test_a_missing_suite_is_named(monkeypatch):
 )
 def test_a_bad_name_gets_one_line_of_advice(name, expected):
     with pytest.raises(CommandError) as raised:
-        resolve(name).workload(2)
+        try_one(name)
     (line,) = str(raised.value).splitlines()
     assert expected in line

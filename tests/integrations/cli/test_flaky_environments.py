@@ -11,7 +11,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from stepwell._bench import Workload, measure_costs
+from stepwell._bench import Workload
+from stepwell._bench.costs import costs_so_far
 from tests.integrations.cli.faulty_envs import Sound, Waits
 from tests.support.scripts import environment
 
@@ -124,6 +125,10 @@ def test_killing_bench_ends_its_stuck_processes(start, tmp_path):
             assert process.poll() is None
             time.sleep(0.2)
         process.kill()
+
+
+def measure_costs(workload, seconds):
+    return list(costs_so_far(workload, seconds))[-1]
 
 
 def test_waiting_is_told_from_working():

@@ -10,13 +10,13 @@ import pytest
 from cli_envs import Corridor, crash, hang
 from threadpoolctl import threadpool_info
 
+from benchmarks.timing import compare
 from stepwell import usable_cores
 from stepwell._backends.process import maths_threads
 from stepwell._bench import (
     Contender,
     Schedule,
     Workload,
-    compare,
     measure,
     median,
     paired_ratio,
