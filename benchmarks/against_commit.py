@@ -53,7 +53,7 @@ def take_turns(env_id, num_envs, options, seconds):
 
 
 def compare_row(row, sources, args):
-    from stepwell._bench import paired_ratio
+    from stepwell._tools.paired import paired_ratio
 
     job = json.dumps([row.env_id, row.num_envs, json.loads(args.options), args.turn_seconds])
     rates = {source: [] for source in sources}

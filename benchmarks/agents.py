@@ -9,16 +9,12 @@ from bare_lock_step import BARE_LOCK_STEP
 from timing import workload_of
 
 import stepwell
-from stepwell._bench import (
-    Contender,
-    Schedule,
-    measure,
-    paired_ratio,
-    peers,
-    stepwell_contender,
-    usable_cores,
-)
-from stepwell._bench.stepper import Stepper
+from stepwell import usable_cores
+from stepwell._tools.bench.measure import Schedule, measure
+from stepwell._tools.bench.peers import peers
+from stepwell._tools.contenders import Contender, stepwell_contender
+from stepwell._tools.paired import paired_ratio
+from stepwell._tools.stepper import Stepper
 
 
 def spread(args):

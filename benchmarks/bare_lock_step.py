@@ -16,8 +16,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from stepwell._bench.contenders import Contender
-from stepwell._bench.stepper import Stepper
+from stepwell._tools.contenders import Contender
+from stepwell._tools.stepper import Stepper
 
 WORDS_PER_CACHE_LINE = 16
 YIELDS_BEFORE_NAPPING = 5000

@@ -4,7 +4,10 @@ import argparse
 
 from timing import workload_of
 
-from stepwell._bench import Schedule, measure, paired_ratio, stepwell_contender, usable_cores
+from stepwell import usable_cores
+from stepwell._tools.bench.measure import Schedule, measure
+from stepwell._tools.contenders import stepwell_contender
+from stepwell._tools.paired import paired_ratio
 
 
 def against_defaults(options, workloads, pairs):

@@ -13,8 +13,9 @@ from timing import compare, workload_of
 from waiting import Timed, rate
 
 import stepwell
-from stepwell._bench import median, usable_cores
-from stepwell._bench.loopback_ray import keep_ray_on_loopback
+from stepwell import usable_cores
+from stepwell._tools.loopback_ray import keep_ray_on_loopback
+from stepwell._tools.paired import median
 
 keep_ray_on_loopback()
 

@@ -12,16 +12,11 @@ from matplotlib.figure import Figure
 from timing import workload_of
 
 import stepwell
-from stepwell._bench import (
-    Report,
-    Result,
-    Schedule,
-    measure,
-    paired_ratio,
-    peers,
-    stepwell_contender,
-    usable_cores,
-)
+from stepwell import usable_cores
+from stepwell._tools.bench.measure import Report, Result, Schedule, measure
+from stepwell._tools.bench.peers import peers
+from stepwell._tools.contenders import stepwell_contender
+from stepwell._tools.paired import paired_ratio
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ import gymnasium
 import numpy as np
 
 import stepwell
-from stepwell._bench import usable_cores
-from stepwell._bench.paired import median, paired_ratio, turn_order
+from stepwell import usable_cores
+from stepwell._tools.paired import median, paired_ratio, turn_order
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support import metaworld_tasks

@@ -15,7 +15,7 @@ import psutil
 from timing import workload_of
 
 import stepwell
-from stepwell._bench import median
+from stepwell._tools.paired import median
 
 LENGTH = 5
 DEADLINE = 0.5

@@ -11,8 +11,10 @@ from engine import Row
 from timing import compare, workload_of
 
 import stepwell
-from stepwell._bench import Contender, Schedule, measure, stepwell_contender, usable_cores
-from stepwell._bench.stepper import Stepper
+from stepwell import usable_cores
+from stepwell._tools.bench.measure import Schedule, measure
+from stepwell._tools.contenders import Contender, stepwell_contender
+from stepwell._tools.stepper import Stepper
 
 STEPS = 128
 ROWS = [

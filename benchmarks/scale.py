@@ -12,17 +12,12 @@ from engine import ROWS
 from timing import workload_of
 
 import stepwell
-from stepwell._bench import (
-    Contender,
-    Schedule,
-    Workload,
-    measure,
-    median,
-    paired_ratio,
-    peers,
-    stepwell_contender,
-    usable_cores,
-)
+from stepwell import usable_cores
+from stepwell._tools.bench.measure import Schedule, measure
+from stepwell._tools.bench.peers import peers
+from stepwell._tools.contenders import Contender, stepwell_contender
+from stepwell._tools.paired import median, paired_ratio
+from stepwell._tools.workload import Workload
 
 IDLE_SECONDS = 5
 MEMORY_SAMPLES = 10

@@ -14,7 +14,7 @@ import gymnasium
 import psutil
 
 import stepwell
-from stepwell._bench.paired import median, turn_order
+from stepwell._tools.paired import median, turn_order
 
 WAIT = 0.05
 GYMNASIUM_ENVS = 64

@@ -11,8 +11,7 @@ from scale import total_pss_mb
 from stable_baselines3 import PPO
 from stable_baselines3.common import env_util, vec_env
 
-from stepwell._bench import median, paired_ratio
-from stepwell._bench.paired import turn_order
+from stepwell._tools.paired import median, paired_ratio, turn_order
 from stepwell.sb3 import SubprocVecEnv
 
 CLASSES = {

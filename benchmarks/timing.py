@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from stepwell._bench.paired import Estimate, paired_ratio, turn_order
-from stepwell._bench.workload import Workload
-from stepwell._cli.environments import resolve
+from stepwell._tools.environments import resolve
+from stepwell._tools.paired import Estimate, paired_ratio, turn_order
+from stepwell._tools.workload import Workload
 
 
 def workload_of(name: str, num_envs: int, **kwargs: object) -> Workload:

@@ -9,8 +9,8 @@ import rollouts
 import torch
 from timing import compare
 
-from stepwell._bench import usable_cores
-from stepwell._bench.loopback_ray import keep_ray_on_loopback
+from stepwell import usable_cores
+from stepwell._tools.loopback_ray import keep_ray_on_loopback
 
 keep_ray_on_loopback()
 

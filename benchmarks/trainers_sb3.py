@@ -13,9 +13,10 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from timing import compare, workload_of
 
-from stepwell._bench import Contender, Schedule, measure, paired_ratio
-from stepwell._bench.paired import turn_order
-from stepwell._bench.stepper import Stepper
+from stepwell._tools.bench.measure import Schedule, measure
+from stepwell._tools.contenders import Contender
+from stepwell._tools.paired import paired_ratio, turn_order
+from stepwell._tools.stepper import Stepper
 from stepwell.sb3 import Sb3VecEnvWrapper, SubprocVecEnv
 
 CLASSES = {

@@ -27,8 +27,7 @@ import numpy as np
 import psutil
 
 from stepwell import usable_cores
-from stepwell._bench import paired_ratio
-from stepwell._bench.paired import turn_order
+from stepwell._tools.paired import paired_ratio, turn_order
 
 
 @dataclass

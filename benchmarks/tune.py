@@ -11,9 +11,10 @@ from functools import partial
 import claims
 from timing import compare, workload_of
 
-from stepwell._bench import tuning, usable_cores
-from stepwell._bench.contenders import build_stepwell
-from stepwell._bench.paired import turn_order
+from stepwell import usable_cores
+from stepwell._tools import tune
+from stepwell._tools.contenders import build_stepwell
+from stepwell._tools.paired import turn_order
 
 LARGEST_BATCH = {
     "CartPole-v1": 256,
@@ -29,8 +30,8 @@ def grid(largest):
     """Finer and wider than what `tune` itself tries."""
     sizes = [1 << power for power in range(1, largest.bit_length())]
     counts = {0, 1, usable_cores(), 2 * usable_cores()}
-    layouts = [tuning.Layout(size, count) for size, count in itertools.product(sizes, counts)]
-    layouts += [tuning.Layout(size, usable_cores(), 1) for size in sizes[:2]]
+    layouts = [tune.Layout(size, count) for size, count in itertools.product(sizes, counts)]
+    layouts += [tune.Layout(size, usable_cores(), 1) for size in sizes[:2]]
     return [layout for layout in layouts if layout.workers <= layout.num_envs]
 
 
@@ -43,7 +44,7 @@ def against_sweep(env_id, largest, args):
     options = f"--max-envs={largest}", f"--seconds={args.seconds}", "--json"
     command = [sys.executable, "-m", "stepwell", "tune", env_id, *options]
     choice = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["choice"]
-    choice = tuning.Layout(choice["num_envs"], choice["workers"], choice["prefetch"])
+    choice = tune.Layout(choice["num_envs"], choice["workers"], choice["prefetch"])
     workload, turns = workload_of(env_id, 1), {}
     with ExitStack() as built:
         for layout in dict.fromkeys([*grid(largest), choice]):

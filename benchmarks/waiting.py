@@ -11,16 +11,12 @@ import numpy as np
 from timing import compare, workload_of
 
 import stepwell
-from stepwell._bench import (
-    Contender,
-    Schedule,
-    Workload,
-    measure,
-    paired_ratio,
-    peers,
-    stepwell_contender,
-)
-from stepwell._bench.stepper import Stepper
+from stepwell._tools.bench.measure import Schedule, measure
+from stepwell._tools.bench.peers import peers
+from stepwell._tools.contenders import Contender, stepwell_contender
+from stepwell._tools.paired import paired_ratio
+from stepwell._tools.stepper import Stepper
+from stepwell._tools.workload import Workload
 
 MINIHACK = "MiniHack-MultiRoom-N2-Lava-v0"
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import typer
 
 import stepwell
-from stepwell._cli import app
+from stepwell._tools.cli import app
 
 SOURCE = Path(stepwell.__file__).parent
 PAGES = sorted((Path(__file__).parent / "reference").glob("*.md"))

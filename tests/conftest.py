@@ -9,8 +9,8 @@ import pytest
 from gymnasium.vector import AutoresetMode
 from hypothesis import HealthCheck, is_hypothesis_test, settings
 
-from stepwell._bench.loopback_ray import keep_ray_on_loopback
 from stepwell._pool import assembly
+from stepwell._tools.loopback_ray import keep_ray_on_loopback
 from tests.support import leaks
 from tests.support.transports import ON_RAY, PORTABLE, TRANSPORTS, label
 

@@ -1,4 +1,4 @@
-from stepwell._cli import main
+from stepwell._tools.cli import main
 
 if __name__ == "__main__":
     main()

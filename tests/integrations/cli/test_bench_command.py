@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from stepwell._bench.contenders import MOST_PROCESSES, usable_cores
+from stepwell import usable_cores
+from stepwell._tools.contenders import MOST_PROCESSES
 
 
 def bench(*args, folder=Path(__file__).parent):

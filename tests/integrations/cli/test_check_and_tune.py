@@ -9,9 +9,10 @@ import pytest
 from typer.testing import CliRunner
 
 import stepwell
-from stepwell._bench import Costs, tuning
-from stepwell._bench.tuning import Layout
-from stepwell._cli import app
+from stepwell._tools import tune
+from stepwell._tools.cli import app
+from stepwell._tools.costs import Costs
+from stepwell._tools.tune import Layout
 from tests.support.scripts import environment
 
 
@@ -109,19 +110,19 @@ def test_tune_keeps_a_batch_size_that_is_given():
 
 @pytest.mark.parametrize(("name", "threads"), [("Waits", ", threads=True"), ("Awaits", "")])
 def test_tune_advises_side_by_side_where_there_is_no_time_for_a_process_each(name, threads):
-    size = 30 * tuning.usable_cores()
+    size = 30 * tune.usable_cores()
     named = f"tests.integrations.cli.faulty_envs:{name}"
     done = run("tune", named, "--seconds=3", f"--num-envs={size}")
-    assert done.stdout.endswith(f"workers={tuning.usable_cores()}{threads})\n"), done.stderr
+    assert done.stdout.endswith(f"workers={tune.usable_cores()}{threads})\n"), done.stderr
 
 
 def test_the_short_list_follows_the_costs(monkeypatch):
     def layouts(step=1e-3, reset=1e-3, reset_share=0.01, cpu_share=1):
-        return tuning.short_list(Costs(step, reset, 100, reset_share, cpu_share, 0), [16])
+        return tune.short_list(Costs(step, reset, 100, reset_share, cpu_share, 0), [16])
 
-    monkeypatch.setattr(tuning, "usable_cores", lambda: 4)
+    monkeypatch.setattr(tune, "usable_cores", lambda: 4)
     assert layouts() == [Layout(16, 4)]
     assert layouts(step=1e-6) == [Layout(16, 4), Layout(16, 0)]
     assert layouts(cpu_share=0.1)[:2] == [Layout(16, 4, threads=True), Layout(16, 16)]
     assert Layout(16, 4, 1) in layouts(reset=0.02, reset_share=0.9)
-    assert tuning.ladder(100) == [4, 16, 64, 100]
+    assert tune.ladder(100) == [4, 16, 64, 100]

@@ -7,9 +7,9 @@ import cloudpickle
 import gymnasium
 import pytest
 
-from stepwell._bench import Workload
-from stepwell._cli.environments import resolve
-from stepwell._cli.errors import CommandError
+from stepwell._tools.environments import resolve
+from stepwell._tools.errors import CommandError
+from stepwell._tools.workload import Workload
 
 
 @pytest.fixture(autouse=True)

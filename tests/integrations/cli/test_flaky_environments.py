@@ -11,8 +11,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from stepwell._bench import Workload
-from stepwell._bench.costs import costs_so_far
+from stepwell._tools.costs import costs_so_far
+from stepwell._tools.workload import Workload
 from tests.integrations.cli.faulty_envs import Sound, Waits
 from tests.support.scripts import environment
 

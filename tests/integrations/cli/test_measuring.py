@@ -13,18 +13,13 @@ from threadpoolctl import threadpool_info
 from benchmarks.timing import compare
 from stepwell import usable_cores
 from stepwell._backends.process import maths_threads
-from stepwell._bench import (
-    Contender,
-    Schedule,
-    Workload,
-    measure,
-    median,
-    paired_ratio,
-    peers,
-    race,
-)
-from stepwell._bench.contenders import limit_contender
-from stepwell._bench.stepper import Stepper
+from stepwell._tools import race
+from stepwell._tools.bench.measure import Schedule, measure
+from stepwell._tools.bench.peers import peers
+from stepwell._tools.contenders import Contender, limit_contender
+from stepwell._tools.paired import median, paired_ratio
+from stepwell._tools.stepper import Stepper
+from stepwell._tools.workload import Workload
 
 
 def count_transitions(build, workload, calls=10):

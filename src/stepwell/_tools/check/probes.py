@@ -11,11 +11,10 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv
 
 import stepwell
-from stepwell._bench import Workload
-from stepwell._bench.workload import AsOne
 from stepwell._buffers.copying import copy_value
 from stepwell._buffers.tree import Tree
-from stepwell._check.difference import differences
+from stepwell._tools.check.difference import differences
+from stepwell._tools.workload import AsOne, Workload
 
 SEED = 0
 

@@ -3,7 +3,6 @@
 import importlib.util
 import json
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -11,24 +10,17 @@ from typing import Annotated, Any
 
 import typer
 
-from stepwell._bench import (
-    Report,
-    Schedule,
-    measure,
-    peers,
-    stepwell_contender,
-    usable_cores,
-)
-from stepwell._bench.contenders import MOST_PROCESSES
-from stepwell._bench.faults import FaultError
-from stepwell._bench.patience import RESET_TIMEOUT, STEP_TIMEOUT, Patience
-from stepwell._bench.subject import Subject
-from stepwell._bench.trace import guarded_trace
-from stepwell._cli.bench_output import WITH_THREADS, BenchRun, print_table, to_json
-from stepwell._cli.environments import parse_env_kwargs
-from stepwell._cli.errors import FAILED, CommandError
-from stepwell._cli.first_look import first_look
-from stepwell._cli.terminal import (
+from stepwell._backends.process.allowance import usable_cores
+from stepwell._tools.bench.measure import Report, Schedule, measure
+from stepwell._tools.bench.output import WITH_THREADS, BenchRun, draw_chart, print_table, to_json
+from stepwell._tools.bench.peers import peers
+from stepwell._tools.bench.trace import guarded_trace
+from stepwell._tools.contenders import MOST_PROCESSES, stepwell_contender
+from stepwell._tools.environments import parse_env_kwargs
+from stepwell._tools.errors import FAILED, CommandError, FaultError
+from stepwell._tools.patience import RESET_TIMEOUT, STEP_TIMEOUT, Patience
+from stepwell._tools.subject import Subject, first_look
+from stepwell._tools.terminal import (
     AsJson,
     EnvKwargs,
     EnvName,
@@ -105,7 +97,8 @@ def bench(
         _check_ray(count)
         rows["Stepwell on Ray"] = {"workers": count, "backend": "ray"}
     kwargs = parse_env_kwargs(env_kwargs)
-    draw = plot and _plotter(plot)
+    if plot:
+        _check_plot(plot)
 
     with reserve_stdout() as stdout:
         patience = Patience(step_timeout, reset_timeout)
@@ -136,8 +129,8 @@ def bench(
     for result in (report.limit, *report.results[: len(rows)]):
         if result.status != "ok":
             raise CommandError(f"{result.name} failed: {result.note}", status=FAILED)
-    if plot and draw:
-        draw(run, plot)
+    if plot:
+        draw_chart(run, plot)
     if trace:
         options = subject.pool_options(workers=count, prefetch=prefetch)
         if subject.flaky:
@@ -193,11 +186,8 @@ def _parse_workers(text: str, num_envs: int) -> int | str:
     )
 
 
-def _plotter(path: Path) -> Callable[[BenchRun, Path], None]:
+def _check_plot(path: Path) -> None:
     if importlib.util.find_spec("matplotlib") is None:
         raise CommandError("--plot needs matplotlib. Install it with: pip install matplotlib")
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise typer.BadParameter("give a .png, .svg or .pdf file.", param_hint="'--plot'")
-    from stepwell._cli.bench_plot import plot
-
-    return plot

@@ -1,23 +1,60 @@
-"""The first run of a named environment, made in a process that can crash or hang."""
+"""The environment that a command works on, and the first run, which finds out how it behaves."""
 
 import time
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from stepwell._bench import Costs, Workload
-from stepwell._bench.costs import costs_so_far
-from stepwell._bench.faults import FaultError, FaultLog
-from stepwell._bench.guard import guarded, watched
-from stepwell._bench.patience import Patience
-from stepwell._bench.subject import Subject, without_close
-from stepwell._cli.environments import Environment, import_from_here, mistake, resolve, unusable
-from stepwell._cli.errors import CommandError
 from stepwell._policies.deadlines import Stage
+from stepwell._tools.contenders import RESTARTING
+from stepwell._tools.costs import Costs, costs_so_far
+from stepwell._tools.environments import Environment, import_from_here, mistake, resolve, unusable
+from stepwell._tools.errors import CommandError, Fault, FaultError, FaultLog
+from stepwell._tools.guard import guarded, watched
+from stepwell._tools.patience import Patience
+from stepwell._tools.workload import Workload
 
 _TRIES = 5
 _MOST_HANGS = 2
+
+
+@dataclass
+class Subject:
+    """An environment under test. Each fault that is noted changes how later runs treat it."""
+
+    workload: Workload
+    costs: Costs
+    patience: Patience
+    log: FaultLog
+
+    @property
+    def flaky(self) -> bool:
+        return bool(self.log.lost_episodes)
+
+    def pool_options(self, **own: Any) -> dict[str, Any]:
+        """Return these options, with deadlines and, for a flaky environment, restarts."""
+        return own | self.patience.pool_options(own["workers"]) | (RESTARTING if self.flaky else {})
+
+    def note(self, fault: Fault) -> None:
+        self.log.add(fault)
+        self.adapt(fault)
+
+    def adapt(self, fault: Fault) -> None:
+        """Make later runs wait less after a hang, and skip a `close` that has failed."""
+        self.patience = self.patience.after(fault)
+        if fault.stage is Stage.CLOSE:
+            make_env = partial(without_close, self.workload.make_env)
+            self.workload = replace(self.workload, make_env=make_env)
+
+
+def without_close(make_env: Callable[[], Any]) -> Any:
+    """Build an environment whose `close` does nothing. The end of its process frees it."""
+    env = make_env()
+    with suppress(AttributeError):
+        env.close = lambda: None
+    return env
 
 
 def first_look(

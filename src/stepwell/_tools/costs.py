@@ -11,9 +11,9 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from stepwell._bench.guard import mark
-from stepwell._bench.workload import Workload
 from stepwell._policies.deadlines import Stage
+from stepwell._tools.guard import mark
+from stepwell._tools.workload import Workload
 
 WAITING_CPU_SHARE = 0.7
 """Below this, processes beyond the cores may still help."""

@@ -20,9 +20,9 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import create_shared_memory
 
 from stepwell._backends.process.allowance import usable_cores
-from stepwell._bench.contenders import CannotRunError, Contender
-from stepwell._bench.stepper import NextStepStepper, Stepper
-from stepwell._bench.workload import Workload
+from stepwell._tools.contenders import CannotRunError, Contender
+from stepwell._tools.stepper import NextStepStepper, Stepper
+from stepwell._tools.workload import Workload
 
 # These peers start a process per environment, and under any other start method each of SB3's
 # spends seconds importing torch. Forking is safe here, from a process that has done nothing else.

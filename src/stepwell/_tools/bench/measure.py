@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from stepwell._bench.contenders import Contender, limit_contender
-from stepwell._bench.faults import Fault
-from stepwell._bench.paired import Estimate, median, paired_ratio
-from stepwell._bench.patience import Patience
-from stepwell._bench.race import Entrant, Race, Status, failure_of
-from stepwell._bench.workload import Workload
+from stepwell._tools.contenders import Contender, limit_contender
+from stepwell._tools.errors import Fault
+from stepwell._tools.paired import Estimate, median, paired_ratio
+from stepwell._tools.patience import Patience
+from stepwell._tools.race import Entrant, Race, Status, failure_of
+from stepwell._tools.workload import Workload
 
 BUILD_SHARE = 0.65  # Of the time limit. A peer that is not ready by then is left out.
 

@@ -1,4 +1,4 @@
-"""What went wrong in an environment, and where, in a form that can be sent and printed."""
+"""An environment's faults, in a form that can be sent and printed, and the commands' errors."""
 
 import importlib
 import os
@@ -11,7 +11,27 @@ import stepwell
 from stepwell._errors import EnvExitError, EnvTimeoutError, WorkerDiedError
 from stepwell._policies.deadlines import Stage
 
+FAILED = 1
+"""The environment failed. For `replay`, in the way that was recorded."""
+MISUSED = 2
+"""The command could not begin, because of what it was given or what is installed."""
+FAILED_OTHERWISE = 3
+"""`replay` met another failure than the recorded one."""
+
 _PACKAGE = os.path.dirname(stepwell.__file__) + os.sep
+
+
+class CommandError(Exception):
+    """Ends the command with its message, which says what went wrong and what to do.
+
+    Attributes:
+        where: A traceback or a stack, to be shown before the message.
+    """
+
+    def __init__(self, message: str, *, status: int = MISUSED, where: str = "") -> None:
+        super().__init__(message)
+        self.status = status
+        self.where = where
 
 
 @dataclass(frozen=True)

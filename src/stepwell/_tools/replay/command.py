@@ -13,17 +13,23 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from stepwell._bench.faults import Fault, FaultError, fault_of
-from stepwell._bench.guard import close_broken, guarded
-from stepwell._bench.patience import RESET_TIMEOUT, STEP_TIMEOUT
-from stepwell._cli.environments import parse_env_kwargs
-from stepwell._cli.errors import FAILED, FAILED_OTHERWISE, CommandError
-from stepwell._cli.replay_env import Naming
-from stepwell._cli.replay_episode import Event, Survived, run_episode
-from stepwell._cli.terminal import EnvKwargs, positive, writable
 from stepwell._policies.deadlines import Deadlines, Stage
 from stepwell._pool.storage import failure_file
 from stepwell._pool.storage.failure_file import FailureFile
+from stepwell._tools.environments import parse_env_kwargs
+from stepwell._tools.errors import (
+    FAILED,
+    FAILED_OTHERWISE,
+    CommandError,
+    Fault,
+    FaultError,
+    fault_of,
+)
+from stepwell._tools.guard import close_broken, guarded
+from stepwell._tools.patience import RESET_TIMEOUT, STEP_TIMEOUT
+from stepwell._tools.replay.building import Naming
+from stepwell._tools.replay.episode import Event, Survived, run_episode
+from stepwell._tools.terminal import EnvKwargs, positive, writable
 
 _Timeout = Annotated[
     float | None,

@@ -14,9 +14,9 @@ from threadpoolctl import threadpool_limits
 
 import stepwell
 from stepwell._backends.process.allowance import usable_cores
-from stepwell._bench.loopback_ray import keep_ray_on_loopback
-from stepwell._bench.stepper import Stepper
-from stepwell._bench.workload import Workload
+from stepwell._tools.loopback_ray import keep_ray_on_loopback
+from stepwell._tools.stepper import Stepper
+from stepwell._tools.workload import Workload
 
 Builder = Callable[[Workload], Stepper]
 

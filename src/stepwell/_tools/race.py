@@ -16,13 +16,13 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from stepwell._backends import pickling
 from stepwell._backends.process import job_signals, maths_threads, serve
-from stepwell._bench.contenders import CannotRunError, Contender
-from stepwell._bench.faults import Fault, FaultError
-from stepwell._bench.guard import LoopProcess, close_all
-from stepwell._bench.paired import turn_order
-from stepwell._bench.patience import Patience
-from stepwell._bench.workload import Workload
 from stepwell._policies.deadlines import Deadlines
+from stepwell._tools.contenders import CannotRunError, Contender
+from stepwell._tools.errors import Fault, FaultError
+from stepwell._tools.guard import LoopProcess, close_all
+from stepwell._tools.paired import turn_order
+from stepwell._tools.patience import Patience
+from stepwell._tools.workload import Workload
 
 Status = Literal["ok", "cannot run", "failed"]
 

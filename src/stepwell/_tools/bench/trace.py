@@ -16,10 +16,10 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from stepwell._bench.contenders import build_stepwell
-from stepwell._bench.guard import guarded, watched
-from stepwell._bench.patience import Patience
-from stepwell._bench.workload import Workload
+from stepwell._tools.contenders import build_stepwell
+from stepwell._tools.guard import guarded, watched
+from stepwell._tools.patience import Patience
+from stepwell._tools.workload import Workload
 
 _MOST_STEPS, _MOST_SECONDS, _LEAST_BATCHES = 20_000, 2.0, 3
 

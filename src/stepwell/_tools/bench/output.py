@@ -1,8 +1,9 @@
-"""The results of `stepwell bench`, as a table for people or as JSON for programs."""
+"""The results of `stepwell bench`, as a table or a chart for people, or as JSON for programs."""
 
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, TextIO
 
 import gymnasium
@@ -11,15 +12,18 @@ from rich.table import Table
 from rich.text import Text
 
 import stepwell
+from stepwell._backends.process.allowance import usable_cores
 from stepwell._backends.process.features import has_fast_link
-from stepwell._bench import Costs, Report, Result, usable_cores
-from stepwell._bench.costs import THREADS_ARE_ENOUGH
-from stepwell._bench.faults import FaultLog
-from stepwell._cli.terminal import plain_console
+from stepwell._tools.bench.measure import Report, Result
+from stepwell._tools.costs import THREADS_ARE_ENOUGH, Costs
+from stepwell._tools.errors import FaultLog
+from stepwell._tools.terminal import plain_console
 
 WITH_THREADS = "Stepwell, threads=True"
 
 _WORTH_SAYING = 1.2
+
+_OURS, _PEER, _OTHER_CODE = "#0b6e8a", "#a6adb4", "#e3e6e9"
 
 
 @dataclass(frozen=True)
@@ -133,3 +137,28 @@ def _waiting(run: BenchRun) -> str:
     if own and best / own > _WORTH_SAYING:
         text += f" Pass {option}: it gave {best / own:.1f} times the default's rate."
     return text
+
+
+def draw_chart(run: BenchRun, path: Path) -> None:
+    from matplotlib.figure import Figure  # It is optional.
+
+    timed = [(it, it.share, it.rate) for it in run.report.results if it.share and it.rate]
+    figure = Figure(figsize=(8, 1.4 + 0.42 * len(timed)), layout="constrained")
+    axes = figure.subplots()
+    widest = max(1, *[share.high for _, share, _ in timed])
+    for row, (result, share, rate) in enumerate(timed):
+        ours = result.name.startswith("Stepwell")
+        colour = _OURS if ours else _OTHER_CODE if result.different_code else _PEER
+        spread = [[share.median - share.low], [share.high - share.median]]
+        axes.barh(row, share.median, xerr=spread, color=colour, ecolor="#444", height=0.7)
+        label = f"{share.median:.2f}  ({rate.median:,.0f} steps/s)"
+        backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}
+        axes.text(share.high + widest / 60, row, label, va="center", fontsize=9, bbox=backing)
+    names = [it.name + " (different code)" * it.different_code for it, _, _ in timed]
+    axes.set_yticks(range(len(timed)), names)
+    axes.axvline(1, color="#444", linestyle="--", linewidth=1, zorder=0)
+    axes.set(xlim=(0, 1.45 * widest), ylim=(len(timed) - 0.4, -0.6))
+    axes.set_xlabel("Share of the limit (dashed: a bare loop on every core)")
+    axes.set_title(f"{run.env} x{run.num_envs} on {usable_cores()} cores", parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=130)

@@ -8,10 +8,10 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from stepwell._cli.environments import find, refuses_arguments, resolve
-from stepwell._cli.errors import CommandError
 from stepwell._pool.storage.failure_file import FailureFile, Recipe
 from stepwell._pool.storage.replay_command import PLACEHOLDER, RECORDERS
+from stepwell._tools.environments import find, refuses_arguments, resolve
+from stepwell._tools.errors import CommandError
 
 _LIMIT = "max_episode_steps"
 

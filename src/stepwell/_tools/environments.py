@@ -19,10 +19,8 @@ from typing import Any
 import gymnasium
 import typer
 
-from stepwell._bench import one_line
-from stepwell._bench.faults import Fault, fault_of
-from stepwell._bench.workload import UnsuitableError
-from stepwell._cli.errors import FAILED, CommandError
+from stepwell._tools.errors import FAILED, CommandError, Fault, fault_of, one_line
+from stepwell._tools.workload import UnsuitableError
 
 _WRONG_CALL = r"unexpected keyword argument|required .*argument|takes no arguments|multiple values"
 

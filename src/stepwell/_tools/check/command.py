@@ -8,12 +8,12 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from stepwell._bench.patience import RESET_TIMEOUT, STEP_TIMEOUT, Patience
-from stepwell._check.findings import CHECKS, Finding, examine
-from stepwell._cli.environments import parse_env_kwargs
-from stepwell._cli.errors import FAILED
-from stepwell._cli.first_look import first_look
-from stepwell._cli.terminal import (
+from stepwell._tools.check.findings import CHECKS, Finding, examine
+from stepwell._tools.environments import parse_env_kwargs
+from stepwell._tools.errors import FAILED
+from stepwell._tools.patience import RESET_TIMEOUT, STEP_TIMEOUT, Patience
+from stepwell._tools.subject import first_look
+from stepwell._tools.terminal import (
     AsJson,
     EnvKwargs,
     EnvName,

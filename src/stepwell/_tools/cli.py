@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 import typer
 from typer.core import TyperGroup
 
-from stepwell._cli.bench import bench
-from stepwell._cli.check import check
-from stepwell._cli.errors import MISUSED, CommandError
-from stepwell._cli.replay import replay
-from stepwell._cli.tune import tune
+from stepwell._tools.bench.command import bench
+from stepwell._tools.check.command import check
+from stepwell._tools.errors import MISUSED, CommandError
+from stepwell._tools.replay.command import replay
+from stepwell._tools.tune import tune
 
 
 class _OneLineErrors(TyperGroup):

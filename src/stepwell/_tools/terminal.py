@@ -12,7 +12,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from stepwell._bench.faults import FaultLog
+from stepwell._tools.errors import FaultLog
 
 
 def finite(value: float) -> float:

@@ -1,0 +1,1 @@
+"""Runs the episode of a failure file again."""
