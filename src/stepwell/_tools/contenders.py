@@ -32,10 +32,6 @@ RESTARTING: dict[str, Any] = {
 _TRIES_TO_REBUILD = 20
 
 
-class CannotRunError(Exception):
-    """A contender is not installed, or does not support the workload."""
-
-
 @dataclass(frozen=True)
 class Contender:
     """One way to step a workload.
@@ -62,8 +58,8 @@ def limit_contender(num_envs: int, *, waits: bool = False, flaky: bool = False) 
     edges = [num_envs * index // loops for index in range(loops + 1)]
     blocks = itertools.starmap(slice, itertools.pairwise(edges))
     kind = _SleepingStepper if loops > usable_cores() else Stepper
-    loop = _rebuilding_loop if flaky else _bare_loop
-    return Contender("Limit", [partial(loop, block=b, kind=kind) for b in blocks], required=True)
+    builders = [partial(_bare_loop, block=block, kind=kind, flaky=flaky) for block in blocks]
+    return Contender("Limit", builders, required=True)
 
 
 class _SleepingStepper(Stepper):
@@ -86,28 +82,9 @@ class _SleepingStepper(Stepper):
             self.step = step
 
 
-def _bare_loop(workload: Workload, block: slice, kind: type[Stepper]) -> Stepper:
-    envs = [workload.make_plain() for _ in workload.env_fns[block]]
-    for env in envs:
-        env.reset()
-    # With a loop on every core, a maths library's own threads could only get in the way.
-    threadpool_limits(1)
-
-    def step(actions: list[Any]) -> None:
-        for env, action in zip(envs, actions, strict=False):
-            _, _, terminated, truncated, _ = env.step(action)
-            if terminated or truncated:
-                env.reset()
-
-    def close() -> None:
-        for env in envs:
-            env.close()
-
-    return kind(step, close, workload.action_lists(block), len(envs))
-
-
-def _rebuilding_loop(workload: Workload, block: slice, kind: type[Stepper]) -> Stepper:
-    """Build a bare loop that replaces an environment which raises, as a restarting pool does."""
+def _bare_loop(workload: Workload, block: slice, kind: type[Stepper], flaky: bool) -> Stepper:
+    """Build a bare loop. If `flaky`, it replaces an environment that raises, as a pool would."""
+    survived = (Exception, SystemExit) if flaky else ()
 
     def build() -> Any:
         env = workload.make_plain()
@@ -116,24 +93,24 @@ def _rebuilding_loop(workload: Workload, block: slice, kind: type[Stepper]) -> S
 
     def rebuild() -> Any:
         for _ in range(_TRIES_TO_REBUILD):
-            with suppress(Exception, SystemExit):
+            with suppress(*survived):
                 return build()
         return build()
 
     envs = [rebuild() for _ in workload.env_fns[block]]
+    # With a loop on every core, a maths library's own threads could only get in the way.
     threadpool_limits(1)
 
     def step(actions: list[Any]) -> None:
-        for index, action in enumerate(actions):
-            env = envs[index]
+        for env, action in zip(envs, actions, strict=False):
             try:
                 _, _, terminated, truncated, _ = env.step(action)
                 if terminated or truncated:
                     env.reset()
-            except (Exception, SystemExit):
-                with suppress(Exception, SystemExit):
+            except survived:
+                with suppress(*survived):
                     env.close()
-                envs[index] = rebuild()
+                envs[envs.index(env)] = rebuild()
 
     def close() -> None:
         for env in envs:

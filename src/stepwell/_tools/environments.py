@@ -87,10 +87,21 @@ class Environment:
         try:
             yield
         except Exception as error:
-            raise mistake(self.name, error) or unusable(self.name, fault_of(error)) from error
+            raise _mistake(self.name, error) or unusable(self.name, fault_of(error)) from error
 
 
-def mistake(name: str, error: Exception) -> CommandError | None:
+@contextmanager
+def advising(name: str) -> Iterator[None]:
+    """Turn an error that lies in the command or the installation into a `CommandError`."""
+    try:
+        yield
+    except Exception as error:
+        if advice := _mistake(name, error):
+            raise advice from None
+        raise
+
+
+def _mistake(name: str, error: Exception) -> CommandError | None:
     """Return advice for an error that lies in the command or the installation, else `None`."""
     if isinstance(error, CommandError):
         return error

@@ -34,6 +34,10 @@ class CommandError(Exception):
         self.where = where
 
 
+class CannotRunError(Exception):
+    """A contender is not installed, or does not support the workload."""
+
+
 @dataclass(frozen=True)
 class Fault:
     """One failure of an environment.

@@ -25,7 +25,7 @@ from stepwell._policies.deadlines import Deadlines, Stage
 from stepwell._protocol.commands import Close
 from stepwell._protocol.replies import Reply
 from stepwell._protocol.status import Status
-from stepwell._tools.errors import Fault, FaultError, fault_of
+from stepwell._tools.errors import CannotRunError, CommandError, Fault, FaultError, fault_of
 
 T = TypeVar("T")
 
@@ -97,7 +97,8 @@ class LoopProcess:
         """Wait for the next item, and return it in a list, which is empty if the loop has ended.
 
         Raises:
-            FaultError: The loop raised, exited, crashed or hung.
+            CommandError, CannotRunError: The loop raised this, which is no environment's fault.
+            FaultError: The loop raised anything else, exited, crashed or hung.
         """
         self.wait(math.inf)
         if loss := self.worker.loss:
@@ -105,6 +106,8 @@ class LoopProcess:
         result = fault_of(self._future.error) if self._future.error else self._future.result
         if isinstance(result, Fault):
             raise FaultError(result)
+        if isinstance(result, Exception):
+            raise result
         return list(result)
 
     def kill(self) -> None:
@@ -135,7 +138,7 @@ def guarded(loop: Callable[[], Iterable[T]], deadlines: Deadlines) -> Iterator[T
     The loop may yield new `Deadlines`, which then apply and are not passed on.
 
     Raises:
-        FaultError: The loop raised, exited, crashed or hung.
+        CommandError, FaultError: As `LoopProcess.answer` does.
     """
     process = LoopProcess(loop, deadlines)
     try:
@@ -146,7 +149,7 @@ def guarded(loop: Callable[[], Iterable[T]], deadlines: Deadlines) -> Iterator[T
             else:
                 yield answer[0]
             process.ask()
-    except FaultError:
+    except (CommandError, FaultError):
         close_all([process])
         raise
     else:
@@ -188,6 +191,8 @@ def _handle(items: Generator[Any, Any, None], command: _Next | Close) -> Reply:
         return Reply(None)
     except StopIteration:
         return Reply([])
+    except (CommandError, CannotRunError) as error:
+        return Reply(error)
     except Interrupted:
         raise
     except BaseException as error:

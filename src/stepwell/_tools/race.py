@@ -17,8 +17,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from stepwell._backends import pickling
 from stepwell._backends.process import job_signals, maths_threads, serve
 from stepwell._policies.deadlines import Deadlines
-from stepwell._tools.contenders import CannotRunError, Contender
-from stepwell._tools.errors import Fault, FaultError
+from stepwell._tools.contenders import Contender
+from stepwell._tools.errors import CannotRunError, Fault, FaultError
 from stepwell._tools.guard import LoopProcess, close_all
 from stepwell._tools.paired import turn_order
 from stepwell._tools.patience import Patience
@@ -191,28 +191,22 @@ def _receive(process: LoopProcess, seconds: float, if_late: str, for_reset: floa
         where = stack and f"It was stuck at (most recent call last):\n{stack}"
         raise FaultError(Fault("hung", f"a process {if_late}", where), if_late)
     try:
-        answer: _Turn | CannotRunError = process.answer()[0]
+        answer: _Turn = process.answer()[0]
     except FaultError as error:
         fault = replace(error.fault, stage=None)  # A timed loop does not mark its calls.
         if process.worker.loss:
             fault = replace(fault, summary=f"its process died with exit code {fault.exitcode}")
         raise FaultError(fault) from None
-    if isinstance(answer, CannotRunError):
-        raise answer
     return answer
 
 
 def _turns(
     set_up: Callable[[], None], build: pickling.Pickled
-) -> Generator[_Turn | CannotRunError, tuple[float, float], None]:
+) -> Generator[_Turn, tuple[float, float], None]:
     """Build a stepper, and take a turn for each `(seconds, think_seconds)` that is sent."""
     set_up()  # Before unpickling imports libraries, which read their number of threads once.
     with warnings.catch_warnings(record=True) as caught:
-        try:
-            stepper, timed = build.open()(), (0, 0.0)
-        except CannotRunError as error:
-            yield error
-            return
+        stepper, timed = build.open()(), (0, 0.0)
         while True:
             turn = _Turn(*timed, stepper.note, [str(each.message) for each in caught])
             caught.clear()

@@ -10,8 +10,8 @@ from typing import Any
 from stepwell._policies.deadlines import Stage
 from stepwell._tools.contenders import RESTARTING
 from stepwell._tools.costs import Costs, costs_so_far
-from stepwell._tools.environments import Environment, import_from_here, mistake, resolve, unusable
-from stepwell._tools.errors import CommandError, Fault, FaultError, FaultLog
+from stepwell._tools.environments import Environment, advising, import_from_here, resolve, unusable
+from stepwell._tools.errors import Fault, FaultError, FaultLog
 from stepwell._tools.guard import guarded, watched
 from stepwell._tools.patience import Patience
 from stepwell._tools.workload import Workload
@@ -75,8 +75,6 @@ def first_look(
         look = partial(_look, name, kwargs, num_envs, seconds, workload, closes)
         try:
             for found in guarded(look, patience.deadlines):
-                if isinstance(found, CommandError):
-                    raise found
                 if isinstance(found, Workload):
                     workload = found
                     patience = replace(patience, start_up=time.monotonic() - start)
@@ -111,8 +109,8 @@ def _look(
     seconds: float,
     workload: Workload | None,
     closes: bool,
-) -> Iterator[Workload | Costs | CommandError]:
-    try:
+) -> Iterator[Workload | Costs]:
+    with advising(name):
         environment = resolve(name, kwargs)
         make = environment.make if closes else partial(without_close, environment.make)
         if workload is None:
@@ -120,10 +118,5 @@ def _look(
                 partial(watched, make), num_envs, env_id=environment.env_id, env_kwargs=kwargs
             )
             yield workload
-    except Exception as error:
-        if (advice := mistake(name, error)) is None:
-            raise
-        yield advice
-        return
     # The timed calls are marked from outside, so that they pay nothing for it.
     yield from costs_so_far(replace(workload, make_env=partial(watched, make, ())), seconds)

@@ -20,7 +20,8 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import create_shared_memory
 
 from stepwell._backends.process.allowance import usable_cores
-from stepwell._tools.contenders import CannotRunError, Contender
+from stepwell._tools.contenders import Contender
+from stepwell._tools.errors import CannotRunError
 from stepwell._tools.stepper import NextStepStepper, Stepper
 from stepwell._tools.workload import Workload
 

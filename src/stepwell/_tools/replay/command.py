@@ -92,8 +92,6 @@ def replay(
     survived: Survived | None = None
     try:
         for event in _debugged(loop) if debug else guarded(loop, first):
-            if isinstance(event, CommandError):
-                raise event
             if isinstance(event, Survived):
                 survived = event
             elif isinstance(event, str):
@@ -135,7 +133,7 @@ def _debugged(loop: Callable[[], Iterator[Event]]) -> Iterator[Event]:
     faulthandler.enable()
     try:
         yield from loop()
-    except (typer.Exit, KeyboardInterrupt, GeneratorExit):
+    except (CommandError, typer.Exit, KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:
         fault = fault_of(error)

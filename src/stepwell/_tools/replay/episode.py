@@ -17,7 +17,7 @@ from stepwell._envs.instance import LocalInstance
 from stepwell._policies.deadlines import Deadlines, Stage
 from stepwell._pool.storage.failure_file import FailureFile
 from stepwell._protocol.payloads import ByReference
-from stepwell._tools.environments import mistake
+from stepwell._tools.environments import advising
 from stepwell._tools.errors import FAILED, CommandError, one_line
 from stepwell._tools.guard import mark, watched
 from stepwell._tools.replay.building import Naming, build
@@ -32,7 +32,7 @@ class Survived:
     same: bool
 
 
-Event = str | Deadlines | Survived | CommandError
+Event = str | Deadlines | Survived
 """A line to print, the deadlines of the failing call, or the outcome."""
 
 
@@ -45,19 +45,11 @@ def run_episode(
     """
     remarks: list[str] = []
     make = partial(watched, partial(build, stored, naming, remarks.append), ())
-    try:
+    with advising(naming.env or "the environment"):
         rerun = Rerun(stored, make)
-    except Exception as error:
-        if (advice := mistake(naming.env or "the environment", error)) is None:
-            raise
-        yield advice
-        return
     with closing(rerun):
         yield from remarks
-        try:
-            yield from _run(rerun, video, last, stops)
-        except CommandError as error:
-            yield error
+        yield from _run(rerun, video, last, stops)
 
 
 def _run(rerun: Rerun, video: Path | None, last: Deadlines, stops: bool) -> Iterator[Event]:
