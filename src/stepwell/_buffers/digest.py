@@ -1,19 +1,47 @@
 """Keeps a running digest, for each row, of an episode's observations, rewards and flags.
 
 A step turns the digest into the dot product, modulo 2**64, of fixed odd keys with the old digest
-and the row's new bytes, taken at most 32 bits at a time. So a whole block costs two NumPy calls.
-It finds accidents, with a chance of at most 2**-32 of missing one, and is no defence against an
-adversary. Stored files hold digests, so a change here needs a new version of their format.
+and the row's new bytes, taken at most 32 bits at a time. It finds accidents, with a chance of at
+most 2**-32 of missing one, and is no defence against an adversary. Stored files hold digests, so a
+change here needs a new version of their format. `_native/digest.c` has `fold_rows` in C.
 """
 
 import zlib
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stepwell._buffers.buffers import Buffers
+from stepwell._native import fastest
+
+_Words: TypeAlias = tuple[NDArray[Any], ...]
+"""Arrays of `[row, word]`."""
+
+
+def fold_rows(
+    values: NDArray[np.uint64],
+    of_step: _Words,
+    observations: _Words,
+    keys: NDArray[np.uint64],
+    rows: Sequence[int],
+    begun: Collection[int],
+    /,
+) -> None:
+    """Set each row's value to the dot product of its words with `keys`.
+
+    For a row in `begun`, the words `of_step` count as zeros. A range must have every row.
+    """
+    where: Any = slice(None) if type(rows) is range else rows
+    parts = (*of_step, *observations)
+    words = np.concatenate(parts if type(rows) is range else [it[where] for it in parts], 1)
+    for row in begun:
+        words[rows.index(row), : sum([part.shape[1] for part in of_step])] = 0
+    values[where] = words.dot(keys)
+
+
+_fold_rows = fastest(fold_rows)
 
 
 class Digest:
@@ -21,41 +49,25 @@ class Digest:
 
     def __init__(self, values: NDArray[np.uint64], buffers: Buffers) -> None:
         self.values = values
-        self.buffers = buffers
-        self._observations = buffers.observations
-        of_step = [self.values, buffers.rewards.array, buffers.terminated, buffers.truncated]
-        self._parts = list(map(_words, of_step))
-        self._words_of_step = sum(part.shape[1] for part in self._parts)
-        self._parts += map(_words, buffers.observation_arrays)
-        self._variable = np.zeros((len(self.values), 1), np.uint32)
+        self._observations, self._all_rows = buffers.observations, range(len(values))
+        of_step = values, buffers.rewards.array, buffers.terminated, buffers.truncated
+        self._of_step = tuple(map(_words, of_step))
+        self._of_observations = tuple(map(_words, buffers.observation_arrays))
+        self._variable = np.zeros((len(values), 1), np.uint32)
         if self._observations.vary_in_size:
-            self._parts.append(self._variable)
-        width = sum(part.shape[1] for part in self._parts)
-        self._keys = _keys(width)
-        self._scratch = np.empty((len(self.values), width), np.uint64)
-        self._steps_part: list[Any] = [row[: self._words_of_step].data for row in self._scratch]
-        self._zeros = np.zeros(self._words_of_step, np.uint64).data
+            self._of_observations += (self._variable,)
+        self._keys = _keys(sum(it.shape[1] for it in self._of_step + self._of_observations))
 
-    def update(self, rows: list[int] | None, begun: Iterable[int]) -> None:
+    def update(self, rows: list[int] | None, begun: Collection[int]) -> None:
         """Add the buffers' current values to the digests of these rows; `None` means all.
 
         A row in `begun` starts a new episode, so its digest depends on its observation alone.
         """
+        each = rows or self._all_rows
         if self._observations.vary_in_size:
-            each = rows or range(len(self.values))
             variable = zip(*self._observations.read_variable(each), strict=True)
             self._variable[each, 0] = [zlib.crc32(_canonical(leaves)) for leaves in variable]
-        scratch = self._scratch
-        if rows is None:
-            np.concatenate(self._parts, 1, scratch)
-        else:
-            scratch[rows] = np.concatenate([part[rows] for part in self._parts], 1)
-        for row in begun:
-            self._steps_part[row][:] = self._zeros
-        if rows is None:
-            scratch.dot(self._keys, self.values)
-        else:
-            self.values[rows] = scratch[rows].dot(self._keys)
+        _fold_rows(self.values, self._of_step, self._of_observations, self._keys, each, begun)
 
 
 def _words(array: NDArray[Any]) -> NDArray[Any]:

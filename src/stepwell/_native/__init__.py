@@ -6,6 +6,7 @@
 | `record_columns`                    | `_buffers/info_records.py`     |
 | `read_endings`, `add_final_columns` | `_buffers/finals.py`           |
 | `copy_frame`                        | `_buffers/frames.py`           |
+| `fold_rows`                         | `_buffers/digest.py`           |
 | `Channel`                           | `_backends/process/channel.py` |
 | `swap_handlers`                     | `_backends/signals.py`         |
 | `Switch`                            | `_envs/generator_memory.py`    |

@@ -14,6 +14,7 @@
 /* Each adds its part to the module, and returns 0, or -1 with an exception set. */
 int add_row_loop(PyObject *module);
 int add_record_columns(PyObject *module);
+int add_digest(PyObject *module);
 int add_finals(PyObject *module);
 int add_frames(PyObject *module);
 int add_channel(PyObject *module);
