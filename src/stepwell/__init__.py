@@ -1,15 +1,5 @@
 """Step many reinforcement-learning environments in parallel, with the same numbers as a loop."""
 
-from stepwell._adapters.agent_rows import AgentRows
-from stepwell._adapters.cached import CachedEnvWrapper
-from stepwell._adapters.evaluation.episodes import Episode, Evaluation
-from stepwell._adapters.evaluation.evaluate import evaluate
-from stepwell._adapters.gymnasium import AsyncVectorEnv, MOAsyncVectorEnv
-from stepwell._adapters.make_vec import make_vec
-from stepwell._adapters.multi_agent import MultiAgentVectorEnv
-from stepwell._adapters.replay import replay
-from stepwell._adapters.state.state_dict import load_state_dict, state_dict
-from stepwell._adapters.sync import SyncVectorEnv
 from stepwell._backends.process.allowance import usable_cores
 from stepwell._errors import (
     ContextError,
@@ -25,11 +15,28 @@ from stepwell._pool.batch import Batch
 from stepwell._pool.multi_agent_batch import EnvResult, MultiAgentBatch
 from stepwell._pool.options import PoolOptions
 from stepwell._pool.pending_call import PendingCall
+from stepwell._pool.playing import Progress
 from stepwell._pool.pool import Pool
 from stepwell._pool.rollouts.rollout import MultiAgentRollout, Rollout
-from stepwell._pool.statistics import Statistics
+from stepwell._pool.state_dicts.state_dict import load_state_dict, state_dict
+from stepwell._pool.statistics import EnvStatus, Statistics
 from stepwell._pool.storage.snapshot import Snapshot
 from stepwell._rollouts.actors import PolicyOutput
+
+# isort: split
+# The adapters import the names above from this module, and then those of `adapting`.
+from stepwell import adapting  # noqa: F401
+
+# isort: split
+from stepwell._adapters.agent_rows import AgentRows
+from stepwell._adapters.cached import CachedEnvWrapper
+from stepwell._adapters.evaluation.episodes import Episode, Evaluation
+from stepwell._adapters.evaluation.evaluate import evaluate
+from stepwell._adapters.gymnasium import AsyncVectorEnv, MOAsyncVectorEnv
+from stepwell._adapters.make_vec import make_vec
+from stepwell._adapters.multi_agent import MultiAgentVectorEnv
+from stepwell._adapters.replay import replay
+from stepwell._adapters.sync import SyncVectorEnv
 
 __version__ = "0.1.0"
 
@@ -41,6 +48,7 @@ __all__ = [
     "ContextError",
     "EnvExitError",
     "EnvResult",
+    "EnvStatus",
     "EnvTimeoutError",
     "Episode",
     "Evaluation",
@@ -52,6 +60,7 @@ __all__ = [
     "PolicyOutput",
     "Pool",
     "PoolOptions",
+    "Progress",
     "ReplayError",
     "Rollout",
     "Snapshot",

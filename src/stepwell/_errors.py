@@ -76,20 +76,6 @@ class ReplayError(StepwellError, RuntimeError):
     reasons: dict[int, str]
 
 
-class EpisodeLostError(StepwellError, RuntimeError):
-    """A failure has cost a lease of `stepwell.aio.Pool` its episode. The message has the cause.
-
-    The lease still holds its environment, and can reset it to try again.
-
-    Attributes:
-        env_id: The environment.
-    """
-
-    __module__ = "stepwell.aio"
-
-    env_id: int | None = None
-
-
 class EnvExitError(WorkerDiedError):
     """An environment called `sys.exit()`, or raised something else that is not an `Exception`.
 

@@ -8,23 +8,37 @@ An adapter fixes the autoreset mode that its trainer assumes, and reshapes each 
     observations = [tree.row(batch.obs, row) for row in range(len(batch))]
 """
 
+from stepwell._buffers.actions import OnePerEnv
+from stepwell._buffers.copying import copy_value
+from stepwell._buffers.tree import Tree
+from stepwell._envs.attributes import get_attribute
+from stepwell._errors import error_of
+from stepwell._pool.assembly import checked_factories
+from stepwell._pool.commands import Seed
+from stepwell._pool.in_process import InProcess
+from stepwell._pool.options import ResetOptions, resolve
+from stepwell._pool.pool import EnvFactory
+from stepwell._pool.state_dicts.sb3_learn import is_resuming
+
+# isort: split
+# These are built on the names above, which they import from this module.
 from stepwell._adapters.env_proxy import EnvProxy
 from stepwell._adapters.fixed_options import for_trainer, require_kind
-from stepwell._buffers.actions import OnePerEnv
-from stepwell._buffers.tree import Tree
-from stepwell._pool.commands import Seed
-from stepwell._pool.lenient import LenientPool
-from stepwell._pool.options import ResetOptions
-from stepwell._pool.pool import EnvFactory
 
 __all__ = [
     "EnvFactory",
     "EnvProxy",
-    "LenientPool",
+    "InProcess",
     "OnePerEnv",
     "ResetOptions",
     "Seed",
     "Tree",
+    "checked_factories",
+    "copy_value",
+    "error_of",
     "for_trainer",
+    "get_attribute",
+    "is_resuming",
     "require_kind",
+    "resolve",
 ]

@@ -2,6 +2,6 @@
 
 from stepwell._adapters.aio.lease import Lease
 from stepwell._adapters.aio.pool import Pool
-from stepwell._errors import EpisodeLostError
+from stepwell._adapters.aio.requests import EpisodeLostError
 
 __all__ = ["EpisodeLostError", "Lease", "Pool"]

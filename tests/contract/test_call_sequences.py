@@ -22,7 +22,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from stepwell import Pool
+from stepwell import PendingCall, Pool
 from tests.support.envs import SimulatorError, break_down
 from tests.support.faults import pid
 
@@ -109,7 +109,7 @@ class PoolAndModel(RuleBasedStateMachine):
         super().__init__()
         self.transport, self.exits = transport, ExitStack()
         self.path = Path(self.exits.enter_context(tempfile.TemporaryDirectory()), "run")
-        self.pending = {}
+        self.pending, self.futures = {}, {}
 
     @initialize(
         mode=st.sampled_from(["NextStep", "SameStep", "Disabled"]),
@@ -137,8 +137,10 @@ class PoolAndModel(RuleBasedStateMachine):
         return ids, None if wanted is None and ids == EVERYONE else ids
 
     def expect(self, batch, ids, rows):
-        if batch is None:
+        if isinstance(batch, PendingCall):
             self.pending.update(zip(ids, rows, strict=True))
+            self.futures = {key: it for key, it in self.futures.items() if set(key).isdisjoint(ids)}
+            self.futures[tuple(ids)] = batch
         else:
             assert batch.env_ids.tolist() == ids
             assert rows_of(batch) == rows
@@ -198,6 +200,22 @@ class PoolAndModel(RuleBasedStateMachine):
         batch = self.pool.recv(count, count)
         assert len(batch) == (count or len(self.pending))
         self.received(batch)
+
+    @sending
+    @rule(index=st.integers(0, NUM_ENVS), wait=st.booleans())
+    def result(self, index, wait):
+        if not self.futures:
+            return
+        ids = list(self.futures)[index % len(self.futures)]
+        future = self.futures.pop(ids)
+        if wait:
+            assert self.pool.wait([future]) == [future]
+        if self.pending.keys() >= set(ids):
+            assert future.result().env_ids.tolist() == list(ids)
+            self.received(future.result())
+        else:
+            with pytest.raises(gym.error.NoAsyncCallError):
+                future.result()
 
     @sending
     @rule(wanted=subsets)

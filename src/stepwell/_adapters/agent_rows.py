@@ -6,12 +6,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from stepwell._adapters.restart_infos import LastInfos
-from stepwell._buffers import info_columns, packed_infos
-from stepwell._buffers.copying import copy_value
-from stepwell._buffers.tree import Tree
-from stepwell._pool.batch import Batch
-from stepwell._pool.pool import Pool
+from stepwell import Batch, Pool
+from stepwell._adapters.restart_infos import LastInfos, as_columns
+from stepwell.adapting import Tree, copy_value
 
 _OF_THE_ENVIRONMENT = "episode", "env_failure"
 
@@ -57,7 +54,7 @@ class AgentRows(VectorEnv[Any, Any, Any]):
             raise ValueError("agents share their environment, so a row can't be reset alone")
         batch = self._filled(self.pool.reset(seed=seed, options=options))
         self._obs, self._present = self._current()
-        infos = self._columns(self._by_row(batch.info_list))
+        infos = as_columns(self._by_row(batch.info_list))
         return copy_value(self._obs), {**infos, "agent_present": self._present.copy()}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -84,7 +81,7 @@ class AgentRows(VectorEnv[Any, Any, Any]):
             last = info.get("final_obs", outcomes[row // count].obs) if acted[row] else {}
             final_obs[row] = last[agent] if agent in last else self._observations.row(before, row)
             by_row[row] = {**by_row[row], "final_info": info.get("final_info", info).get(agent, {})}
-        infos = {**self._columns(by_row), "agent_present": acted}
+        infos = {**as_columns(by_row), "agent_present": acted}
         if ended.any():
             infos["final_obs"], infos["_final_obs"] = final_obs, ended
         return copy_value(self._obs), self._join(batch.rewards), terminated, truncated, infos
@@ -130,12 +127,6 @@ class AgentRows(VectorEnv[Any, Any, Any]):
                     own["episode"] = {**totals, "r": totals["r"][agent], "dr": totals["dr"][agent]}
                 rows.append({**info.get(agent, {}), **own})
         return rows
-
-    def _columns(self, by_row: list[dict[Any, Any]]) -> dict[Any, Any]:
-        """Turn an info for each row into Gymnasium's dict of arrays and masks."""
-        return info_columns.build(
-            [(range(self.num_envs), packed_infos.pack(by_row))], self.num_envs
-        )
 
     def _current(self) -> tuple[Any, Any]:
         """Return the latest observations by row, and a mask of the agents that are present."""

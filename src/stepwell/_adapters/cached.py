@@ -9,12 +9,10 @@ from typing import Any, Unpack
 import gymnasium
 import numpy as np
 
+from stepwell import Batch, Pool, PoolOptions
 from stepwell._adapters.fixed_options import require_kind
-from stepwell._buffers.tree import Tree
 from stepwell._envs.builder import Copies
-from stepwell._pool.batch import Batch
-from stepwell._pool.options import PoolOptions
-from stepwell._pool.pool import Pool
+from stepwell.adapting import Tree
 
 _Env = gymnasium.Env[Any, Any]
 
@@ -65,7 +63,7 @@ class CachedEnvWrapper(gymnasium.Env[Any, Any]):
             [copies], prefetch=len(members) - 1, autoreset_mode="Disabled", **given
         )
         require_kind(pool, False, "use stepwell.MultiAgentVectorEnv with prefetch")
-        if labels := pool._group.carry_log.against_spares:
+        if labels := pool.status(0).against_spares:
             pool.close()
             raise ValueError(
                 f"instances that take turns can't share {', '.join(labels)}; put the wrapper that "

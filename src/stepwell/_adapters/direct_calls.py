@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from stepwell._buffers.tree import Tree
-from stepwell._envs.attributes import get_attribute
-from stepwell._pool.pool import Pool
+from stepwell import Pool
+from stepwell.adapting import Tree, get_attribute
 
 METHODS = ("step", "reset", "close")
 

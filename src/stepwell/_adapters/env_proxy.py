@@ -10,10 +10,11 @@ from typing import Any, NoReturn
 
 import gymnasium
 
+from stepwell import Pool
 from stepwell._adapters import direct_calls
 from stepwell._adapters.remote_objects import Link, RemoteObject, copied
-from stepwell._envs.attributes import UNWRAPPED, get_attribute
-from stepwell._pool.pool import Pool
+from stepwell._envs.attributes import UNWRAPPED
+from stepwell.adapting import get_attribute
 
 
 class EnvProxy(RemoteObject):

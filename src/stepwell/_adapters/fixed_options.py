@@ -5,8 +5,8 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from stepwell._errors import error_of
-from stepwell._pool.pool import Pool
+from stepwell import Pool
+from stepwell.adapting import error_of
 
 
 def for_trainer(options: Mapping[str, Any], trainer: str, mode: AutoresetMode) -> dict[str, Any]:

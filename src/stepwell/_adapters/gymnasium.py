@@ -11,6 +11,7 @@ from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoA
 from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import NDArray
 
+from stepwell import Batch, PendingCall, Pool
 from stepwell._adapters.env_proxy import proxies
 from stepwell._adapters.fixed_options import listed, require_kind
 from stepwell._adapters.gymnasium_arguments import (
@@ -19,13 +20,11 @@ from stepwell._adapters.gymnasium_arguments import (
     masked_ids,
     split_name,
 )
+from stepwell._adapters.logs import log_close_error
 from stepwell._adapters.restart_infos import LastInfos, columns_of
 from stepwell._buffers.info_columns import spread
-from stepwell._pool.batch import Batch
-from stepwell._pool.closing import log_all
-from stepwell._pool.commands import Seed, one_each
-from stepwell._pool.pending_call import PendingCall
-from stepwell._pool.pool import EnvFactory, Pool
+from stepwell._pool.commands import one_each
+from stepwell.adapting import EnvFactory, Seed
 
 _Step = tuple[Any, NDArray[Any], NDArray[np.bool_], NDArray[np.bool_], dict[str, Any]]
 
@@ -224,7 +223,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         except Exception as close_error:
             if error is None:
                 raise
-            log_all([close_error])  # It must not hide the error that is on its way.
+            log_close_error(close_error)  # It must not hide the error that is on its way.
         finally:
             self.closed = True
             self.pool.__exit__(kind, error, traceback)  # An override may have left it open.

@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import Space
 from numpy.typing import NDArray
 
-from stepwell._backends.process.allowance import usable_cores
-from stepwell._errors import error_of
+from stepwell import usable_cores
+from stepwell.adapting import error_of
 
 
 def check_given_spaces(observation_mode: Any) -> None:

@@ -12,12 +12,11 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, VectorizeMode, find_highest_version, parse_env_id
 from gymnasium.vector import VectorEnv
 
+from stepwell import PoolOptions
 from stepwell._adapters.gymnasium import AsyncVectorEnv
 from stepwell._adapters.shared_objects import must_stay_in_caller, named, parts_of
 from stepwell._adapters.sync import SyncVectorEnv
-from stepwell._buffers.copying import copy_value
-from stepwell._errors import error_of
-from stepwell._pool.options import PoolOptions
+from stepwell.adapting import copy_value, error_of
 
 _Wrapper = Callable[[gymnasium.Env[Any, Any]], gymnasium.Env[Any, Any]]
 

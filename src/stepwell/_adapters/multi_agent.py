@@ -6,10 +6,10 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
+from stepwell import PoolOptions
 from stepwell._adapters.agent_rows import AgentRows
 from stepwell._adapters.gymnasium import AsyncVectorEnv
-from stepwell._pool.options import PoolOptions
-from stepwell._pool.pool import EnvFactory
+from stepwell.adapting import EnvFactory
 
 
 class MultiAgentVectorEnv(AsyncVectorEnv):

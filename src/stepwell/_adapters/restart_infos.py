@@ -7,11 +7,9 @@ from collections import defaultdict
 from types import NoneType
 from typing import Any, Self
 
+from stepwell import Batch, MultiAgentBatch, Pool
 from stepwell._buffers import info_columns, packed_infos
-from stepwell._buffers.copying import copy_value
-from stepwell._pool.batch import Batch
-from stepwell._pool.multi_agent_batch import MultiAgentBatch
-from stepwell._pool.pool import Pool
+from stepwell.adapting import copy_value
 
 _OF_AN_ENDING = "final_obs", "final_info", "episode", "env_failure"
 
@@ -48,7 +46,12 @@ class LastInfos:
 def columns_of(batch: Batch) -> dict[Any, Any]:
     """Return the info columns of a batch that was filled, but for its final observations."""
     infos = [{key: it[key] for key in it if key != "final_obs"} for it in batch.info_list]
-    return info_columns.build([(range(len(batch)), packed_infos.pack(infos))], len(batch))
+    return as_columns(infos)
+
+
+def as_columns(infos: list[dict[Any, Any]]) -> dict[Any, Any]:
+    """Turn an info for each row into Gymnasium's dict of arrays and masks."""
+    return info_columns.build([(range(len(infos)), packed_infos.pack(infos))], len(infos))
 
 
 def answering_none(info: dict[Any, Any]) -> dict[Any, Any]:

@@ -9,13 +9,10 @@ from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 from ray.rllib.env.base_env import ASYNC_RESET_RETURN, BaseEnv
 
+from stepwell import Batch, EnvResult, MultiAgentBatch, Pool, PoolOptions
 from stepwell._adapters.env_proxy import EnvProxy
 from stepwell._adapters.fixed_options import for_trainer
-from stepwell._buffers.tree import Tree
-from stepwell._pool.batch import Batch
-from stepwell._pool.multi_agent_batch import EnvResult, MultiAgentBatch
-from stepwell._pool.options import PoolOptions, resolve
-from stepwell._pool.pool import EnvFactory, Pool
+from stepwell.adapting import EnvFactory, Tree, resolve
 
 LONE_AGENT, ALL, COMMON = "agent0", "__all__", "__common__"
 
@@ -216,7 +213,7 @@ class PoolBaseEnv(BaseEnv):  # type: ignore[misc]
 
     def _go_on_from(self, restored: Batch) -> Any:
         """Have the next `poll` return the observations of the episodes that were restored."""
-        self._unstarted = set(self.pool._states.need_reset)
+        self._unstarted = set(self.pool.needs_reset)
         self._finished, self._received = set(), {}
         self._held.clear()
         self._keep(restored)

@@ -15,12 +15,11 @@ from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.env.vector.vector_multi_agent_env import VectorMultiAgentEnv
 
+from stepwell import Pool, PoolOptions, usable_cores
 from stepwell._adapters.env_proxy import EnvProxy
 from stepwell._adapters.fixed_options import for_trainer
 from stepwell._adapters.gymnasium import AsyncVectorEnv
-from stepwell._backends.process.allowance import usable_cores
-from stepwell._pool.options import PoolOptions, resolve
-from stepwell._pool.pool import EnvFactory, Pool
+from stepwell.adapting import EnvFactory, resolve
 
 _CONFIG_NAMES = ("config", "env_config", "cfg", "env_cfg", "ctx", "env_ctx", "env_context")
 

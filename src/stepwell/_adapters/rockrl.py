@@ -9,9 +9,9 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from stepwell import Pool
 from stepwell.adapting import (
     EnvProxy,
-    LenientPool,
     OnePerEnv,
     ResetOptions,
     Seed,
@@ -52,8 +52,9 @@ class VectorizedEnv:
         pool_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        options = for_trainer(pool_options or {}, "RockRL", AutoresetMode.DISABLED)
-        self.pool = pool = LenientPool([partial(_make, env_object, kwargs)] * num_envs, **options)
+        given = {"lenient": True, **(pool_options or {})}
+        options = for_trainer(given, "RockRL", AutoresetMode.DISABLED)
+        self.pool = pool = Pool([partial(_make, env_object, kwargs)] * num_envs, **options)
         self.num_envs = num_envs
         self.envs = [EnvProxy(pool, env_id) for env_id in range(num_envs)]
         self.env = self.envs[0]

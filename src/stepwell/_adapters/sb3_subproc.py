@@ -11,22 +11,22 @@ from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
+from stepwell import Batch, Pool, PoolOptions
 from stepwell._adapters import direct_calls
 from stepwell._adapters.env_proxy import EnvList, has_attribute, is_wrapped, proxies
 from stepwell._adapters.fixed_options import for_trainer, listed, require_kind
 from stepwell._adapters.restart_infos import LastInfos, answering_none
 from stepwell._adapters.sb3_factory import Sb3Factory
 from stepwell._adapters.spinning_threads import note_spinning
-from stepwell._adapters.state.sb3_learn import is_resuming
-from stepwell._buffers.actions import OnePerEnv
-from stepwell._buffers.tree import Tree
-from stepwell._errors import error_of
-from stepwell._pool.assembly import checked_factories
-from stepwell._pool.batch import Batch
-from stepwell._pool.in_process import InProcessPool
-from stepwell._pool.lenient import LenientPool
-from stepwell._pool.options import PoolOptions
-from stepwell._pool.pool import EnvFactory
+from stepwell.adapting import (
+    EnvFactory,
+    InProcess,
+    OnePerEnv,
+    Tree,
+    checked_factories,
+    error_of,
+    is_resuming,
+)
 
 
 class ClosingVecEnv(VecEnv):
@@ -75,7 +75,6 @@ class SubprocVecEnv(ClosingVecEnv):
 
     __module__ = "stepwell.sb3"
 
-    _pool_class: type[LenientPool] = LenientPool
     warns_of_spinning = True
 
     def __init__(
@@ -84,11 +83,12 @@ class SubprocVecEnv(ClosingVecEnv):
         start_method: str | None = None,
         **options: Unpack[PoolOptions],
     ) -> None:
-        fixed = for_trainer({"context": start_method, **options}, "SB3", AutoresetMode.SAME_STEP)
+        given = {"context": start_method, "lenient": True, **options}
+        fixed = for_trainer(given, "SB3", AutoresetMode.SAME_STEP)
         factories = checked_factories(listed(env_fns))
         # A factory that is repeated stays one object, which is pickled once.
         adapted = {id(factory): Sb3Factory(factory) for factory in factories}
-        self.pool = pool = self._pool_class([adapted[id(it)] for it in factories], **fixed)
+        self.pool = pool = Pool([adapted[id(it)] for it in factories], **fixed)
         self._recording = direct_calls.option_that_records(fixed)
         require_kind(pool, False, "see stepwell.MultiAgentVectorEnv.agents_as_rows")
         self._last_infos = LastInfos.of(pool)
@@ -229,16 +229,9 @@ class SubprocVecEnv(ClosingVecEnv):
 DummyVecEnv.register(SubprocVecEnv)
 
 
-class _PoolInCaller(LenientPool, InProcessPool):
-    """Accepts what SB3 accepts, and passes values by reference."""
-
-
 class InCallerVecEnv(SubprocVecEnv):
     """Steps environments in the calling process. As in `DummyVecEnv`, `envs` has the objects."""
 
-    pool: _PoolInCaller
-    _pool_class = _PoolInCaller
-
     def __init__(self, env_fns: Iterable[EnvFactory]) -> None:
         super().__init__(env_fns, workers=0)
-        self.envs = EnvList(list(self.pool.map(lambda env: env)), self.pool.replace)
+        self.envs = EnvList(list(self.pool.map(lambda env: env)), InProcess(self.pool).replace)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from stepwell._errors import log
+from stepwell._adapters.logs import log
 
 IMMUTABLE = NoneType, int, float, complex, str, bytes, range, np.generic, np.dtype, Enum, PurePath
 """The types of which a copy is as good as the original."""

@@ -8,9 +8,8 @@ from functools import cache
 
 import torch
 
-from stepwell._backends.process.allowance import usable_cores
-from stepwell._errors import log
-from stepwell._pool.pool import Pool
+from stepwell import Pool, usable_cores
+from stepwell._adapters.logs import log
 
 
 def _local_workers(pool: Pool) -> int:

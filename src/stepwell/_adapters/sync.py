@@ -6,13 +6,12 @@ from typing import Any, Self
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
+from stepwell import Pool
 from stepwell._adapters import direct_calls
 from stepwell._adapters.env_proxy import EnvList
 from stepwell._adapters.gymnasium import AsyncVectorEnv
 from stepwell._adapters.gymnasium_arguments import split_name
-from stepwell._pool.assembly import checked_factories
-from stepwell._pool.in_process import InProcessPool
-from stepwell._pool.pool import EnvFactory
+from stepwell.adapting import EnvFactory, InProcess, checked_factories
 
 
 class SyncVectorEnv(AsyncVectorEnv):
@@ -26,8 +25,6 @@ class SyncVectorEnv(AsyncVectorEnv):
     """
 
     __module__ = "stepwell"
-
-    pool: InProcessPool
 
     def __init__(
         self,
@@ -69,7 +66,7 @@ class SyncVectorEnv(AsyncVectorEnv):
         recording = direct_calls.option_that_records(self._options)
         # Otherwise the call goes straight to the objects, so that, as in Gymnasium, an autoreset
         # that was due still happens.
-        must_see_it = recording or pool.awaits_reset or self._options.get("prefetch")
+        must_see_it = recording or pool.needs_reset or self._options.get("prefetch")
         if must_see_it and direct_calls.is_plain_reset(name, args, kwargs):
             return tuple(direct_calls.reset_through_pool(pool, everyone, *args, **kwargs))
         direct_calls.check_unrecorded(name, recording)
@@ -77,12 +74,13 @@ class SyncVectorEnv(AsyncVectorEnv):
 
     def __getstate__(self) -> dict[str, Any]:
         self._begin("a copy")
-        return {**vars(self), "pool": self.pool.position(), "_call": None}
+        position = self._in_process.position()
+        return {**vars(self), "pool": position, "_in_process": None, "_call": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.pool = self._pool_over(self.env_fns, ready=list(self._objects))
-        self.pool.go_on_from(state["pool"])
+        self._in_process.go_on_from(state["pool"])
 
     def __copy__(self) -> Self:
         """Return a copy that shares the pool, as two pools can't step the same objects."""
@@ -90,22 +88,24 @@ class SyncVectorEnv(AsyncVectorEnv):
         vars(copied).update(vars(self))
         return copied
 
-    def _new_pool(self, env_fns: Iterable[EnvFactory], options: dict[str, Any]) -> InProcessPool:
+    def _new_pool(self, env_fns: Iterable[EnvFactory], options: dict[str, Any]) -> Pool:
         factories = checked_factories(env_fns)
         self._options = options
         self._objects: list[Any] = [None] * len(factories)
         return self._pool_over(factories, ready=list(self._objects))
 
-    def _pool_over(self, env_fns: Iterable[EnvFactory], ready: list[Any]) -> InProcessPool:
+    def _pool_over(self, env_fns: Iterable[EnvFactory], ready: list[Any]) -> Pool:
         """Build a pool that starts with the objects in `ready`, and builds any that is `None`."""
         factories = [
             _RecordingFactory(self._objects, index, env_fn, env)
             for index, (env_fn, env) in enumerate(zip(env_fns, ready, strict=True))
         ]
-        return InProcessPool(factories, **self._options)
+        pool = Pool(factories, **self._options)
+        self._in_process = InProcess(pool)
+        return pool
 
     def _replace(self, index: int, env: Any) -> None:
-        self.pool.replace(index, env)
+        self._in_process.replace(index, env)
         self._objects[index] = env
 
 

@@ -2,15 +2,17 @@
 
 import traceback
 from bisect import bisect
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from stepwell._backends.losses import was_in_policy
 from stepwell._envs.exits import ended_its_process
 from stepwell._errors import EnvTimeoutError, WorkerDiedError, log, name_environments
 from stepwell._policies.deadlines import Stage
 from stepwell._policies.failures import FailureAction
+from stepwell._pool.statistics import EnvStatus
 from stepwell._protocol.config import WorkerConfig
 from stepwell._protocol.replies import Failure, Replayed
 
@@ -21,12 +23,6 @@ class FailureLog:
     Attributes:
         blocks: The environments of each worker.
         never_reset: The environments that have yet to finish their first reset.
-        restarts: For each environment, how often it was restarted after a failure.
-        causes: For each environment, the last failure that interrupted it.
-        last_errors: By environment, the error of that failure.
-        interruptions: By environment, how many failures have interrupted it.
-        caused: By environment, how many failures were put down to it.
-        unexplained: By environment, how many it has had that were put down to none.
         write_failure: Writes a failure file, and returns the command that runs it.
     """
 
@@ -38,13 +34,13 @@ class FailureLog:
         self._config = config
         self._first_errors: dict[int | None, BaseException] = {}
         self._counts: Counter[type] = Counter()
-        self.restarts = [0] * num_envs
-        self.causes = [""] * num_envs
-        self.last_errors: dict[int, BaseException] = {}
-        self.caused: Counter[int | None] = Counter()
-        self.interruptions: Counter[int] = Counter()
-        self.unexplained: Counter[int] = Counter()
-        self._given_up: deque[BaseException] = deque(maxlen=num_envs)
+        self._restarts = [0] * num_envs
+        self._causes = [""] * num_envs
+        self._last_errors: dict[int, BaseException] = {}
+        self._caused: Counter[int | None] = Counter()
+        self._interruptions: Counter[int] = Counter()
+        self._unexplained: Counter[int] = Counter()
+        self._given_up: dict[int, BaseException] = {}
         self._replays = [0] * num_envs
         self._has_said_what_is_carried = False
 
@@ -55,7 +51,7 @@ class FailureLog:
             "exceptions": self._counts.total() - deaths - timeouts,
             "worker_deaths": deaths,
             "timeouts": timeouts,
-            "restarts": tuple(self.restarts),
+            "restarts": tuple(self._restarts),
             "replays": tuple(self._replays),
         }
 
@@ -71,11 +67,11 @@ class FailureLog:
         if not failure.streak:
             return error
         self._counts[type(error)] += 1
-        self.caused[env_id] += 1
+        self._caused[env_id] += 1
         for each in lost:
-            self.causes[each], self.last_errors[each] = failure.cause, error
-            self.interruptions[each] += 1
-            self.unexplained[each] += env_id is None
+            self._causes[each], self._last_errors[each] = failure.cause, error
+            self._interruptions[each] += 1
+            self._unexplained[each] += env_id is None
         if failure.streak == 1 or env_id not in self._first_errors:
             self._first_errors[env_id] = error
         remark = " ".join(filter(None, [hint, self._write_file(failure)]))
@@ -92,10 +88,10 @@ class FailureLog:
             if restarted:
                 self.say_what_is_carried()
             for each in restarted:
-                self.restarts[each] += 1
+                self._restarts[each] += 1
             return None
         original = self._first_errors.pop(env_id)
-        self._given_up.append(original)
+        self._given_up.update(dict.fromkeys(lost, original))
         if failure.streak > 1:
             _add_note(
                 original,
@@ -114,17 +110,20 @@ class FailureLog:
                 self._config.carry,
             )
 
-    def has_given_up_on(self, error: BaseException) -> bool:
-        """Return whether an error was lately raised because too many failures came in a row."""
-        return any(each is error for each in self._given_up)
+    def status(self, env_id: int, episodes: int, against_spares: list[str]) -> EnvStatus:
+        error = self._last_errors.get(env_id)
+        counts = self._interruptions[env_id], self._caused[env_id], self._unexplained[env_id]
+        last = self._causes[env_id], error, bool(error and was_in_policy(error))
+        rest = self._given_up.get(env_id), episodes, tuple(against_spares)
+        return EnvStatus(self._restarts[env_id], *counts, *last, *rest)
 
     def record_replay(self, replay: Replayed) -> None:
         """Count a replay after a failure, which is a restart if it met an obstacle."""
         if replay.obstacle is None:
             self._replays[replay.env_id] += 1
         else:
-            self.restarts[replay.env_id] += 1
-            self.causes[replay.env_id] += f"; it could not be replayed, because {replay.obstacle}"
+            self._restarts[replay.env_id] += 1
+            self._causes[replay.env_id] += f"; it could not be replayed, because {replay.obstacle}"
             message = "Restarting environment %d, which can't be replayed: %s."
             log.warning(message, replay.env_id, replay.obstacle)
 

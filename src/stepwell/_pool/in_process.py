@@ -1,15 +1,13 @@
-"""Runs a pool in the calling process, so the caller may use and replace its environment objects."""
+"""Lets the caller use, replace and copy the environment objects of a pool with `workers=0`."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Any
 
 from numpy.typing import NDArray
 
 from stepwell._backends.inline import InlineWorker
 from stepwell._envs.builder import Builder
-from stepwell._pool.options import PoolOptions
-from stepwell._pool.pool import EnvFactory, Pool
+from stepwell._pool.pool import Pool
 from stepwell._protocol.payloads import ByReference
 from stepwell._protocol.state import History
 from stepwell._worker.worker import Worker
@@ -25,19 +23,22 @@ class Position:
     need_reset: dict[int, str]
 
 
-class InProcessPool(Pool):
-    """Passes arguments and attribute values by reference, as a plain loop does.
+class InProcess:
+    """Treats the environments of a pool with `workers=0` as a plain loop treats its objects.
 
-    A journal and spares need the values as they were given, so with either they are copied.
+    From then on the pool passes arguments and attribute values by reference. A journal and spares
+    need the values as they were given, so with either they are still copied. A pool whose
+    environments run elsewhere is closed, and a `ValueError` raised.
     """
 
-    def __init__(self, env_fns: Iterable[EnvFactory], **options: Unpack[PoolOptions]) -> None:
-        super().__init__(env_fns, **options)
-        config = self._group.config
-        if config.subworkers:
-            self.close()
+    __module__ = "stepwell.adapting"
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self._states, config = pool, pool._states, pool._group.config
+        if config.subworkers or pool.options["workers"] != 0:
+            pool.close()
             raise ValueError(
-                "this class steps its environments one after another, so it can't take "
+                "this class steps its environments one after another, so it can't take workers, "
                 "threads=True or async environments; use AsyncVectorEnv, with workers=0 to keep "
                 "them in this process"
             )
@@ -45,27 +46,22 @@ class InProcessPool(Pool):
             "journal" if config.journal else "prefetch" if config.prefetch else None
         )
         if not self._stateful_option:
-            self._commands.pass_by_reference()
-
-    @property
-    def awaits_reset(self) -> bool:
-        """Return whether some environment can't be stepped until the pool has reset it."""
-        return bool(self._states.need_reset)
+            pool._commands.pass_by_reference()
 
     def replace(self, env_id: int, env: Any) -> None:
         """Use `env` as this environment's object from now on. The old one is not closed."""
         self._refuse_if_stateful("an environment can't be replaced")
-        self._select([env_id])
-        build = Builder(self._group.config.vector_rewards)
+        self._pool._select([env_id])
+        build = Builder(self._pool._group.config.vector_rewards)
         self._worker.envs[env_id].adopt(build(env_id, ByReference(lambda: env), 0))
         self._resume([env_id])
 
     def position(self) -> Position:
-        """Return a copy of all that `go_on_from` needs."""
+        """Return where the episodes stand, as a value for `go_on_from` that can be pickled."""
         self._refuse_if_stateful("the environments can't be copied")
-        everyone, states = self._select(None).env_ids, self._states
+        everyone, states = self._pool._select(None).env_ids, self._states
         return Position(
-            {name: states.table.columns[name].copy() for name in self._schema.state_types()},
+            {name: states.table.columns[name].copy() for name in self._pool._schema.state_types()},
             states.table.buffers.observations.read_variable(everyone),
             [history.copy() for history in states.histories],
             dict(states.need_reset),
@@ -73,7 +69,11 @@ class InProcessPool(Pool):
 
     def go_on_from(self, position: Position) -> None:
         """Continue another pool's episodes. This one must hold copies of its environments."""
-        everyone, states, worker = self._partition.everyone.env_ids, self._states, self._worker
+        everyone, states, worker = (
+            self._pool._partition.everyone.env_ids,
+            self._states,
+            self._worker,
+        )
         for name, column in position.columns.items():
             states.table.columns[name][:] = column
         for buffers in (states.table.buffers, worker.attachment.out.buffers):
@@ -86,7 +86,7 @@ class InProcessPool(Pool):
 
     @property
     def _worker(self) -> Worker:
-        inline = self._group.handles[0].worker
+        inline = self._pool._group.handles[0].worker
         assert isinstance(inline, InlineWorker)
         assert inline.worker is not None
         return inline.worker

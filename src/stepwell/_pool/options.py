@@ -184,6 +184,9 @@ class PoolOptions(TypedDict, total=False):
             `reward_space`, in its dtype. Otherwise they are float64. It is never guessed. [`False`]
         copy: If false, observations are views, which are valid until those environments are next
             sent work, and readable after `close`. [`True`]
+        lenient: Whether to accept what SB3's vector environments accept. Spaces may differ in
+            bounds and dtypes, and environment 0's are taken for all. A call such as `get_attr` may
+            follow a step that is in flight. A closed pool's error is also an `OSError`. [`False`]
     """
 
     workers: Annotated[int | Literal["auto"], _Option("auto", _whole(0, "auto"))]
@@ -194,6 +197,7 @@ class PoolOptions(TypedDict, total=False):
     ]
     vector_rewards: Annotated[bool, _Option(False, _flag)]
     copy: Annotated[bool, _Option(True, _flag)]
+    lenient: Annotated[bool, _Option(False, _flag)]
     seeding: Annotated[
         Literal["index", "episode"] | None, _Option(None, _one_of("index", "episode", None))
     ]
@@ -224,7 +228,7 @@ _OPTIONS: dict[str, _Option] = {
 
 
 def resolve(given: Mapping[str, Any]) -> PoolOptions:
-    """Every option, checked and in its usual form."""
+    """Return every option of a pool, checked and in its usual form, without building one."""
     for name in given.keys() - _OPTIONS.keys():
         close = difflib.get_close_matches(name, _OPTIONS, 1)
         advice = f"did you mean {close[0]!r}?" if close else f"there are {', '.join(_OPTIONS)}"

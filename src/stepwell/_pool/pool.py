@@ -1,6 +1,7 @@
 """The public engine."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from multiprocessing.util import Finalize
 from time import perf_counter
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from stepwell._backends.handle import Future
 from stepwell._buffers.actions import ActionCodec
 from stepwell._buffers.agents import Agents, KnownAgents, OpenAgents, acting_masks, fold_actions
+from stepwell._buffers.tree import Tree
 from stepwell._errors import error_of
 from stepwell._pool import assembly
 from stepwell._pool.batch import Batch, PlacedOverflow, overflows_of
@@ -24,17 +26,20 @@ from stepwell._pool.commands import CommandBuilder, Seed, one_each
 from stepwell._pool.multi_agent_batch import MultiAgentBatch
 from stepwell._pool.options import PoolOptions, ResetOptions, resolve
 from stepwell._pool.partition import EnvIds, EnvSubset, read_only
-from stepwell._pool.pending import PendingSteps
-from stepwell._pool.pending_call import PendingCall, results_of
-from stepwell._pool.rollouts.collector import Collector, Finish, Policy, PolicyIn
+from stepwell._pool.pending import PendingSteps, SentPart
+from stepwell._pool.pending_call import PendingCall, Waiter, results_of
+from stepwell._pool.playing import Plays, Progress, progress_of
+from stepwell._pool.rollouts.collector import Collector, Finish, Policy, PolicyIn, whole_number
 from stepwell._pool.rollouts.rollout import Rollout
-from stepwell._pool.spaces import agree_on_spaces
-from stepwell._pool.statistics import Statistics, times
+from stepwell._pool.spaces import agree_on_shapes, agree_on_spaces
+from stepwell._pool.statistics import EnvStatus, Statistics, times
 from stepwell._pool.storage import checkpoint, failure_file
 from stepwell._pool.storage import snapshot as snapshots
 from stepwell._pool.storage.archive import File, name_of
+from stepwell._protocol.commands import Play
 from stepwell._protocol.settings import call_arguments
 from stepwell._protocol.state import EnvState
+from stepwell._rollouts.actors import actions_of
 
 EnvFactory = Callable[[], Any]
 """A function that builds one environment."""
@@ -63,14 +68,14 @@ class Pool:
     Attributes:
         options: The value of every option, read-only.
         worker_of: The index of the worker that holds each environment.
+        blocks: The ranges of environments whose work is done in order and becomes ready together:
+            those of each worker or, with threads or async environments, each one alone.
         reward_space: The space of one environment's rewards, or `None` without `vector_rewards`.
         possible_agents: `None` for single-agent environments; empty if they name none.
         metadata: The metadata of environment 0. `render_mode` and `spec` are its too.
     """
 
     __module__ = "stepwell"
-
-    _agree_on_spaces = staticmethod(agree_on_spaces)
 
     def __init__(self, env_fns: Iterable[EnvFactory], **options: Unpack[PoolOptions]) -> None:
         options = resolve(options)
@@ -83,7 +88,8 @@ class Pool:
         self._finalizer = Finalize(self, shut_down_quietly, (group,), exitpriority=10)
         try:
             descriptions = group.build(factories)
-            self._spaces = spaces = self._agree_on_spaces(descriptions, options)
+            agree = agree_on_shapes if options["lenient"] else agree_on_spaces
+            self._spaces = spaces = agree(descriptions, options)
             self._schema = assembly.new_schema(spaces, group.config)
             group.attach(self._schema)
         except BaseException:
@@ -98,6 +104,7 @@ class Pool:
         codec, by_episode = ActionCodec(spaces.single_action), group.config.seeds_by_episode
         self._commands = CommandBuilder(group.backend, codec, self._states.histories, by_episode)
         self._pending = PendingSteps(group)
+        self._waiter = Waiter(group, partial(_closed_error, options["lenient"]))
         self._built_at, self._waited = perf_counter(), 0.0
 
         self._agents: Agents | None = None
@@ -107,12 +114,15 @@ class Pool:
             self._agents = KnownAgents(agent_spaces) if agent_spaces else OpenAgents()
             self.possible_agents = agent_spaces.agents if agent_spaces else ()
         self._collector = Collector(group, self._schema, self._agents)
+        actions = Tree(self._schema.action_space)
+        self._plays = Plays(group, actions, self._agents, options["workers"] != 0)
 
         self.closed = False
         self.options: Mapping[str, Any] = MappingProxyType(options)
         self.num_envs = len(factories)
         self.env_ids = self._partition.everyone.array
         self.worker_of = read_only(group.real_partition.worker_of)
+        self.blocks = tuple(self._partition.blocks)
         self.autoreset_mode = group.config.autoreset_mode
         self.single_observation_space = spaces.single_observation
         self.single_action_space = spaces.single_action
@@ -165,19 +175,22 @@ class Pool:
             subset = self._select_to_write(env_ids)
             return self._run(subset, self._step_futures(subset, actions))
 
-    def send(self, actions: Any, env_ids: EnvIds = None) -> None:
-        """Start a step, whose results come from `recv`. The actions are copied at once."""
+    def send(self, actions: Any, env_ids: EnvIds = None) -> PendingCall[Batch]:
+        """Start a step, whose results come from `recv` or from the future that this returns.
+
+        The actions are copied at once.
+        """
         with self._guard:
-            subset = self._select_to_write(env_ids)
-            self._send(subset, self._step_futures(subset, actions))
+            subset = self._select_to_write(env_ids, may_be_held=True)
+            return self._send(subset, self._step_futures(subset, actions))
 
     def send_reset(
         self, env_ids: EnvIds = None, *, seed: Seed = None, options: ResetOptions = None
-    ) -> None:
-        """Start a `reset`, whose results come from `recv`."""
+    ) -> PendingCall[Batch]:
+        """Start a `reset`, whose results come from `recv` or from the future that this returns."""
         with self._guard:
-            subset = self._select_to_write(env_ids)
-            self._send(subset, self._commands.reset(subset, seed, options))
+            subset = self._select_to_write(env_ids, may_be_held=True)
+            return self._send(subset, self._commands.reset(subset, seed, options))
 
     def recv(
         self,
@@ -204,6 +217,8 @@ class Pool:
         """
         with self._guard:
             subset, start = self._select_to_write(env_ids, may_be_pending=True), perf_counter()
+            if self._plays.has_played:
+                self._refuse_plays()
             if env_ids is None:
                 taken = self._pending.take_ready(min_envs, max_envs, timeout)
             elif min_envs is None and max_envs is None:
@@ -212,6 +227,50 @@ class Pool:
                 raise ValueError("give recv either env_ids, or min_envs and max_envs")
             self._waited += perf_counter() - start
             return self._batch(*taken)
+
+    def wait(
+        self,
+        futures: Iterable[PendingCall[_Result]],
+        count: int | None = None,
+        timeout: float | None = None,
+    ) -> list[PendingCall[_Result]]:
+        """Wait until `count` of these futures are done, and return all that are, in their order.
+
+        It takes no result. It returns early, with fewer, if one has failed, after `timeout`, or
+        at `wake`.
+
+        Args:
+            futures: What `send` and the other `send_` methods of this pool have returned.
+            count: How many to wait for. By default all.
+            timeout: Seconds to wait at most.
+        """
+        calls = list(futures)
+        count = len(calls) if count is None else whole_number(count, "count", 0)
+        if count > len(calls):
+            raise ValueError(f"count={count} is more than the {len(calls)} futures")
+        with self._guard:
+            start = perf_counter()
+            done = self._waiter.wait(calls, count, timeout)
+            self._waited += perf_counter() - start
+            return done
+
+    def wake(self) -> None:
+        """End the `wait` that is running, or else the next that would block. Any thread may."""
+        self._waiter.wake()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Hold back what is sent within this block, and start it all at the end or before any wait.
+
+        With threads, async environments or Ray, many small sends then travel as one message.
+        """
+        outer = self._waiter.held
+        self._waiter.held = outer or []
+        try:
+            yield
+        finally:
+            with self._guard:
+                self._waiter.submit_held(None if outer is None else [])
 
     def collect(
         self,
@@ -274,7 +333,42 @@ class Pool:
             subset = self._select_to_write(env_ids)
             arguments = policy, steps, inputs, state, policy_in, groups
             finish = self._collector.collect(subset, *arguments)
-            return self._pending_call(partial(self._finish_rollout, finish))
+            # A worker answers in order, so its part is done when the last that it was sent is.
+            queues = [self._group.handles[part.worker].unanswered for part in subset.parts]
+            futures = [queue[-1] for queue in queues if queue]
+            return PendingCall(self._waiter, futures, partial(self._finish_rollout, finish))
+
+    def send_play(
+        self, source: Any, env_ids: EnvIds = None, *, chunked: bool = False
+    ) -> dict[int, PendingCall[list[Progress]]]:
+        """Start steps that stop at the end of an episode, and of which only the outcome is kept.
+
+        It needs `autoreset_mode="Disabled"`. Chunks and policies bypass the journal, so they can't
+        go with `on_failure="replay"`, `save` or `snapshot`.
+
+        Args:
+            source: The actions for one step, as a policy returns them. Or a policy, as for
+                `collect`, which each worker follows until one of its episodes ends. A pool takes
+                one policy, and each worker keeps its copy.
+            env_ids: The environments to step. They are in flight until their result is taken.
+            chunked: Whether the actions, or those of the policy, are `[rows, steps, ...]`.
+
+        Returns:
+            By index in `blocks`, the future of a `Progress` for each of its environments.
+        """
+        with self._guard:
+            subset = self._select_to_write(env_ids, may_be_held=True)
+            if self.autoreset_mode is not AutoresetMode.DISABLED:
+                raise ValueError('send_play needs autoreset_mode="Disabled"')
+            source = source if callable(source) else actions_of(source)
+            if chunked or callable(source):
+                futures = self._plays.futures(subset, source, chunked)
+            else:
+                futures = self._step_futures(subset, source)
+            return {
+                it.part.worker: PendingCall(self._waiter, [it], partial(self._progress, it))
+                for it in self._start(subset, futures)
+            }
 
     def step_many(self, actions: Any, env_ids: EnvIds = None) -> Rollout:
         """Take many steps whose actions are known already, and wait only once.
@@ -292,6 +386,11 @@ class Pool:
     def in_flight(self) -> tuple[int, ...]:
         """The environments that were sent work and not yet received, earliest first."""
         return self._pending.in_order()
+
+    @property
+    def needs_reset(self) -> Mapping[int, str]:
+        """The environments that can't be stepped until a reset, each with any failure's cause."""
+        return MappingProxyType(self._states.need_reset)
 
     def discard(self, env_ids: EnvIds = None) -> None:
         """Forget work in flight. It still runs, before any that is sent later."""
@@ -318,13 +417,17 @@ class Pool:
 
     def rebuild(self, env_ids: EnvIds = None) -> None:
         """Close these instances. Their next reset, which must come before a step, builds anew."""
+        self.send_rebuild(env_ids).result()
+
+    def send_rebuild(self, env_ids: EnvIds = None) -> PendingCall[None]:
+        """Start a `rebuild` without waiting for the instances to close."""
         with self._guard:
             subset = self._select_to_write(env_ids)
             self._group.wait_for_writes(subset)  # A discarded reset would make them steppable.
             futures = self._commands.rebuild(subset)
             self._states.require_reset(subset.env_ids)
-            self._group.submit(futures)
-            self._wait(futures)
+            self._waiter.submit(futures)
+            return PendingCall(self._waiter, futures, partial(self._wait, futures))
 
     def call(
         self,
@@ -339,8 +442,7 @@ class Pool:
         An attribute that is no method is returned as it is. A call that changes an environment is
         repeated on its spares and rebuilt instances. For one that must not be, choose `map`.
         """
-        with self._guard:
-            return self._start_call(env_ids, name, args, kwargs)(None)
+        return self._ask(env_ids, self._call_futures, name, args, kwargs, None)
 
     def send_call(
         self,
@@ -349,10 +451,16 @@ class Pool:
         kwargs: Mapping[str, Any] | None = None,
         *,
         env_ids: EnvIds = None,
+        repeat: bool | None = None,
     ) -> PendingCall[tuple[Any, ...]]:
-        """Start a `call` without waiting for it, when there is other work to do meanwhile."""
+        """Start a `call` without waiting for it, when there is other work to do meanwhile.
+
+        With `repeat=True` it is a `broadcast`. With `False`, no other instance ever gets it.
+        """
         with self._guard:
-            return self._pending_call(self._start_call(env_ids, name, args, kwargs))
+            futures = self._call_futures(self._select_for_call(env_ids), name, args, kwargs, repeat)
+            self._waiter.submit(futures)
+            return PendingCall(self._waiter, futures, partial(self._results, futures))
 
     def broadcast(
         self,
@@ -395,6 +503,13 @@ class Pool:
             elapsed = perf_counter() - self._built_at
             self._times = times(self._states.table, self._partition.blocks, elapsed, self._waited)
         return Statistics(**self._group.failures.counts(), **self._times)
+
+    def status(self, env_id: int) -> EnvStatus:
+        """Return one environment's failures and their causes, as far as replies have shown."""
+        if not 0 <= env_id < self.num_envs:
+            raise ValueError(f"there is no environment {env_id}: ids run to {self.num_envs - 1}")
+        episodes = int(self._states.table.episodes[env_id])
+        return self._group.failures.status(env_id, episodes, self._group.carry_log.against_spares)
 
     def save(self, path: File) -> None:
         """Write every running episode, with its settings and carried state. Needs `journal=True`.
@@ -491,11 +606,12 @@ class Pool:
             self.statistics()
             self.closed = True
             self._finalizer.cancel()
+            self._waiter.close()
             return shut_down(self._group, patience)
 
     def _check_open(self) -> None:
         if self.closed:
-            raise ClosedEnvironmentError("the pool is closed")
+            raise self._waiter.closed_error()
 
     def _refuse_in_handler(self) -> None:
         if self._guard.nested:
@@ -505,29 +621,42 @@ class Pool:
             )
 
     def _require_journal(self, method: str) -> None:
-        self._check_open()
+        self._waiter.begin()
         if not self._group.config.journal:
             raise ValueError(f"{method} needs a pool that was built with journal=True")
+        if self._plays.has_played:
+            raise ValueError(f"{method} needs every step, and the journal lacks those of send_play")
+
+    def _refuse_plays(self) -> None:
+        if any([type(part.command) is Play for part in self._pending.of_env.values()]):
+            raise ValueError("recv can't take the work of send_play; ask its futures first")
 
     def _select(self, env_ids: EnvIds) -> EnvSubset:
         """Return these environments, none of which may be in flight."""
-        self._check_open()
+        self._waiter.begin()
         subset = self._partition.select(env_ids)
         self._pending.check_free(subset.env_ids)
         return subset
 
     def _select_for_call(self, env_ids: EnvIds) -> EnvSubset:
-        return self._select(env_ids)
+        self._check_open()
+        subset = self._partition.select(env_ids)
+        if not self.options["lenient"]:
+            self._pending.check_free(subset.env_ids)
+        return subset
 
     def _select_to_read(self, env_ids: EnvIds) -> EnvSubset:
         subset = self._select(env_ids)
         self._group.wait_for_writes(subset)
         return subset
 
-    def _select_to_write(self, env_ids: EnvIds, may_be_pending: bool = False) -> EnvSubset:
-        if self.closed or self._guard.nested:
+    def _select_to_write(
+        self, env_ids: EnvIds, may_be_pending: bool = False, may_be_held: bool = False
+    ) -> EnvSubset:
+        if self.closed or self._guard.nested or self._waiter.held:
             self._check_open()
             self._refuse_in_handler()
+            self._waiter.begin(is_waiting=not may_be_held)
         subset = self._partition.everyone if env_ids is None else self._partition.select(env_ids)
         if self._pending.of_env and not may_be_pending:
             self._pending.check_free(subset.env_ids)
@@ -578,30 +707,57 @@ class Pool:
         self._states.end_restoring()
         return self._batch(subset, overflows_of(futures))
 
-    def _send(self, subset: EnvSubset, futures: list[Future]) -> None:
-        self._group.submit(futures)
-        self._pending.add(subset, futures)
+    def _start(self, subset: EnvSubset, futures: list[Future]) -> list[SentPart]:
+        """Submit commands whose environments are in flight until they are received."""
+        parts = self._pending.new_parts(subset, futures)
+        self._waiter.submit(parts)  # type: ignore[arg-type]
+        self._pending.add(parts)
+        return parts
+
+    def _send(self, subset: EnvSubset, futures: list[Future]) -> PendingCall[Batch]:
+        parts = self._start(subset, futures)
+        return PendingCall(self._waiter, parts, partial(self._receive, subset, parts))
+
+    def _take(self, parts: list[SentPart], timeout: float | None) -> None:
+        self._refuse_in_handler()
+        start = perf_counter()
+        self._pending.take(parts, timeout)
+        self._waited += perf_counter() - start
+
+    def _receive(self, subset: EnvSubset, parts: list[SentPart], timeout: float | None) -> Batch:
+        self._take(parts, timeout)
+        return self._batch(subset, overflows_of(parts))  # type: ignore[arg-type]
+
+    def _progress(self, sent: SentPart, timeout: float | None) -> list[Progress]:
+        self._take([sent], timeout)
+        if type(sent.command) is Play:
+            return self._plays.progress(sent)
+        own = self._partition.select(sent.part.env_ids)
+        overflows: list[PlacedOverflow] = [(range(len(own.env_ids)), sent.result)]
+        return progress_of(self._batch(own, overflows if sent.result else []))
 
     def _ask(
         self, env_ids: EnvIds, build: Callable[..., list[Future]], *arguments: Any
     ) -> tuple[Any, ...]:
         with self._guard:
+            self._waiter.begin()
             futures = build(self._select_for_call(env_ids), *arguments)
             self._group.submit(futures)
             return self._results(futures)
 
-    def _start_call(
-        self, env_ids: EnvIds, name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None
-    ) -> Callable[[float | None], tuple[Any, ...]]:
-        """Submit a `call`, and return the function that waits for its results."""
-        subset, config = self._select_for_call(env_ids), self._group.config
+    def _call_futures(
+        self,
+        subset: EnvSubset,
+        name: str,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None,
+        repeat: bool | None,
+    ) -> list[Future]:
         args, kwargs = call_arguments(name, args, kwargs)
-        if name != "render" and (args or kwargs or config.replaces_instances):
-            futures = self._commands.broadcast(subset, name, args, kwargs, is_tentative=True)
-        else:
-            futures = self._commands.call(subset, name, args, kwargs)
-        self._group.submit(futures)
-        return partial(self._results, futures)
+        may_matter = name != "render" and (args or kwargs or self._group.config.replaces_instances)
+        if repeat or (repeat is None and may_matter):
+            return self._commands.broadcast(subset, name, args, kwargs, is_tentative=not repeat)
+        return self._commands.call(subset, name, args, kwargs)
 
     def _wait(self, futures: list[Future], timeout: float | None = None) -> None:
         if error := self._group.wait(futures, timeout):
@@ -610,14 +766,6 @@ class Pool:
     def _results(self, futures: list[Future], timeout: float | None = None) -> tuple[Any, ...]:
         self._wait(futures, timeout)
         return results_of(futures)
-
-    def _pending_call(self, finish: Callable[[float | None], _Result]) -> PendingCall[_Result]:
-        def guarded(timeout: float | None) -> _Result:
-            with self._guard:
-                self._check_open()
-                return finish(timeout)
-
-        return PendingCall(guarded)
 
     def _finish_rollout(self, finish: Finish, timeout: float | None = None) -> Rollout:
         start = perf_counter()
@@ -640,3 +788,9 @@ class Pool:
         if self._agents is None:
             return rows
         return MultiAgentBatch(rows, self._agents, self.autoreset_mode is AutoresetMode.SAME_STEP)
+
+
+def _closed_error(is_lenient: bool) -> Exception:
+    if is_lenient:  # A closed pipe, as in SB3, raises `OSError`.
+        return error_of((ClosedEnvironmentError, OSError), "the pool is closed")
+    return ClosedEnvironmentError("the pool is closed")

@@ -1,7 +1,7 @@
 """Reports a pool's failures, and where its time has gone."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,6 +49,35 @@ class Statistics:
     waiting_for_caller: float
     seconds_per_step: tuple[float, ...]
     slowest_env: int | None
+
+
+class EnvStatus(NamedTuple):
+    """Says what has happened to one environment of a pool, as `Pool.status` returns it.
+
+    Attributes:
+        restarts: How often it was restarted after a failure.
+        interruptions: How many failures have interrupted it, its own or of its process.
+        caused: How many failures were put down to it.
+        unexplained: How many of its interruptions were put down to no environment.
+        cause: The last interruption in words, or `""`.
+        error: The error of that interruption, or `None`.
+        in_policy: Whether that was its worker's death or hang within a policy.
+        given_up: The last error that was raised for it because no more restarts were allowed.
+        episodes_since_seed: How many episodes it has begun after the one that was last given a
+            seed. Just after a seeded reset, any but 0 means that failures forced another seed.
+        against_spares: The names of the carried state that keeps the pool from having spares.
+    """
+
+    restarts: int
+    interruptions: int
+    caused: int
+    unexplained: int
+    cause: str
+    error: BaseException | None
+    in_policy: bool
+    given_up: BaseException | None
+    episodes_since_seed: int
+    against_spares: tuple[str, ...]
 
 
 def times(table: Table, blocks: list[range], elapsed: float, waited: float) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from gymnasium.vector import VectorWrapper
 from gymnasium.wrappers import vector
 
 import stepwell
-from stepwell._adapters.state.wrappers import _KINDS
+from stepwell._pool.state_dicts.wrappers import _KINDS
 from tests.support.compare import assert_identical
 from tests.support.stateful import pendulum, started, torques, with_curriculum
 

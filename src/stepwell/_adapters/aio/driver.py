@@ -1,31 +1,25 @@
 """Runs a pool on a thread of its own, so that nothing the pool does can block an event loop."""
 
 import asyncio
+import sys
 import threading
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, NamedTuple
+from queue import SimpleQueue
+from typing import Any
 
 from gymnasium.error import ClosedEnvironmentError
 
+from stepwell import PendingCall, Pool
 from stepwell._adapters.aio.free_envs import FreeEnvs
-from stepwell._backends.process.link import readable
-from stepwell._backends.wakeup import Wakeup
+from stepwell._adapters.aio.requests import EnvUse, Request
+from stepwell._adapters.logs import log_close_error
 from stepwell._envs import alarms
-from stepwell._pool.one_by_one import OneByOnePool, Prepared
+from stepwell.adapting import EnvFactory, Tree
 
-_LONGEST_SLEEP = 3600.0
-
+_Waiter = asyncio.Future[Any] | None
 _Outcome = tuple[asyncio.Future[Any], Any, BaseException | None]
-
-
-class _Request(NamedTuple):
-    env_id: int
-    prepare: Callable[[OneByOnePool], Prepared | None]
-    """Returns `None` if there is no command to run."""
-    waiter: asyncio.Future[Any] | None
 
 
 class Driver:
@@ -38,32 +32,40 @@ class Driver:
         closed: Is done once the pool has been closed, with any error of that.
     """
 
-    def __init__(self, build: Callable[[], OneByOnePool]) -> None:
-        self.built: Future[OneByOnePool] = Future()
+    def __init__(self, env_fns: list[EnvFactory], options: dict[str, Any]) -> None:
+        self.built: Future[Pool] = Future()
         self.closed: Future[None] = Future()
         for future in (self.built, self.closed):
             future.set_running_or_notify_cancel()  # So that a cancelled waiter can't cancel them.
         self.free = FreeEnvs()
-        self._inbox: deque[_Request] = deque()
-        self._queued: dict[int, deque[_Request]] = {}
+        self._inbox: deque[tuple[int, Request, _Waiter]] = deque()
+        self._queued: dict[int, deque[tuple[Request, _Waiter]]] = {}
         """By environment that is busy, its requests, of which the first is running."""
-        self._running: dict[int, Prepared] = {}
+        self._running: dict[PendingCall[Any], int] = {}
         self._outcomes: list[_Outcome] = []
-        self._wakeup = Wakeup()
+        self._pool: Pool | None = None
+        self._bell: SimpleQueue[None] = SimpleQueue()  # Unlike an event, safe in a finalizer.
+        self._resets: Counter[int] = Counter()
+        self._recycle_after = options.get("recycle_after")
+        if self._recycle_after:  # A reset must not replace the instance that a lease has called.
+            options = {**options, "recycle_after": sys.maxsize}
         self._loop_to_wake: asyncio.AbstractEventLoop | None = None
         self._error: BaseException | None = None
         """Why no more requests are taken."""
         self._patience: float | None = None
-        self._thread = threading.Thread(None, self._run, "stepwell-pool", (build,), daemon=True)
+        self._thread = threading.Thread(
+            None, self._run, "stepwell-pool", (env_fns, options), daemon=True
+        )
         self._thread.start()
 
-    def request(
-        self, env_id: int, prepare: Callable[[OneByOnePool], Prepared]
-    ) -> asyncio.Future[Any]:
+    def use(self, env_id: int) -> EnvUse:
+        return EnvUse(self.built.result(), self._observations, env_id)
+
+    def request(self, env_id: int, request: Request) -> asyncio.Future[Any]:
         """Queue a request, and return the future of its result. Call it from an event loop."""
         loop = asyncio.get_running_loop()
         waiter = loop.create_future()
-        self._inbox.append(_Request(env_id, prepare, waiter))
+        self._inbox.append((env_id, request, waiter))
         if self._error:
             waiter.cancel()
             raise self._error.with_traceback(None)
@@ -73,17 +75,16 @@ class Driver:
             loop.call_soon(self._wake)
         return waiter
 
-    def release(self, env_id: int) -> None:
+    def release(self, use: EnvUse) -> None:
         """Free an environment once its earlier requests are done."""
-        self._inbox.append(_Request(env_id, lambda pool: pool.prepare_recycling(env_id), None))
-        self._inbox.append(_Request(env_id, lambda pool: self.free.give(env_id), None))
-        self._wakeup.set()
+        self._inbox.append((use.env_id, self._free(use), None))
+        self._wake()
 
     def stop(self, patience: float | None = None) -> None:
         """Begin to close the pool. Requests that are not done get an error."""
         if not self._error:
             self._patience, self._error = patience, ClosedEnvironmentError("the pool is closed")
-            self._wakeup.set()
+            self._wake()
 
     def stop_and_wait(self) -> None:
         self.stop()
@@ -91,17 +92,32 @@ class Driver:
 
     def _wake(self) -> None:
         self._loop_to_wake = None
-        self._wakeup.set()
+        self._bell.put(None)
+        if self._pool:
+            self._pool.wake()
 
-    def _run(self, build: Callable[[], OneByOnePool]) -> None:
+    def _free(self, use: EnvUse) -> Request:
+        """Close an instance that has had `recycle_after` episodes, and give up its environment."""
+        env_id = use.env_id
+        self._resets[env_id] += use.resets
+        if self._recycle_after and self._resets[env_id] >= self._recycle_after:
+            self._resets[env_id] = 0
+            yield (future := self.built.result().send_rebuild([env_id]))
+            try:
+                future.result()
+            except Exception as error:
+                log_close_error(error)
+        self.free.give(env_id)
+
+    def _run(self, env_fns: list[EnvFactory], options: dict[str, Any]) -> None:
         try:
-            pool = build()
+            self._pool = pool = Pool(env_fns, **options)
         except BaseException as error:
             self._end(error)
-            self._wakeup.close()
             self.built.set_exception(error)
             self.closed.set_result(None)
             return
+        self._observations = Tree(pool.single_observation_space)
         for env_id in range(pool.num_envs):
             self.free.give(env_id)
         self.built.set_result(pool)
@@ -111,7 +127,6 @@ class Driver:
             self._end(error)
         else:
             self._end(ClosedEnvironmentError("the pool is closed"))
-        self._wakeup.close()
         try:
             pool.close(self._patience)
         except BaseException as error:
@@ -119,66 +134,48 @@ class Driver:
         else:
             self.closed.set_result(None)
 
-    def _serve(self, pool: OneByOnePool) -> None:
+    def _serve(self, pool: Pool) -> None:
         while not self._error:
-            ready = [it for it, prepared in self._running.items() if prepared.future.done]
-            for env_id in ready:
-                self._settle(self._queued[env_id].popleft(), self._running.pop(env_id).result)
-            while self._inbox:
-                request = self._inbox.popleft()
-                if request.env_id not in self._queued:
-                    self._queued[request.env_id] = deque()
-                    ready.append(request.env_id)
-                self._queued[request.env_id].append(request)
-            self._start(pool, ready)
-            self._deliver()
             if self._running:
-                pool.wait_until(self._has_work, self._wakeup)
-            elif not self._has_work():
-                readable([self._wakeup.reader], _LONGEST_SLEEP)
+                ready = [self._running.pop(it) for it in pool.wait(self._running, 1)]
+            else:
+                self._bell.get()
+                ready = []
+            while not self._bell.empty():
+                self._bell.get()
+            while self._inbox and not self._error:
+                env_id, request, waiter = self._inbox.popleft()
+                if env_id not in self._queued:
+                    self._queued[env_id] = deque()
+                    ready.append(env_id)
+                self._queued[env_id].append((request, waiter))
+            with pool.together():
+                for env_id in ready:
+                    self._advance(env_id)
+            self._deliver()
 
-    def _has_work(self) -> bool:
-        self._wakeup.clear()
-        is_asked = bool(self._inbox or self._error)
-        return is_asked or any([prepared.future.done for prepared in self._running.values()])
-
-    def _start(self, pool: OneByOnePool, env_ids: list[int]) -> None:
-        """Start the next request of each of these environments, none of which is running one."""
-        futures = []
-        for env_id in env_ids:
-            queue = self._queued[env_id]
-            while queue and env_id not in self._running:
+    def _advance(self, env_id: int) -> None:
+        """Run an environment's requests until one awaits a future, or none is left."""
+        queue = self._queued[env_id]
+        while queue:
+            request, waiter = queue[0]
+            try:
                 try:
-                    prepared = queue[0].prepare(pool)
-                except Exception as error:
-                    self._refuse(queue.popleft(), error)
-                    continue
-                if prepared:
-                    self._running[env_id] = prepared
-                    futures.append(prepared.future)
-                else:
-                    queue.popleft()
-            if not queue:
-                del self._queued[env_id]
-        if futures:
-            pool.start(futures)
+                    self._running[next(request)] = env_id
+                    return
+                except StopIteration as stop:
+                    result = stop.value
+                alarms.check()
+            except Exception as error:
+                self._settle(waiter, None, error)
+            else:
+                self._settle(waiter, result, None)
+            queue.popleft()
+        del self._queued[env_id]
 
-    def _settle(self, request: _Request, result: Callable[[], Any]) -> None:
-        try:
-            value = result()
-            alarms.check()
-        except Exception as error:
-            self._refuse(request, error)
-        else:
-            if request.waiter is not None:
-                self._outcomes.append((request.waiter, value, None))
-
-    def _refuse(self, request: _Request, error: BaseException) -> None:
-        if isinstance(error, StopIteration):  # A future refuses it, as a coroutine does.
-            error, cause = RuntimeError("the environment raised StopIteration"), error
-            error.__cause__ = cause
-        if request.waiter is not None:
-            self._outcomes.append((request.waiter, None, error))
+    def _settle(self, waiter: _Waiter, result: Any, error: BaseException | None) -> None:
+        if waiter is not None:
+            self._outcomes.append((waiter, result, error))
 
     def _deliver(self) -> None:
         """Give the outcomes to their waiters, with one call to each event loop."""
@@ -194,9 +191,11 @@ class Driver:
         """Give this error to every request that is not done, and to all later ones."""
         self._error = error
         self.free.close(error)
-        for queue in (*self._queued.values(), self._inbox):
+        for queue in self._queued.values():
             while queue:
-                self._refuse(queue.popleft(), error)
+                self._settle(queue.popleft()[-1], None, error)
+        while self._inbox:
+            self._settle(self._inbox.popleft()[-1], None, error)
         self._running.clear()
         self._deliver()
 

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from stepwell._buffers.copying import copy_value
-from stepwell._pool.one_by_one import EnvUse, OneByOnePool, Prepared
+from stepwell._adapters.aio.requests import EnvUse, Request
+from stepwell.adapting import copy_value
 
 if TYPE_CHECKING:
     from stepwell._adapters.aio.pool import Pool
@@ -41,31 +41,31 @@ class Lease:
         self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
     ) -> tuple[Any, Any]:
         """Start an episode, and return its first observation and info."""
-        return await self._request(OneByOnePool.prepare_reset, seed, options)
+        return await self._request(EnvUse.reset, seed, options)
 
     async def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
         """Take one step, and return the observation, reward, terminated, truncated and info."""
-        return await self._request(OneByOnePool.prepare_step, action)
+        return await self._request(EnvUse.step, action)
 
     async def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call any other method, async or not. An attribute that is no method is returned."""
         if name in ("reset", "step", "close"):
             raise ValueError(f"call can't be used for {name}, which the pool must know of")
-        return await self._request(OneByOnePool.prepare_call, name, args, kwargs, False)
+        return await self._request(EnvUse.call, name, args, kwargs, False)
 
     async def __aenter__(self) -> Self:
         if self._is_entered:
             raise RuntimeError("a lease is for one `async with`; call pool.lease() for another")
         self._is_entered = True
-        free = self._pool._open_driver().free
-        request = free.ask()
+        driver = self._pool._open_driver()
+        request = driver.free.ask()
         try:
             if not request.done():
                 await asyncio.wrap_future(request)
         except BaseException:
-            free.withdraw(request)
+            driver.free.withdraw(request)
             raise
-        self._use = EnvUse(request.result())
+        self._use = driver.use(request.result())
         return self
 
     async def __aexit__(
@@ -74,14 +74,14 @@ class Lease:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        env_id, self._has_ended = self.env_id, True
-        self._pool._open_driver().release(env_id)
+        use, self._has_ended = self._checked_use(), True
+        self._pool._open_driver().release(use)
 
-    def _request(self, prepare: Callable[..., Prepared], *arguments: Any) -> Awaitable[_Result]:
+    def _request(self, method: Callable[..., Request], *arguments: Any) -> Awaitable[_Result]:
         use = self._checked_use()
         driver = self._pool._open_driver()
         arguments = copy_value(arguments)  # Other tasks run before the driver reads them.
-        return driver.request(use.env_id, lambda pool: prepare(pool, use, *arguments))
+        return driver.request(use.env_id, method(use, *arguments))
 
     def _checked_use(self) -> EnvUse:
         if self._use is None:

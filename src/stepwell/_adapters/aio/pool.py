@@ -3,7 +3,6 @@
 import asyncio
 import weakref
 from collections.abc import Generator, Iterable
-from functools import partial
 from multiprocessing.util import Finalize
 from types import TracebackType
 from typing import Any, Self, Unpack
@@ -11,17 +10,14 @@ from typing import Any, Self, Unpack
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
+import stepwell
+from stepwell import PoolOptions
 from stepwell._adapters.aio.driver import Driver
 from stepwell._adapters.aio.lease import Lease
 from stepwell._adapters.fixed_options import for_trainer
-from stepwell._buffers.copying import copy_value
+from stepwell._adapters.logs import log_close_error
 from stepwell._envs import alarms
-from stepwell._pool.assembly import checked_factories
-from stepwell._pool.closing import log_all
-from stepwell._pool.one_by_one import EnvUse, OneByOnePool
-from stepwell._pool.options import PoolOptions, resolve
-from stepwell._pool.pool import EnvFactory
-from stepwell._pool.statistics import Statistics
+from stepwell.adapting import EnvFactory, checked_factories, copy_value, resolve
 
 
 class Pool:
@@ -58,7 +54,7 @@ class Pool:
             alarms.watch()  # The environments then run on the driver's thread.
         factories = checked_factories(env_fns)
         self.num_envs = len(factories)
-        self._build = partial(OneByOnePool, factories, **fixed)
+        self._arguments = factories, fixed
         self._driver: Driver | None = None
 
     @property
@@ -81,15 +77,12 @@ class Pool:
         An environment that is leased gets the call between two of its lease's.
         """
         args, kwargs = copy_value((args, kwargs))  # Other tasks run before the driver reads them.
-
-        def prepare(env_id: int, pool: OneByOnePool) -> Any:
-            return pool.prepare_call(EnvUse(env_id), name, args, kwargs, True)
-
         driver = self._open_driver()
-        each = [driver.request(it, partial(prepare, it)) for it in range(self.num_envs)]
+        calls = [driver.use(it).call(name, args, kwargs, True) for it in range(self.num_envs)]
+        each = [driver.request(env_id, call) for env_id, call in enumerate(calls)]
         return await asyncio.gather(*each)
 
-    def statistics(self) -> Statistics:
+    def statistics(self) -> stepwell.Statistics:
         """Return counts of failures, and where the time went."""
         return self._engine().statistics()
 
@@ -107,7 +100,7 @@ class Pool:
 
     async def __aenter__(self) -> Self:
         if self._driver is None:
-            self._driver = driver = Driver(self._build)
+            self._driver = driver = Driver(*self._arguments)
             weakref.finalize(self, driver.stop)
             # At exit this comes before the engine's own closing, which is for the driver's thread.
             at_exit = Finalize(None, driver.stop_and_wait, exitpriority=11)
@@ -130,7 +123,7 @@ class Pool:
         except Exception as failure:
             if error is None:
                 raise
-            log_all([failure])  # It must not hide the error that is on its way.
+            log_close_error(failure)  # It must not hide the error that is on its way.
 
     def __repr__(self) -> str:
         return f"aio.Pool(num_envs={self.num_envs})"
@@ -140,5 +133,5 @@ class Pool:
             raise RuntimeError("the pool is not open yet; use `async with pool`, or `await pool`")
         return self._driver
 
-    def _engine(self) -> OneByOnePool:
+    def _engine(self) -> stepwell.Pool:
         return self._open_driver().built.result()

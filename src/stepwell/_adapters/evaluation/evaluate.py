@@ -8,6 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from stepwell import Pool, PoolOptions
 from stepwell._adapters.evaluation.episodes import Episode, Evaluation, Outcome, evaluation_of
 from stepwell._adapters.evaluation.identity import identity
 from stepwell._adapters.evaluation.progress import progress
@@ -15,12 +16,10 @@ from stepwell._adapters.evaluation.results_file import ResultsFile
 from stepwell._adapters.evaluation.run import Method, Policy, Run
 from stepwell._adapters.evaluation.schedule import Schedule
 from stepwell._adapters.fixed_options import for_trainer
+from stepwell._adapters.logs import log
 from stepwell._envs.whole_games import WholeGamesFactory
-from stepwell._errors import log
-from stepwell._pool.episode_pool import EpisodePool
-from stepwell._pool.options import PoolOptions, resolve
-from stepwell._pool.pool import EnvFactory
 from stepwell._pool.rollouts.collector import PolicyIn, check_policy_in, whole_number
+from stepwell.adapting import EnvFactory, resolve
 
 
 def evaluate(
@@ -93,7 +92,7 @@ def evaluate(
         unplayed = [index for index in range(len(listed)) if index not in outcomes]
         if unplayed:
             pool = stack.enter_context(
-                EpisodePool([WholeGamesFactory(env_fn)] * min(num_envs, len(unplayed)), **fixed)
+                Pool([WholeGamesFactory(env_fn)] * min(num_envs, len(unplayed)), **fixed)
             )
             advance = stack.enter_context(progress(len(listed), outcomes))
 

@@ -8,7 +8,10 @@ from stepwell._pool.pool import Pool
 
 
 def is_resuming(pool: Pool) -> bool:
-    """Return whether the `reset` that asks is the first since a restore, with no step between."""
+    """Return, only once, whether a pool was restored and has not been stepped or reset since.
+
+    For a trainer that always begins with a `reset`, an adapter then returns `pool.observe()`.
+    """
     return not pool.closed and pool._states.claim_restored()
 
 

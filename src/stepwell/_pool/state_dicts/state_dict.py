@@ -6,12 +6,12 @@ from typing import Any
 
 from gymnasium.vector import VectorWrapper
 
-from stepwell._adapters.state.sb3_learn import ResetOfResumed
-from stepwell._adapters.state.wrappers import KnownWrapper
 from stepwell._backends import signals
 from stepwell._envs.attributes import own_attribute
 from stepwell._errors import ReplayError, StateWarning, log, warn_user
 from stepwell._pool.pool import Pool
+from stepwell._pool.state_dicts.sb3_learn import ResetOfResumed
+from stepwell._pool.state_dicts.wrappers import KnownWrapper
 from stepwell._pool.storage import archive
 from stepwell._pool.storage.plain_data import typed
 
