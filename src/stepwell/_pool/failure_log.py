@@ -37,9 +37,9 @@ class FailureLog:
         self._restarts = [0] * num_envs
         self._causes = [""] * num_envs
         self._last_errors: dict[int, BaseException] = {}
-        self._caused: Counter[int | None] = Counter()
-        self._interruptions: Counter[int] = Counter()
-        self._unexplained: Counter[int] = Counter()
+        self._caused = [0] * num_envs
+        self._interruptions = [0] * num_envs
+        self._unexplained = [0] * num_envs
         self._given_up: dict[int, BaseException] = {}
         self._replays = [0] * num_envs
         self._has_said_what_is_carried = False
@@ -67,7 +67,8 @@ class FailureLog:
         if not failure.streak:
             return error
         self._counts[type(error)] += 1
-        self._caused[env_id] += 1
+        if env_id is not None:
+            self._caused[env_id] += 1
         for each in lost:
             self._causes[each], self._last_errors[each] = failure.cause, error
             self._interruptions[each] += 1

@@ -1,7 +1,9 @@
 """Steps and resets that were sent and not yet received, and the choice of what `recv` returns."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from heapq import heapify, heappop, heappush
+from operator import attrgetter
+from typing import Any
 
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 
@@ -13,6 +15,8 @@ from stepwell._pool.partition import EnvSubset
 from stepwell._pool.worker_group import WorkerGroup
 from stepwell._protocol.replies import Overflow
 
+_remaining = attrgetter("remaining")
+
 
 class SentPart(Future):
     """One worker's part of one send. It reports when it is done, so that no wait looks at all.
@@ -23,25 +27,43 @@ class SentPart(Future):
         remaining: How many of its own environments are still in flight.
     """
 
-    __slots__ = ("_answered", "_done", "number", "remaining", "sent")
+    __slots__ = ("_answered", "_done", "_unpacked", "number", "remaining", "sent")
 
     def __init__(
         self, future: Future, number: int, sent: EnvSubset, answered: "dict[SentPart, None]"
     ) -> None:
         self.part, self.command, self.message = future.part, future.command, future.message
         self.result = self.error = None
+        self._unpacked: tuple[list[Any], set[int]] | None = None
         self.number, self.sent, self.remaining = number, sent, 0
         self._answered, self._done = answered, False
 
-    @property
-    def done(self) -> bool:
-        return self._done
-
-    @done.setter
-    def done(self, done: bool) -> None:
+    def _finish(self, done: bool) -> None:
         self._done = done
-        if done and self.remaining:
+        if self.remaining:
             self._answered[self] = None
+
+    done = property(attrgetter("_done"), _finish)  # type: ignore[assignment]
+
+    def overflow_of(self, places: dict[int, int]) -> PlacedOverflow:
+        """Return the overflow of some of its environments. `places` has their rows in the batch."""
+        overflow: Overflow = self.result
+        count = len(self.part.env_ids)
+        if len(places) < count:
+            if self._unpacked is None:
+                self._unpacked = packed_infos.unpack(overflow.infos, count), set(overflow.invalid)
+            (infos, invalid), finals = self._unpacked, overflow.finals
+            overflow = Overflow(
+                packed_infos.pack([infos[at] for at in places]),
+                None,
+                [index for index, at in enumerate(places) if at in invalid],
+                {index: finals[at] for index, at in enumerate(places) if at in finals},
+            )
+        return list(places.values()), overflow
+
+    def places(self) -> "list[tuple[int, int, int, SentPart]]":
+        """Return, for each of its environments, what `PendingSteps` queues."""
+        return [(self.number, place, at, self) for at, place in enumerate(self.part.positions)]
 
 
 class PendingSteps:
@@ -55,6 +77,7 @@ class PendingSteps:
         self.of_env: dict[int, SentPart] = {}
         self._group = group
         self._sends = 0
+        self._latest: list[SentPart] = []
         self._answered: dict[SentPart, None] = {}
         """The parts that have failed, or that are done and not yet in the queue."""
         self._queue: list[tuple[int, int, int, SentPart]] = []
@@ -64,7 +87,7 @@ class PendingSteps:
 
     def in_order(self) -> tuple[int, ...]:
         parts = set(self.of_env.values())
-        places = [it for part in parts for it in _places(part) if self._holds(it[3], it[2])]
+        places = [it for part in parts for it in part.places() if self._holds(it[3], it[2])]
         return tuple(part.part.env_ids[at] for _, _, at, part in sorted(places))
 
     def check_free(self, env_ids: list[int]) -> None:
@@ -75,17 +98,23 @@ class PendingSteps:
             message = f"the {method} of {name_environments(busy)} is in flight; call recv() first"
             raise AlreadyPendingCallError(message, method)
 
-    def new_parts(self, subset: EnvSubset, futures: list[Future]) -> list[SentPart]:
-        """Return the futures to submit in place of these, and then to `add`."""
+    def start(
+        self, subset: EnvSubset, futures: list[Future], submit: Callable[[Any], None]
+    ) -> list[SentPart]:
+        """Submit these commands, and note that their environments are in flight."""
         self._sends += 1
-        return [SentPart(future, self._sends, subset, self._answered) for future in futures]
-
-    def add(self, parts: list[SentPart]) -> None:
+        parts = []
+        for future in futures:
+            parts.append(SentPart(future, self._sends, subset, self._answered))
+        submit(parts)
         for part in parts:
-            self.of_env.update(dict.fromkeys(part.part.env_ids, part))
-            part.remaining = len(part.part.env_ids)
+            env_ids = part.part.env_ids
+            self.of_env.update(dict.fromkeys(env_ids, part))
+            part.remaining = len(env_ids)
             if part.done:
                 self._answered[part] = None
+        self._latest = parts
+        return parts
 
     def remove(self, env_ids: Iterable[int]) -> None:
         for env_id in env_ids:
@@ -100,11 +129,13 @@ class PendingSteps:
         self, min_envs: int | None, max_envs: int | None, timeout: float | None
     ) -> tuple[EnvSubset, list[PlacedOverflow]]:
         """Wait for `min_envs`, and take up to `max_envs` of those ready, earliest first."""
-        least, most = self._bounds(min_envs, max_envs)
-        if least == len(self.of_env):
-            sent = next(iter(self.of_env.values())).sent
-            if least == len(sent.env_ids) and (parts := self._whole_send(sent)):
-                return sent, overflows_of(self.take(parts, timeout))  # type: ignore[arg-type]
+        least = most = count = len(self.of_env)
+        if not (count and min_envs is None and max_envs is None):
+            least, most = self._bounds(min_envs, max_envs)
+        if least == count:
+            sent = self._latest[0].sent
+            if count == len(sent.env_ids) == sum(map(_remaining, self._latest)):
+                return sent, self.take(self._latest, timeout)
         self._group.wait_until(lambda: self._has_ready(least), timeout)
         if self._answered:
             raise self._drop_failed(self._answered)
@@ -118,20 +149,23 @@ class PendingSteps:
                     taken.setdefault(part, {})[at] = len(env_ids)
                 env_ids.append(part.part.env_ids[at])
         self.remove(env_ids)
-        overflows = [_part_of_overflow(part, places) for part, places in taken.items()]
+        overflows = [part.overflow_of(places) for part, places in taken.items()]
         return self._group.partition.select(env_ids), overflows
 
     def take_send(
         self, subset: EnvSubset, timeout: float | None
     ) -> tuple[EnvSubset, list[PlacedOverflow]]:
         """Wait for the whole of the one send that was given these environments, and take it."""
-        if not (parts := self._whole_send(subset)):
+        found = [self.of_env.get(own.env_ids[0]) for own in subset.parts]
+        parts = [it for it in found if it and found[0] and it.number == found[0].number]
+        is_whole = sum(map(_remaining, parts)) == len(subset.env_ids)
+        if not (is_whole and parts[0].sent.env_ids == subset.env_ids):
             named = name_environments(subset.env_ids)
             raise NoAsyncCallError(f"no one send that is in flight was given {named}", "recv")
-        return subset, overflows_of(self.take(parts, timeout))  # type: ignore[arg-type]
+        return subset, self.take(parts, timeout)
 
-    def take(self, parts: list[SentPart], timeout: float | None) -> list[SentPart]:
-        """Wait for these parts, and end their flight."""
+    def take(self, parts: list[Any], timeout: float | None) -> list[PlacedOverflow]:
+        """Wait for these parts, end their flight, and return their overflows."""
         for part in parts:
             if part.remaining < len(part.part.env_ids):
                 if any([it.error for it in parts]):
@@ -139,16 +173,16 @@ class PendingSteps:
                 named = name_environments(part.sent.env_ids)
                 message = f"recv() or discard() has taken some of the send to {named}"
                 raise NoAsyncCallError(message, "result")
-        if self._group.wait(parts, timeout):  # type: ignore[arg-type]
+        if self._group.wait(parts, timeout):
             raise self._drop_failed(parts)
-        of_env = self.of_env
-        for part in parts:
-            if self._answered.pop(part, True):
-                self._ready -= part.remaining
-            part.remaining = 0
-            for env_id in part.part.env_ids:
-                del of_env[env_id]
-        return parts
+        if sum(map(_remaining, parts)) < len(self.of_env):
+            self.remove([env_id for part in parts for env_id in part.part.env_ids])
+        else:
+            self.of_env, self._queue, self._ready = {}, [], 0
+            self._answered.clear()
+            for part in parts:
+                part.remaining = 0
+        return overflows_of(parts)
 
     def _bounds(self, min_envs: int | None, max_envs: int | None) -> tuple[int, int]:
         count = len(self.of_env)
@@ -163,18 +197,6 @@ class PendingSteps:
             raise ValueError(f"min_envs={min_envs} is more than {limit}")
         return min_envs or most, most
 
-    def _whole_send(self, subset: EnvSubset) -> list[SentPart]:
-        """Return the parts of the send that was given these environments, if all are in flight."""
-        parts: list[SentPart] = []
-        for own in subset.parts:
-            part = self.of_env.get(own.env_ids[0])
-            if not part or part.remaining != len(own.env_ids):
-                return []
-            if part.number != parts[0].number if parts else part.sent.env_ids != subset.env_ids:
-                return []
-            parts.append(part)
-        return parts
-
     def _has_ready(self, count: int) -> bool:
         """Queue what has been answered. Return whether `count` are ready, or any has failed."""
         if len(self._queue) > 2 * len(self._group.partition.worker_of):
@@ -183,7 +205,7 @@ class PendingSteps:
         for part in [it for it in self._answered if not it.error]:
             del self._answered[part]
             self._ready += part.remaining
-            for place in _places(part):
+            for place in part.places():
                 heappush(self._queue, place)
         return self._ready >= count or bool(self._answered)
 
@@ -198,26 +220,3 @@ class PendingSteps:
         for part in [it for it in self._answered if it.error is error]:
             self.remove([it for it in part.part.env_ids if self.of_env.get(it) is part])
         return error
-
-
-def _places(part: SentPart) -> list[tuple[int, int, int, SentPart]]:
-    return [(part.number, position, at, part) for at, position in enumerate(part.part.positions)]
-
-
-def _part_of_overflow(future: Future, places: dict[int, int]) -> PlacedOverflow:
-    """Return the overflow of some of a future's environments. `places` has their batch rows."""
-    overflow: Overflow = future.result
-    count = len(future.part.env_ids)
-    if len(places) < count:
-        infos, invalid = packed_infos.unpack(overflow.infos, count), set(overflow.invalid)
-        overflow = Overflow(
-            packed_infos.pack([infos[at] for at in places]),
-            None,
-            [index for index, at in enumerate(places) if at in invalid],
-            {
-                index: overflow.finals[at]
-                for index, at in enumerate(places)
-                if at in overflow.finals
-            },
-        )
-    return list(places.values()), overflow

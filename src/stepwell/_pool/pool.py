@@ -367,7 +367,7 @@ class Pool:
                 futures = self._step_futures(subset, source)
             return {
                 it.part.worker: PendingCall(self._waiter, [it], partial(self._progress, it))
-                for it in self._start(subset, futures)
+                for it in self._pending.start(subset, futures, self._waiter.submit)
             }
 
     def step_many(self, actions: Any, env_ids: EnvIds = None) -> Rollout:
@@ -707,34 +707,27 @@ class Pool:
         self._states.end_restoring()
         return self._batch(subset, overflows_of(futures))
 
-    def _start(self, subset: EnvSubset, futures: list[Future]) -> list[SentPart]:
-        """Submit commands whose environments are in flight until they are received."""
-        parts = self._pending.new_parts(subset, futures)
-        self._waiter.submit(parts)  # type: ignore[arg-type]
-        self._pending.add(parts)
-        return parts
-
     def _send(self, subset: EnvSubset, futures: list[Future]) -> PendingCall[Batch]:
-        parts = self._start(subset, futures)
+        parts = self._pending.start(subset, futures, self._waiter.submit)
         return PendingCall(self._waiter, parts, partial(self._receive, subset, parts))
 
-    def _take(self, parts: list[SentPart], timeout: float | None) -> None:
+    def _take(self, parts: list[SentPart], timeout: float | None) -> list[PlacedOverflow]:
         self._refuse_in_handler()
         start = perf_counter()
-        self._pending.take(parts, timeout)
+        overflows = self._pending.take(parts, timeout)
         self._waited += perf_counter() - start
+        return overflows
 
     def _receive(self, subset: EnvSubset, parts: list[SentPart], timeout: float | None) -> Batch:
-        self._take(parts, timeout)
-        return self._batch(subset, overflows_of(parts))  # type: ignore[arg-type]
+        return self._batch(subset, self._take(parts, timeout))
 
     def _progress(self, sent: SentPart, timeout: float | None) -> list[Progress]:
-        self._take([sent], timeout)
+        overflows = self._take([sent], timeout)
         if type(sent.command) is Play:
             return self._plays.progress(sent)
         own = self._partition.select(sent.part.env_ids)
-        overflows: list[PlacedOverflow] = [(range(len(own.env_ids)), sent.result)]
-        return progress_of(self._batch(own, overflows if sent.result else []))
+        rows = range(len(own.env_ids))
+        return progress_of(self._batch(own, [(rows, overflow) for _, overflow in overflows]))
 
     def _ask(
         self, env_ids: EnvIds, build: Callable[..., list[Future]], *arguments: Any

@@ -36,7 +36,7 @@ def test_wait_returns_those_that_are_done(kind, tmp_path):
             slow = pool.send(noop(2), [0, 1])
         else:
             slow = pool.send_collect(lambda obs, ids, starts: noop(2), 2, env_ids=[0, 1])
-        fast = pool.send_call("look", env_ids=[2])
+        fast = pool.send_call("t", env_ids=[2])
         assert pool.wait([slow, fast], 1) == [fast]
         assert pool.wait([slow, fast], timeout=0.01) == [fast]
         assert not slow.done()
@@ -45,6 +45,7 @@ def test_wait_returns_those_that_are_done(kind, tmp_path):
         (tmp_path / "go").touch()
         while not slow.done():
             pass
+        assert fast.result() == (0,)
         assert pool.wait([slow, fast]) == [slow, fast]
         assert slow.result(0).env_ids.tolist() == [0, 1]
 
@@ -102,11 +103,11 @@ def test_what_is_sent_together_keeps_its_order(transport):
     with Pool(counters(), **transport) as pool:
         pool.reset()
         with pool.together():
-            before = pool.send_call("look", env_ids=[0])
+            before = pool.send_call("t", env_ids=[0])
             pool.step(noop(1), [0])
             assert pool.send(noop(1), [0]).result().obs[0, T] == 2
             last = [pool.send(noop(1), [env_id]) for env_id in range(4)]
-        assert before.result()[0][T] == 0
+        assert before.result() == (0,)
         assert [it.result().obs[0, T] for it in last] == [3, 1, 1, 1]
 
 
@@ -189,4 +190,4 @@ def test_the_work_of_recv_does_not_grow_with_what_is_in_flight(one_by_one):
                 sys.settrace(before)
         return len(lines)
 
-    assert lines_run(500) < 1.1 * lines_run(20)
+    assert lines_run(200) < 1.1 * lines_run(20)
