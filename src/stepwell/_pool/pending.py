@@ -15,8 +15,6 @@ from stepwell._pool.partition import EnvSubset
 from stepwell._pool.worker_group import WorkerGroup
 from stepwell._protocol.replies import Overflow
 
-_remaining = attrgetter("remaining")
-
 
 class SentPart(Future):
     """One worker's part of one send. It reports when it is done, so that no wait looks at all.
@@ -43,7 +41,7 @@ class SentPart(Future):
         if self.remaining:
             self._answered[self] = None
 
-    done = property(attrgetter("_done"), _finish)  # type: ignore[assignment]
+    done = property(attrgetter("_done"), _finish)
 
     def overflow_of(self, places: dict[int, int]) -> PlacedOverflow:
         """Return the overflow of some of its environments. `places` has their rows in the batch."""
@@ -61,10 +59,6 @@ class SentPart(Future):
             )
         return list(places.values()), overflow
 
-    def places(self) -> "list[tuple[int, int, int, SentPart]]":
-        """Return, for each of its environments, what `PendingSteps` queues."""
-        return [(self.number, place, at, self) for at, place in enumerate(self.part.positions)]
-
 
 class PendingSteps:
     """Is the one record of which environments are in flight.
@@ -77,7 +71,8 @@ class PendingSteps:
         self.of_env: dict[int, SentPart] = {}
         self._group = group
         self._sends = 0
-        self._latest: list[SentPart] = []
+        self._latest: list[Any] = []
+        """The parts of the last send, which are often all that is in flight."""
         self._answered: dict[SentPart, None] = {}
         """The parts that have failed, or that are done and not yet in the queue."""
         self._queue: list[tuple[int, int, int, SentPart]] = []
@@ -86,9 +81,13 @@ class PendingSteps:
         self._ready = 0
 
     def in_order(self) -> tuple[int, ...]:
-        parts = set(self.of_env.values())
-        places = [it for part in parts for it in part.places() if self._holds(it[3], it[2])]
-        return tuple(part.part.env_ids[at] for _, _, at, part in sorted(places))
+        each = [
+            (part.number, position, env_id)
+            for part in set(self.of_env.values())
+            for position, env_id in zip(part.part.positions, part.part.env_ids, strict=True)
+            if self.of_env.get(env_id) is part
+        ]
+        return tuple(env_id for _, _, env_id in sorted(each))
 
     def check_free(self, env_ids: list[int]) -> None:
         """Raise `AlreadyPendingCallError` if any of these environments is in flight."""
@@ -109,21 +108,24 @@ class PendingSteps:
         submit(parts)
         for part in parts:
             env_ids = part.part.env_ids
-            self.of_env.update(dict.fromkeys(env_ids, part))
+            self.of_env |= dict.fromkeys(env_ids, part)
             part.remaining = len(env_ids)
-            if part.done:
+            if part._done:
                 self._answered[part] = None
         self._latest = parts
         return parts
 
     def remove(self, env_ids: Iterable[int]) -> None:
+        of_env, answered = self.of_env, self._answered
         for env_id in env_ids:
-            if part := self.of_env.pop(env_id, None):
+            if part := of_env.pop(env_id, None):
                 part.remaining -= 1
-                if part not in self._answered:
-                    self._ready -= part.done
+                if part not in answered:
+                    self._ready -= part._done
                 elif not part.remaining:
-                    del self._answered[part]
+                    del answered[part]
+        if not of_env:
+            self._forget()
 
     def take_ready(
         self, min_envs: int | None, max_envs: int | None, timeout: float | None
@@ -133,22 +135,33 @@ class PendingSteps:
         if not (count and min_envs is None and max_envs is None):
             least, most = self._bounds(min_envs, max_envs)
         if least == count:
-            sent = self._latest[0].sent
-            if count == len(sent.env_ids) == sum(map(_remaining, self._latest)):
-                return sent, self.take(self._latest, timeout)
+            parts, whole = self._latest, 0
+            for part in parts:
+                whole += part.remaining
+            if count == whole == len(part.sent.env_ids):
+                if self._group.wait(parts, timeout):
+                    raise self._drop_failed(parts)
+                self._forget()
+                return part.sent, overflows_of(parts)
         self._group.wait_until(lambda: self._has_ready(least), timeout)
         if self._answered:
             raise self._drop_failed(self._answered)
         env_ids: list[int] = []
         taken: dict[SentPart, dict[int, int]] = {}
+        of_env, queue = self.of_env, self._queue
         most = min(most, self._ready)
-        while len(env_ids) < most:
-            _, _, at, part = heappop(self._queue)
-            if self._holds(part, at):
+        self._ready -= most
+        while most:
+            _, _, at, part = heappop(queue)
+            if of_env.get(env_id := part.part.env_ids[at]) is part:
+                del of_env[env_id]
+                part.remaining -= 1
+                most -= 1
                 if part.result:
                     taken.setdefault(part, {})[at] = len(env_ids)
-                env_ids.append(part.part.env_ids[at])
-        self.remove(env_ids)
+                env_ids.append(env_id)
+        if not of_env:
+            self._forget()
         overflows = [part.overflow_of(places) for part, places in taken.items()]
         return self._group.partition.select(env_ids), overflows
 
@@ -158,7 +171,7 @@ class PendingSteps:
         """Wait for the whole of the one send that was given these environments, and take it."""
         found = [self.of_env.get(own.env_ids[0]) for own in subset.parts]
         parts = [it for it in found if it and found[0] and it.number == found[0].number]
-        is_whole = sum(map(_remaining, parts)) == len(subset.env_ids)
+        is_whole = sum([it.remaining for it in parts]) == len(subset.env_ids)
         if not (is_whole and parts[0].sent.env_ids == subset.env_ids):
             named = name_environments(subset.env_ids)
             raise NoAsyncCallError(f"no one send that is in flight was given {named}", "recv")
@@ -175,14 +188,25 @@ class PendingSteps:
                 raise NoAsyncCallError(message, "result")
         if self._group.wait(parts, timeout):
             raise self._drop_failed(parts)
-        if sum(map(_remaining, parts)) < len(self.of_env):
-            self.remove([env_id for part in parts for env_id in part.part.env_ids])
-        else:
-            self.of_env, self._queue, self._ready = {}, [], 0
-            self._answered.clear()
-            for part in parts:
-                part.remaining = 0
+        of_env = self.of_env
+        for part in parts:
+            if part in self._answered:
+                del self._answered[part]
+            else:
+                self._ready -= part.remaining
+            part.remaining = 0
+            for env_id in part.part.env_ids:
+                del of_env[env_id]
+        if not of_env:
+            self._forget()
         return overflows_of(parts)
+
+    def _forget(self) -> None:
+        """End the flight of the last send, which is all that is left, and let go of the table."""
+        for part in self._latest:
+            part.remaining = 0
+        self.of_env, self._latest, self._queue, self._ready = {}, [], [], 0
+        self._answered.clear()
 
     def _bounds(self, min_envs: int | None, max_envs: int | None) -> tuple[int, int]:
         count = len(self.of_env)
@@ -200,17 +224,16 @@ class PendingSteps:
     def _has_ready(self, count: int) -> bool:
         """Queue what has been answered. Return whether `count` are ready, or any has failed."""
         if len(self._queue) > 2 * len(self._group.partition.worker_of):
-            self._queue = [it for it in self._queue if self._holds(it[3], it[2])]
+            holder = self.of_env.get
+            self._queue = [it for it in self._queue if holder(it[3].part.env_ids[it[2]]) is it[3]]
             heapify(self._queue)
-        for part in [it for it in self._answered if not it.error]:
-            del self._answered[part]
-            self._ready += part.remaining
-            for place in part.places():
-                heappush(self._queue, place)
+        for part in list(self._answered):
+            if not part.error:
+                del self._answered[part]
+                self._ready += part.remaining
+                for at, position in enumerate(part.part.positions):
+                    heappush(self._queue, (part.number, position, at, part))
         return self._ready >= count or bool(self._answered)
-
-    def _holds(self, part: SentPart, at: int) -> bool:
-        return self.of_env.get(part.part.env_ids[at]) is part
 
     def _drop_failed(self, parts: Iterable[SentPart]) -> BaseException:
         """Return the first error among these parts, and end the flight of all that it has cost."""

@@ -182,7 +182,9 @@ class Pool:
         """
         with self._guard:
             subset = self._select_to_write(env_ids, may_be_held=True)
-            return self._send(subset, self._step_futures(subset, actions))
+            futures = self._step_futures(subset, actions)
+            parts = self._pending.start(subset, futures, self._waiter.submit)
+            return PendingCall(self._waiter, parts, partial(self._receive, subset, parts))
 
     def send_reset(
         self, env_ids: EnvIds = None, *, seed: Seed = None, options: ResetOptions = None
@@ -190,7 +192,9 @@ class Pool:
         """Start a `reset`, whose results come from `recv` or from the future that this returns."""
         with self._guard:
             subset = self._select_to_write(env_ids, may_be_held=True)
-            return self._send(subset, self._commands.reset(subset, seed, options))
+            futures = self._commands.reset(subset, seed, options)
+            parts = self._pending.start(subset, futures, self._waiter.submit)
+            return PendingCall(self._waiter, parts, partial(self._receive, subset, parts))
 
     def recv(
         self,
@@ -706,10 +710,6 @@ class Pool:
             raise checkpoint.unrestored_error(name, self._states.unrestored)
         self._states.end_restoring()
         return self._batch(subset, overflows_of(futures))
-
-    def _send(self, subset: EnvSubset, futures: list[Future]) -> PendingCall[Batch]:
-        parts = self._pending.start(subset, futures, self._waiter.submit)
-        return PendingCall(self._waiter, parts, partial(self._receive, subset, parts))
 
     def _take(self, parts: list[SentPart], timeout: float | None) -> list[PlacedOverflow]:
         self._refuse_in_handler()
