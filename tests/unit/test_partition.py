@@ -60,6 +60,9 @@ def test_subsets_are_remembered_but_not_without_limit():
     assert partition.select(np.array([0])) is first
     for env_id in range(1, 2000):
         partition.select([env_id])
+    assert partition.select([0]) is first
+    for start in range(300):
+        partition.select(range(start, 2000))
     assert partition.select([0]) is not first
 
 

@@ -16,6 +16,8 @@ from stepwell._buffers.columns import Rows, rows_of
 EnvIds: TypeAlias = Iterable[int] | NDArray[np.integer[Any]] | None
 
 _CACHED_SUBSETS = 256
+"""The cache has room for so many of the largest, and so for one of each environment alone."""
+_IDS_OF_A_SUBSET = 32  # What a subset takes besides its ids, as a number of those.
 
 
 @dataclass(slots=True)
@@ -61,6 +63,7 @@ class Partition:
         self.worker_of = [index for index, block in enumerate(self.blocks) for _ in block]
         self.everyone = self._divide(list(range(num_envs)))
         self._cache: dict[tuple[int, ...], EnvSubset] = {}
+        self._room = 0
 
     def select(self, env_ids: EnvIds) -> EnvSubset:
         """Check a caller's ids and return their subset, which is cached. `None` means all."""
@@ -69,8 +72,10 @@ class Partition:
         key = _as_ints(env_ids)
         if key not in self._cache:
             self._check(key)
-            if len(self._cache) >= _CACHED_SUBSETS:
+            self._room -= len(key) + _IDS_OF_A_SUBSET
+            if self._room < 0:
                 self._cache.clear()
+                self._room = _CACHED_SUBSETS * (len(self.worker_of) + _IDS_OF_A_SUBSET)
             self._cache[key] = self._divide(list(key))
         return self._cache[key]
 
