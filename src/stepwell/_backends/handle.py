@@ -53,7 +53,8 @@ class WorkerHandle:
         reports_empty_replies: Whether `on_reply` is called for those too.
     """
 
-    def __init__(self, worker: RunningWorker, on_reply: Callable[[Future, Any], None]) -> None:
+    def __init__(self, worker: RunningWorker, on_reply: Callable[[Future, Any], Any]) -> None:
+        """`on_reply` returns true if it has made the future a further command, to be run next."""
         self.worker = worker
         self.unanswered: deque[Future] = deque()
         self.answered = self._posted = 0
@@ -64,6 +65,13 @@ class WorkerHandle:
     @property
     def busy(self) -> bool:
         return bool(self.unanswered) and not self.ended
+
+    @property
+    def needs_pool(self) -> bool:
+        """Whether the worker may run out of work that it has been sent, until a reply is taken."""
+        unanswered = self.unanswered
+        is_held_back = self._posted - self.answered < len(unanswered)
+        return is_held_back or (bool(unanswered) and type(unanswered[-1].command) is Collect)
 
     def submit(self, future: Future) -> None:
         self.unanswered.append(future)
@@ -79,10 +87,16 @@ class WorkerHandle:
         if reply is None:
             return False
         future = self.unanswered.popleft()
-        future.done = True
         self.answered += 1
-        if reply or self.reports_empty_replies:
-            self._on_reply(future, reply)
+        goes_on = False
+        try:
+            if reply or self.reports_empty_replies:
+                goes_on = bool(self._on_reply(future, reply))
+        finally:
+            if goes_on:
+                self.unanswered.appendleft(future)
+            else:
+                future.done = True
         if self.unanswered:
             self._post_waiting()
         return True

@@ -2,6 +2,7 @@
 
 import math
 import os
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -21,7 +22,7 @@ _LONGEST_TICK = 0.5  # A longer one means that the job was suspended.
 
 def shut_down(group: "WorkerGroup", patience: float | None = None) -> list[BaseException]:
     """Close a pool, and return the errors. `patience` bounds the wait for running calls."""
-    if os.getpid() != group.owner:
+    if os.getpid() != group.owner or not group.background.stop(partial(shut_down_quietly, group)):
         return []
     try:
         return end_workers(group, patience)

@@ -1,10 +1,14 @@
 """Makes each call to a pool take effect whole, whatever other threads and signal handlers do."""
 
+from collections.abc import Callable
 from sys import _getframe
 from threading import get_ident
 from types import FrameType
+from typing import Any
 
 from stepwell._backends import signals
+
+_BACKGROUND: Any = 0, None, False
 
 
 class CallGuard:
@@ -22,6 +26,8 @@ class CallGuard:
         self._running: dict[str, tuple[int, FrameType, bool]] = {}
         """The outermost call's thread and frame, and whether it began to hold signals."""
         self._handlers_are_running = False
+        self.hand_back: Callable[[], None] = lambda: None
+        """Returns once the background thread has let go of this guard."""
 
     def __enter__(self) -> None:
         began_hold = signals.hold(self, thread := get_ident())
@@ -29,7 +35,7 @@ class CallGuard:
         if self._running.setdefault("call", call) is not call:
             try:
                 self._enter_beside_another(call)
-            except RuntimeError:
+            except BaseException:
                 if began_hold:
                     signals.release()
                 raise
@@ -41,6 +47,14 @@ class CallGuard:
             _, _, began_hold = self._running.pop("call")
         if began_hold:
             signals.release()
+
+    def claim_for_background(self) -> bool:
+        """Take the guard for the background thread, unless a call has it. Return whether it did."""
+        return self._running.setdefault("call", _BACKGROUND) is _BACKGROUND
+
+    def release_from_background(self) -> None:
+        if self._running.get("call") is _BACKGROUND:
+            del self._running["call"]
 
     def run_handlers(self) -> None:
         """Run the handlers of signals that have come. The pool's state must be whole."""
@@ -56,7 +70,11 @@ class CallGuard:
 
     def _enter_beside_another(self, call: tuple[int, FrameType, bool]) -> None:
         thread, own_frame, began_hold = call
-        outer_thread, outer_frame, outer_began_hold = self._running.get("call", (0, None, False))
+        while (outer := self._running.setdefault("call", call)) is _BACKGROUND:
+            self.hand_back()
+        if outer is call:
+            return
+        outer_thread, outer_frame, outer_began_hold = outer
         if thread != outer_thread:
             raise RuntimeError(
                 "a pool is for one thread at a time, and another thread is using this one; "

@@ -72,6 +72,7 @@ class Waiter:
     def submit(self, futures: list[Future]) -> None:
         if self.held is None:
             self._group.submit(futures)
+            self._group.leave_running(futures)
         else:
             self.held += futures
 
@@ -88,6 +89,7 @@ class Waiter:
             return
         try:
             self._group.submit(held)
+            self._group.leave_running(held)
         except BaseException as error:
             for future in held:  # Their sends have returned, and nothing else would end a wait.
                 if not future.done:
@@ -129,11 +131,7 @@ class Waiter:
             # This comes before the group's timeout, whose error a signal handler may raise too.
             return monotonic() >= deadline
 
-        outer, self._group.wakeup = self._group.wakeup, wakeup
-        try:
-            self._group.wait_until(is_over, timeout)
-        finally:
-            self._group.wakeup = outer
+        self._group.wait_until(is_over, timeout, wakeup)
         return done
 
     def wake(self) -> None:

@@ -44,12 +44,9 @@ class Plays:
         has_played: Whether there has been a `Play`, whose steps the pool's journal lacks.
     """
 
-    def __init__(
-        self, group: WorkerGroup, actions: Tree, agents: Agents | None, has_workers: bool
-    ) -> None:
+    def __init__(self, group: WorkerGroup, actions: Tree, agents: Agents | None) -> None:
         self.has_played = False
         self._group, self._actions, self._agents = group, actions, agents
-        self._has_workers = has_workers
         self._policy: Callable[..., Any] | None = None
         self._source: PolicySource | None = None
         self._has_policy: set[int] = set()
@@ -88,7 +85,16 @@ class Plays:
         if self._source is None:
             own = partial(call_policy, policy) if self._group.subworkers else policy
             first = self._group.partition.select([0])
-            sources = policy_sources(own, 1, first, None, None, self._agents, self._has_workers)
+            sources = policy_sources(
+                own,
+                1,
+                first,
+                None,
+                None,
+                self._agents,
+                self._group.has_workers,
+                bool(self._group.subworkers),
+            )
             self._policy, self._source = policy, sources[0]
         elif policy is not self._policy and policy != self._policy:
             raise ValueError("the workers keep the first policy that send_play was given")

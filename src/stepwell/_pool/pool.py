@@ -115,7 +115,7 @@ class Pool:
             self.possible_agents = agent_spaces.agents if agent_spaces else ()
         self._collector = Collector(group, self._schema, self._agents)
         actions = Tree(self._schema.action_space)
-        self._plays = Plays(group, actions, self._agents, options["workers"] != 0)
+        self._plays = Plays(group, actions, self._agents)
 
         self.closed = False
         self.options: Mapping[str, Any] = MappingProxyType(options)
@@ -337,10 +337,9 @@ class Pool:
             subset = self._select_to_write(env_ids)
             arguments = policy, steps, inputs, state, policy_in, groups
             finish = self._collector.collect(subset, *arguments)
-            # A worker answers in order, so its part is done when the last that it was sent is.
-            queues = [self._group.handles[part.worker].unanswered for part in subset.parts]
-            futures = [queue[-1] for queue in queues if queue]
-            return PendingCall(self._waiter, futures, partial(self._finish_rollout, finish))
+            if finish.futures:
+                self._group.leave_running(finish.futures)
+            return PendingCall(self._waiter, finish.futures, partial(self._finish_rollout, finish))
 
     def send_play(
         self, source: Any, env_ids: EnvIds = None, *, chunked: bool = False
@@ -394,7 +393,7 @@ class Pool:
     @property
     def needs_reset(self) -> Mapping[int, str]:
         """The environments that can't be stepped until a reset, each with any failure's cause."""
-        return MappingProxyType(self._states.need_reset)
+        return self._states.need_reset.copy()
 
     def discard(self, env_ids: EnvIds = None) -> None:
         """Forget work in flight. It still runs, before any that is sent later."""

@@ -40,25 +40,26 @@ class ReplyReader:
         self.problem: SharingProblem | None = None
         self._group = group
 
-    def read(self, future: Future, message: Any) -> None:
-        """Take in the reply to a command."""
+    def read(self, future: Future, message: Any) -> bool:
+        """Take in the reply to a command, and return whether that is a rollout that goes on."""
         if message is CUT_SHORT:
-            return
+            return False
         if self._group.states.journals:
             self._group.states.journals.note(future)
         if type(future) is RolloutFuture:
             self.read_partial_replies(future, self._group.handles[future.part.worker].answered - 1)
         if not message:
-            return
+            return False
         self._decode(future, message)
         self._group.states.update(future)
         if type(future) is RolloutFuture:
             future.update(self._group.states)
             if future.goes_on and not future.error:
                 future.go_on()
-                self._group.handles[future.part.worker].unanswered.appendleft(future)
+                return True
         elif type(future.command) is Reset and not future.error:
             self._group.failures.never_reset.difference_update(future.part.env_ids)
+        return False
 
     def _decode(self, future: Future, message: Any) -> None:
         """Give a future the result in a message, and act on the events."""

@@ -12,12 +12,14 @@ from gymnasium.error import ClosedEnvironmentError
 
 from stepwell._backends.base import Backend
 from stepwell._backends.handle import Future, WorkerHandle
+from stepwell._backends.inline import InlineBackend
 from stepwell._backends.process.allowance import available_memory
 from stepwell._backends.process.backend import ProcessBackend
 from stepwell._backends.wakeup import Wakeup
 from stepwell._buffers.table import Schema
 from stepwell._envs.sharing.check import check_room, no_room_error
 from stepwell._errors import log
+from stepwell._pool.background import Background
 from stepwell._pool.carry_log import CarryLog
 from stepwell._pool.closing import end_workers, log_all
 from stepwell._pool.env_states import EnvStates
@@ -44,6 +46,8 @@ def _disown_in_fork() -> None:
     for group in _groups_with_processes:
         for handle in group.handles:
             handle.ended = True
+        group.background.forget()
+        group.guard.release_from_background()
 
 
 if hasattr(os, "register_at_fork"):
@@ -57,9 +61,9 @@ class WorkerGroup:
         owner: The id of the process that built the pool.
         descriptions: What each environment said of itself, once they are built.
         attachment: The command that gives a worker the table, once there is one.
+        has_workers: Whether environments run outside the caller's own calls.
         subworkers: The backend, if it is one of subworkers. Those then count as the workers.
         real_partition: The environments of each real worker, with or without subworkers.
-        wakeup: Ends a sleep when another thread sets it.
     """
 
     def __init__(
@@ -74,14 +78,16 @@ class WorkerGroup:
             _groups_with_processes.add(self)
         self.owner = os.getpid()
         self.backend = backend
+        self.has_workers = not isinstance(backend, InlineBackend)
         self.subworkers: SubworkerBackend | None = None
         self.partition = self.real_partition = partition
-        self.wakeup: Wakeup | None = None
         self.config = config
         self.handles: list[WorkerHandle] = []
         self.descriptions: list[Description] = []
         self.attachment: Attach | None = None
         self.guard = CallGuard()
+        self.background = Background(weakref.proxy(self))
+        self.guard.hand_back = self.background.hand_back
         self.states = EnvStates(len(partition.worker_of))
         self.failures = FailureLog(partition.blocks, config)
         self.carry_log = CarryLog(len(partition.worker_of))
@@ -154,6 +160,14 @@ class WorkerGroup:
             handles[future.part.worker].submit(future)
         self.backend.flush()
 
+    def leave_running(self, futures: Sequence[Future]) -> None:
+        """Have submitted commands go on, and be recovered, while the caller is away."""
+        if self.has_workers:
+            is_urgent = False
+            for future in futures:
+                is_urgent = is_urgent or self.handles[future.part.worker].needs_pool
+            self.background.begin(is_urgent)
+
     def wait(self, futures: list[Future], timeout: float | None = None) -> BaseException | None:
         """Wait until all are done or one has failed, and return the error of the first that has."""
         handles = self.handles
@@ -173,8 +187,13 @@ class WorkerGroup:
         )
         return next((future.error for future in futures if future.error), None)
 
-    def wait_until(self, satisfied: Callable[[], bool], timeout: float | None) -> None:
-        """Collect replies and watch for lost workers until `satisfied()`. Signal handlers run."""
+    def wait_until(
+        self, satisfied: Callable[[], bool], timeout: float | None, wakeup: Wakeup | None = None
+    ) -> None:
+        """Collect replies and watch for lost workers until `satisfied()`. Signal handlers run.
+
+        Another thread can have that asked again by setting `wakeup`.
+        """
         self._check_owner()
         deadline = math.inf if timeout is None else monotonic() + timeout
         slept = False
@@ -198,7 +217,7 @@ class WorkerGroup:
             if not self.handles:
                 raise ClosedEnvironmentError("the pool was closed while this call waited")
             if any(handle.busy for handle in self.handles):
-                self.sleep(min(self._supervisor.next_inspection, deadline) - now)
+                self.sleep(min(self._supervisor.next_inspection, deadline) - now, wakeup)
             slept = True
 
     def wait_for_writes(self, subset: EnvSubset) -> None:
@@ -219,11 +238,11 @@ class WorkerGroup:
             it for future in queued if type(future.command) is Reset for it in future.part.env_ids
         }
 
-    def sleep(self, seconds: float) -> None:
+    def sleep(self, seconds: float, wakeup: Wakeup | None = None) -> None:
         """Sleep until a reply may have come, or for `seconds`."""
         self.backend.flush()
         awaited = ((handle.worker, handle.answered) for handle in self.handles if handle.busy)
-        self.backend.wait(awaited, max(seconds, 0), self.wakeup)
+        self.backend.wait(awaited, max(seconds, 0), wakeup)
 
     def _answered(self, subworkers: "SubworkerBackend") -> list[WorkerHandle]:
         """Return the handles that have replies, so that a wait need not ask thousands."""

@@ -7,7 +7,6 @@ from typing import Any, Literal, TypeAlias
 
 from gymnasium.vector import AutoresetMode
 
-from stepwell._backends.inline import InlineBackend
 from stepwell._backends.process.backend import ProcessBackend
 from stepwell._buffers.agents import Agents
 from stepwell._buffers.table import Schema
@@ -23,11 +22,32 @@ from stepwell._protocol.commands import Collect, StorePlace
 
 Policy: TypeAlias = Callable[..., Any]
 PolicyIn: TypeAlias = Literal["workers", "caller"]
-Finish: TypeAlias = Callable[[float | None], Rollout]
-"""Waits for a rollout, for at most some seconds, and returns it. It may be called again."""
-_Wait: TypeAlias = Callable[[float | None], BaseException | None]
 
 _MOST_UNREAD_BYTES = 16 << 20
+
+
+class Finish:
+    """Waits for a rollout when it is called, for at most some seconds, and returns it.
+
+    It may be called again. It keeps the outcome, and lets go of the store for the next rollout.
+
+    Attributes:
+        futures: Those of the workers' parts, until the outcome is known.
+    """
+
+    def __init__(
+        self, futures: list[Any], find: Callable[[float | None], Rollout | BaseException]
+    ) -> None:
+        self.futures = futures
+        self._state: Any = find
+
+    def __call__(self, timeout: float | None) -> Rollout:
+        if not isinstance(self._state, Rollout | BaseException):
+            self._state = self._state(timeout)
+            self.futures.clear()
+        if isinstance(self._state, Rollout):
+            return self._state
+        raise self._state
 
 
 class Collector:
@@ -35,8 +55,7 @@ class Collector:
 
     def __init__(self, group: WorkerGroup, schema: Schema, agents: Agents | None) -> None:
         self._group, self._schema, self._agents = group, schema, agents
-        backend = group.subworkers.inner if group.subworkers else group.backend
-        self._has_workers = not isinstance(backend, InlineBackend)
+        self._has_workers = group.has_workers
         self._files = (
             group.backend.launcher.links.store_files
             if isinstance(group.backend, ProcessBackend)
@@ -97,26 +116,26 @@ class Collector:
             commands.append(Collect(block.part.rows, range(running.steps), source, place, room))
             if isinstance(source, list):
                 block.actions = source
-        wait = (self._in_workers if in_workers else self._in_caller)(running, commands)
-        return _Outcome(lambda timeout: wait(timeout) or self._rollout(running))
+        return (self._in_workers if in_workers else self._in_caller)(running, commands)
 
-    def _in_workers(self, running: RunningRollout, commands: list[Collect]) -> _Wait:
+    def _in_workers(self, running: RunningRollout, commands: list[Collect]) -> Finish:
         group, each = self._group, zip(running.blocks, commands, strict=True)
         futures: list[Any] = [RolloutFuture(*it, group.backend.encode) for it in each]
         group.submit(futures)
 
-        def wait(timeout: float | None) -> BaseException | None:
+        def wait(timeout: float | None) -> Rollout | BaseException:
             # With a timeout the caller sleeps at once, and leaves its core to a worker.
             failure = group.wait(futures, math.inf if timeout is None else timeout)
             if failure is None:
-                return _policys_error(running, [block.taken for block in running.blocks])
+                steps_taken = [block.taken for block in running.blocks]
+                return _policys_error(running, steps_taken) or self._rollout(running)
             for future in futures:
                 future.abandon(group.states, failure)
             return failure
 
-        return wait
+        return Finish(futures, wait)
 
-    def _in_caller(self, running: RunningRollout, commands: list[Collect]) -> _Wait:
+    def _in_caller(self, running: RunningRollout, commands: list[Collect]) -> Finish:
         subset = self._group.partition.select(running.env_ids)
         self._group.wait_for_writes(subset)
         self._group.states.check_steppable(subset.env_ids, ())
@@ -129,7 +148,7 @@ class Collector:
         if failure:
             self._group.states.require_reset(subset.env_ids, failure)  # Their results are lost.
         error = failure or _policys_error(running, run.steps_taken())
-        return lambda timeout: error
+        return Finish([], lambda timeout: error or self._rollout(running))
 
     def _rollout(self, running: RunningRollout) -> Rollout:
         steps = RecordedSteps(running, self._group.states.records)
@@ -137,20 +156,6 @@ class Collector:
             return Rollout(steps)
         same_step = self._group.config.autoreset_mode is AutoresetMode.SAME_STEP
         return MultiAgentRollout(steps, self._agents, same_step)
-
-
-class _Outcome:
-    """Is a `Finish` that keeps a rollout's end, and then lets go of its store for the next."""
-
-    def __init__(self, find: Callable[[float | None], Rollout | BaseException]) -> None:
-        self._state: Any = find
-
-    def __call__(self, timeout: float | None) -> Rollout:
-        if not isinstance(self._state, Rollout | BaseException):
-            self._state = self._state(timeout)
-        if isinstance(self._state, Rollout):
-            return self._state
-        raise self._state
 
 
 def check_policy_in(place: str) -> None:

@@ -58,7 +58,6 @@ class RolloutFuture(Future):
 
     def go_on(self) -> None:
         """Become the command for the remaining steps, to the worker that took the others."""
-        self.done = False
         self._ask_for_rest(None)
 
     def resume(self, states: EnvStates) -> bool:
