@@ -55,7 +55,8 @@ def test_each_step_fills_its_own_buffers_and_leaves_the_table_alone():
         [0, 1, 2, 3, 4, 0],
     ]
     assert np.argwhere(rollout.arrays["terminated"]).tolist() == [[2, 0], [3, 1], [4, 2], [5, 0]]
-    assert [it and it.invalid for it in overflows] == [None, None, [0], [1], [2]]
+    assert overflows == [None] * 5
+    assert np.argwhere(rollout.arrays["invalid"][1:]).tolist() == [[2, 0], [3, 1], [4, 2]]
     assert np.argwhere(rollout.arrays["reward"][1:] != 1).tolist() == [[2, 0], [3, 1], [4, 2]]
     assert not rollout.table.observation_arrays[0].any()
     assert not rollout.table.rewards.array.any()
@@ -70,12 +71,13 @@ def test_same_step_autoreset_leaves_final_observations_in_the_steps_buffers():
     assert rollout.obs[2, 0].tolist() == [0, 1, 0]
 
 
-def test_a_subset_writes_only_its_rows_and_reports_by_position():
+def test_a_subset_writes_only_its_rows():
     rollout = Rollout()
     rollout.obs[1] = -1
-    overflows = [rollout.step(1, [2, 0]) for _ in range(3)]
+    for _ in range(3):
+        rollout.step(1, [2, 0])
     assert rollout.obs[1].tolist() == [[0, 1, 0], [-1, -1, -1], [2, 0, 3]]
-    assert overflows[-1].invalid == [1]
+    assert rollout.arrays["invalid"][1].tolist() == [True, False, False]
 
 
 def test_buffers_that_are_used_again_lose_the_old_flags_of_the_stepped_rows_only():
@@ -91,7 +93,8 @@ def test_buffers_that_are_used_again_lose_the_old_flags_of_the_stepped_rows_only
 def test_a_failed_row_keeps_the_observation_in_its_buffers():
     rollout = Rollout(on_step=when(break_down, index=2, t=2))
     rollout.step(1)
-    assert rollout.step(1).invalid == [2]
+    rollout.step(1)
+    assert rollout.arrays["invalid"][1].tolist() == [False, False, True]
     assert rollout.obs[1].tolist() == [[0, 0, 2], [1, 0, 2], [2, 0, 1]]
     assert rollout.arrays["truncated"][1].tolist() == [False, False, True]
     assert rollout.arrays["reward"][1].tolist() == [1, 1, 0]

@@ -114,7 +114,7 @@ def test_a_dict_of_arrays_arrives_with_keys_that_only_cloudpickle_can_carry():
 
 @pytest.mark.parametrize("events", [(), [Replayed(3, "it differs")]], ids=["alone", "with events"])
 @pytest.mark.parametrize(
-    "result", [None, [1, "a"], b"\3", Overflow([], [["a"]], [1], {0: ("last", {"t": 1})})], ids=repr
+    "result", [None, [1, "a"], b"\3", Overflow([], [["a"]], {0: ("last", {"t": 1})})], ids=repr
 )
 def test_a_reply_arrives_equal(result, events):
     assert answered(Reply(result, events)) == Reply(result, events)

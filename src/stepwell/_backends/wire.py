@@ -62,7 +62,7 @@ def encode_reply(reply: Reply) -> bytes:
     if not reply.events:
         try:
             if type(result) is Overflow:
-                fields = result.infos, result.variable_observations, result.invalid, result.finals
+                fields = result.infos, result.variable_observations, result.finals
                 return _OVERFLOW + pickle.dumps(fields, _PROTOCOL)
             if type(result) is tuple and result and (observation := raw_form(result[0])):
                 return _OBSERVED + pickle.dumps((observation, result[1:]), _PROTOCOL)

@@ -95,8 +95,8 @@ class SerialBlock:
             out.keep_info(row, info)
             self.write_observation(row, observation)
             out.buffers.rewards.array[row] = 0
+            out.mark_invalid(row)
         self._status.words[ACTIVITY] = IDLE
-        out.invalid.update(rows)
         self._records.announce_again()  # The reset may follow the loss of a reply.
         self._report_recoveries(set(rows))
 
@@ -248,7 +248,7 @@ class SerialBlock:
         raise ResetNeeded("this environment failed in an earlier call; call reset() first")
 
     def _filler(self, row: int, observation: Any, info: Any, truncated: bool) -> Transition:
-        self._out.invalid.add(row)
+        self._out.mark_invalid(row)
         return observation, self._out.buffers.zero_reward, False, truncated, info
 
     def _write(self, write: Callable[[int, Any], None], row: int, value: Any) -> None:

@@ -17,7 +17,7 @@ class BufferWriter:
         flagged: The rows whose flags may be set. Only those are cleared for the next command.
         has_record: By row, whether its record of infos may hold anything.
         infos: By row, the infos of this command that are no records.
-        invalid: The rows that were no real transition.
+        invalid: The rows that were no real transition, which `mark_invalid` adds.
         finals: By row, the final observation and info that the buffers have no room for.
         begun: The rows that were reset, each with the seconds that it took.
     """
@@ -33,6 +33,7 @@ class BufferWriter:
         self.truncated: Any = buffers.truncated.data
         self.episode_start: Any = buffers.episode_start.data
         self.has_final: Any = buffers.has_final.data
+        self._is_invalid: Any = buffers.invalid.data
         self.final_observations = _row_views(buffers.finals and buffers.finals.array)
         self.records = _row_views(buffers.info_records)
         self.final_records = _row_views(buffers.final_info_records)
@@ -50,13 +51,19 @@ class BufferWriter:
             cleared = self.flagged.intersection(rows) if rows else self.flagged
             for row in cleared:
                 self.terminated[row] = self.truncated[row] = False
-                self.episode_start[row] = self.has_final[row] = False
+                self.episode_start[row] = self.has_final[row] = self._is_invalid[row] = False
                 if self.final_records:
                     self.final_records[row][:] = NO_RECORD
             self.flagged -= cleared
         if self.infos or self.invalid or self.finals or self.begun:
             self.infos, self.invalid, self.finals, self.begun = {}, set(), {}, {}
         return rows or self.all_rows
+
+    def mark_invalid(self, row: int) -> None:
+        """Note that a row is no real transition."""
+        self.invalid.add(row)
+        self.flagged.add(row)
+        self._is_invalid[row] = True
 
     def keep_info(self, row: int, info: Any) -> None:
         """Clear a row's record, and keep its info for the reply instead."""
@@ -71,18 +78,16 @@ class BufferWriter:
     def overflow(self, rows: list[int] | None) -> Overflow | None:
         """Return what the reply must carry, or `None` if the buffers hold everything."""
         observations = self.buffers.observations
-        if not (self.infos or self.finals or self.invalid or observations.vary_in_size):
+        if not (self.infos or self.finals or observations.vary_in_size):
             return None
-        invalid, finals = list(self.invalid), dict(self.finals)
-        if rows and (invalid or finals):
+        finals = dict(self.finals)
+        if rows and finals:
             position_of = {row: position for position, row in enumerate(rows)}
-            invalid = [position_of[row] for row in invalid]
             finals = {position_of[row]: final for row, final in finals.items()}
         each = rows or self.all_rows
         return Overflow(
             packed_infos.pack(list(map(self.infos.get, each))) if self.infos else [],
             observations.read_variable(each) if observations.vary_in_size else None,
-            invalid,
             finals,
         )
 

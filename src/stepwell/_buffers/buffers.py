@@ -14,15 +14,19 @@ from stepwell._buffers.tree import Tree
 
 
 class Readers(NamedTuple):
-    """Holds a function for each kind of result, which reads it for some fixed rows."""
+    """Holds a function for each kind of result, which reads it for some fixed rows.
 
-    observations: Callable[[], Any]
+    They are in the order in which `Batch` takes their results.
+    """
+
     rewards: Callable[[], NDArray[Any]]
     terminated: Callable[[], NDArray[np.bool_]]
     truncated: Callable[[], NDArray[np.bool_]]
+    invalid: Callable[[], bytes]
     endings: Callable[[], list[Ending]]
     info_records: Callable[[], bytes]
     final_info_records: Callable[[], bytes]
+    observations: Callable[[], Any]
 
 
 class Buffers:
@@ -40,6 +44,7 @@ class Buffers:
     ) -> None:
         self.terminated, self.truncated = arrays["terminated"], arrays["truncated"]
         self.episode_start, self.has_final = arrays["episode_start"], arrays["has_final"]
+        self.invalid = arrays["invalid"]
         self.finals = FinalColumn(arrays["final"], self.has_final) if "final" in arrays else None
         self.info_records, self.final_info_records = arrays["info"], arrays.get("final_info")
         self.observation_arrays = [arrays[it] for it in arrays if it.startswith("observation")]
@@ -52,16 +57,20 @@ class Buffers:
         )
         self.zero_reward = np.zeros(rewards.shape[1:], rewards.dtype)[()]
 
-    def readers(self, where: Rows, copy_observations: bool) -> Readers:
-        """Return the readers of these rows, with the indexing done beforehand."""
+    def readers(self, where: Rows, copy_observations: bool, has_records: bool) -> Readers:
+        """Return the readers of these rows, with the indexing done beforehand.
+
+        The records of infos are read only if any worker `has_records`.
+        """
         return Readers(
-            self.observations.reader(where, copy_observations),
             copier(self.rewards.array, where),
             copier(self.terminated, where),
             copier(self.truncated, where),
+            _bytes_reader(self.invalid, where),
             self.finals.reader(where) if self.finals else list,
-            _bytes_reader(self.info_records, where),
-            _bytes_reader(self.final_info_records, where),
+            _bytes_reader(self.info_records if has_records else None, where),
+            _bytes_reader(self.final_info_records if has_records else None, where),
+            self.observations.reader(where, copy_observations),
         )
 
 

@@ -18,7 +18,8 @@ from stepwell._buffers.frames import copy_frame
 from stepwell._buffers.table import Schema, Table
 from stepwell._native import fastest
 
-_RESULTS = "observation", "episode_start", "reward", "terminated", "truncated", "has_final"
+_FLAGS = "episode_start", "terminated", "truncated", "invalid", "has_final"
+_RESULTS = "observation", "reward", *_FLAGS
 _SPARSE = "final", "info", "final_info"
 _CACHE_LINE = 64
 

@@ -71,7 +71,7 @@ class Schema:
         """Return the shape and dtype of one row of each column, in the order of their memory."""
         state = self.state_types()
         backups = {f"backup of {name}": state[name] for name in state if self.with_backup}
-        results = {"reward": self._reward_type, "has_final": _FLAG}
+        results = {"reward": self._reward_type, "has_final": _FLAG, "invalid": _FLAG}
         results |= {"failure_streak": _COUNTER, "replayed": _FLAG}
         results |= dict.fromkeys(["busy_seconds", "reset_seconds", "step_seconds"], _SECONDS)
         results |= {"step_count": _COUNTER, "info": _RECORD}
@@ -104,7 +104,7 @@ class Schema:
         """
         types = self.row_types()
         names = [*self.state_types(), "reward", "failure_streak", "replayed", "has_final"]
-        names += ["info", "final_info", "final"]
+        names += ["invalid", "info", "final_info", "final"]
         return tuple([(name, types[name]) for name in names if name in types])
 
     @property

@@ -17,7 +17,6 @@ from stepwell._protocol.replies import Overflow
 PlacedOverflow: TypeAlias = tuple[Sequence[int], Overflow]
 """The positions in a batch of one worker's environments, and that worker's overflow."""
 
-_NO_RECORDS = RecordReader(), b"", b""
 _add_final_columns = fastest(finals.add_final_columns)
 
 
@@ -61,23 +60,29 @@ class Batch:
     def __init__(
         self,
         env_ids: NDArray[np.int64],
-        obs: Any,
+        reader: RecordReader,
+        overflows: Sequence[PlacedOverflow],
         rewards: Any,
         terminated: Any,
         truncated: Any,
+        invalid: bytes,
         endings: list[finals.Ending],
-        overflows: Sequence[PlacedOverflow],
-        records: tuple[RecordReader, bytes, bytes] = _NO_RECORDS,
+        records: bytes,
+        final_records: bytes,
+        obs: Any,
     ) -> None:
-        # The table's records of infos and of final infos come with the reader of their layouts.
-        self._reader, self._records, self._final_records = records
+        # The arguments after the first three are what `Readers` gives.
         self.env_ids = env_ids
         self.obs = obs
         self.rewards = rewards
         self.terminated = terminated
         self.truncated = truncated
+        self._invalid = invalid
         self._endings = endings
         self._overflows = overflows
+        self._reader = reader
+        self._records = records
+        self._final_records = final_records
 
     def __len__(self) -> int:
         return len(self.env_ids)
@@ -99,9 +104,7 @@ class Batch:
         a row that stands in for a failed step.
         """
         if self._valid is None:
-            self._valid = np.ones(len(self), np.bool_)
-            for positions, overflow in self._overflows:
-                self._valid[[positions[index] for index in overflow.invalid]] = False
+            self._valid = ~np.frombuffer(self._invalid, np.bool_)
         return self._valid
 
     @property
@@ -140,7 +143,8 @@ class Batch:
                 if overflow.infos:
                     packed_infos.unpack_into([infos[at] for at in positions], overflow.infos)
             last = self._thaw_finals()
-            recorded = self._reader.dicts(self._final_records) if self._final_records else None
+            has_records = self._endings and self._final_records
+            recorded = self._reader.dicts(self._final_records) if has_records else None
             for position, observation in self._endings:
                 final_info = last.get(position) or (recorded[position] if recorded else {})
                 infos[position].update(final_obs=observation, final_info=final_info)
@@ -149,7 +153,7 @@ class Batch:
 
     @property
     def _all_valid(self) -> bool:
-        return not any([overflow.invalid for _, overflow in self._overflows])
+        return 1 not in self._invalid
 
     def _columns(self, records: bytes, parts: list[InfoPart]) -> dict[Any, Any]:
         """Merge the infos from the table's records with those from replies, as columns."""

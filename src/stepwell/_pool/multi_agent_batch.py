@@ -47,7 +47,7 @@ class MultiAgentBatch(Batch):
     __module__ = "stepwell"
 
     def __init__(self, rows: Batch, agents: Agents, same_step: bool) -> None:
-        super().__init__(rows.env_ids, {}, {}, {}, {}, [], ())
+        super().__init__(rows.env_ids, rows._reader, (), {}, {}, {}, b"", [], b"", b"", {})
         self.per_env = rows
         self._agents = agents
         self._ended = rows.ended

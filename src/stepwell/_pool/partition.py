@@ -33,6 +33,7 @@ class EnvSubset:
     """The positions of each part, as a slice where they form one."""
     readers: Readers | None = None
     """The functions that read these rows of the table, kept from their first use."""
+    reads_records: bool = False
 
     def split(self, values: Sequence[Any]) -> list[list[Any]]:
         """Divide a value for each environment into a list for each part."""

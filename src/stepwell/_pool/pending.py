@@ -32,7 +32,7 @@ class SentPart(Future):
     ) -> None:
         self.part, self.command, self.message = future.part, future.command, future.message
         self.result = self.error = None
-        self._unpacked: tuple[list[Any], set[int]] | None = None
+        self._unpacked: list[Any] | None = None
         self.number, self.sent, self.remaining = number, sent, 0
         self._answered, self._done = answered, False
 
@@ -49,12 +49,11 @@ class SentPart(Future):
         count = len(self.part.env_ids)
         if len(places) < count:
             if self._unpacked is None:
-                self._unpacked = packed_infos.unpack(overflow.infos, count), set(overflow.invalid)
-            (infos, invalid), finals = self._unpacked, overflow.finals
+                self._unpacked = packed_infos.unpack(overflow.infos, count)
+            infos, finals = self._unpacked, overflow.finals
             overflow = Overflow(
                 packed_infos.pack([infos[at] for at in places]),
                 None,
-                [index for index, at in enumerate(places) if at in invalid],
                 {index: finals[at] for index, at in enumerate(places) if at in finals},
             )
         return list(places.values()), overflow

@@ -1,5 +1,6 @@
 """The public engine."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -767,16 +768,13 @@ class Pool:
 
     def _batch(self, subset: EnvSubset, overflows: list[PlacedOverflow]) -> Batch:
         """Copy these environments' rows out of the table."""
-        if subset.readers is None:
-            subset.readers = self._states.table.buffers.readers(subset.where, self.options["copy"])
-        obs, rewards, terminated, truncated, read_endings, records, final_records = subset.readers
-        endings, reader, infos, final_infos = read_endings(), self._states.records, b"", b""
-        if reader.layouts:
-            infos, final_infos = records(), final_records() if overflows or endings else b""
-        recorded = reader, infos, final_infos
-        rows = Batch(
-            subset.array, obs(), rewards(), terminated(), truncated(), endings, overflows, recorded
-        )
+        reader = self._states.records
+        if subset.readers is None or (reader.layouts and not subset.reads_records):
+            subset.reads_records = has_records = bool(reader.layouts)
+            buffers = self._states.table.buffers
+            subset.readers = buffers.readers(subset.where, self.options["copy"], has_records)
+        results: Any = map(operator.call, subset.readers)
+        rows = Batch(subset.array, reader, overflows, *results)
         if self._agents is None:
             return rows
         return MultiAgentBatch(rows, self._agents, self.autoreset_mode is AutoresetMode.SAME_STEP)

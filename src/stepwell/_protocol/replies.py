@@ -48,8 +48,6 @@ class Overflow:
     infos: PackedInfos
     variable_observations: list[list[Any]] | None
     """For each leaf of the space that varies in size, a value for each position."""
-    invalid: list[int]
-    """The positions that are no real transition."""
     finals: Finals
     """The observations and infos that same-step autoreset has replaced."""
 
@@ -76,7 +74,7 @@ class Segment:
     def begin(self, observations: Observations, rows: Sequence[int]) -> None:
         """Add the observations from before any step, if they vary in size."""
         if observations.vary_in_size:
-            self.overflows[0] = Overflow([], observations.read_variable(rows), [], {})
+            self.overflows[0] = Overflow([], observations.read_variable(rows), {})
 
     def add_choice(self, actions: PackedActions, record: dict[str, NDArray[Any]] | None) -> None:
         """Add a step's actions, and what the policy recorded with them."""

@@ -84,7 +84,7 @@ class Attachment:
                 self._restore_saved(row, state, reuses)
             elif state.steppable:
                 self._restore_lost(row, state, command.cause)
-        return Overflow([], observations.read_variable(rows), list(range(len(rows))), {})
+        return Overflow([], observations.read_variable(rows), {})
 
     def _restore_lost(self, row: int, state: EnvState, cause: str) -> None:
         """Go on from a dead worker's row. An episode that can't be replayed is restarted."""
@@ -101,6 +101,7 @@ class Attachment:
         assert journal is not None
         columns["reward"][row] = columns["has_final"][row] = columns["info"][row] = 0
         columns["episode_start"][row] = False
+        self.out.mark_invalid(row)
         failures.states[row] = FailureState()
         failures.unreported.pop(row, None)
         failures.replayed.discard(row)

@@ -189,7 +189,8 @@ class Worker:
                     if seed is not None:
                         self._seeded_reset = seed, self.envs[row].env_id
                 self.attachment.block.reset(command, self.attachment.out, None)
-                return self.attachment.out.overflow(command.rows)
+                # The pool acts on the reply to a reset, so that is never empty.
+                return self.attachment.out.overflow(command.rows) or Overflow([], None, {})
             case Collect():
                 return self._collect(command)
             case Restore():

@@ -77,10 +77,9 @@ class _GroupRun:
         if len(self.futures) == 1 or not placed:
             return placed[0][1] if placed else None
         infos: list[dict[Any, Any]] = [{} for _ in range(self._count)]
-        whole = Overflow([], None, [], {})
+        whole = Overflow([], None, {})
         for positions, overflow in placed:
             packed_infos.unpack_into([infos[at] for at in positions], overflow.infos)
-            whole.invalid += [positions[index] for index in overflow.invalid]
             whole.finals |= {positions[index]: it for index, it in overflow.finals.items()}
         whole.infos = packed_infos.pack(infos)
         by_leaf = zip(*[it.variable_observations or [] for _, it in placed], strict=True)

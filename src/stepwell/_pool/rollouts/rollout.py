@@ -74,7 +74,7 @@ class Rollout:
     @cached_property
     def valid(self) -> Any:
         """A mask of the real transitions, which are those to learn from. See `Batch.valid`."""
-        return self._steps.valid()
+        return ~self._steps.columns["invalid"][1:]
 
     @property
     def ended(self) -> NDArray[np.bool_]:

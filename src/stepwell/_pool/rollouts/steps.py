@@ -161,14 +161,6 @@ class RecordedSteps:
             by_block.append([_stack_leaf(leaf, each, shape) for leaf in tree.leaves])
         return tree.join([gather(self._positions, 1, *it) for it in zip(*by_block, strict=True)])
 
-    def valid(self) -> NDArray[np.bool_]:
-        valid = np.ones((self.steps, len(self.env_ids)), np.bool_)
-        for frame, placed in self._overflows.items():
-            for positions, overflow in placed:
-                for index in overflow.invalid:
-                    valid[frame - 1, positions[index]] = False
-        return valid
-
     def eventful_steps(self) -> list[int]:
         """Return the steps at which an episode ended, or whose infos are more than numbers."""
         frames = set(np.flatnonzero(self.columns["has_final"].any(1)).tolist())
@@ -187,14 +179,13 @@ class RecordedSteps:
         if "final_info" in columns and (overflows or endings):
             final_infos = columns["final_info"][frame].tobytes()
         return Batch(
-            self.env_ids,
-            self._observations.read(slice(frame * width, (frame + 1) * width), copy=True),
+            *(self.env_ids, self._reader, overflows),
             columns["reward"][frame].copy(),
             columns["terminated"][frame].copy(),
             columns["truncated"][frame].copy(),
-            endings,
-            overflows,
-            (self._reader, infos, final_infos),
+            columns["invalid"][frame].tobytes(),
+            *(endings, infos, final_infos),
+            self._observations.read(slice(frame * width, (frame + 1) * width), copy=True),
         )
 
 
