@@ -145,7 +145,7 @@ def sanitizers(session: nox.Session) -> None:
     found = session.run("gcc", "-print-file-name=libasan.so", external=True, silent=True)
     # Python leaks at its exit. Crashes that tests cause must reach Stepwell as they are.
     variables = {"ASAN_OPTIONS": "detect_leaks=0:handle_segv=0", "PYTHONMALLOC": "malloc"}
-    chosen = "infos", "observations", "rewards", "env_errors", "waking"
+    chosen = "infos", "observations", "rewards", "env_errors", "waking", "plain_steps"
     paths = NATIVE, *[f"tests/contract/test_{name}.py" for name in chosen]
     pytest(
         session, *PARALLEL, *paths, "-m", "not needs", LD_PRELOAD=str(found).strip(), **variables

@@ -79,6 +79,19 @@ def wrong_rows(batch, before, actions):
     return wrong
 
 
+def follow(obs, env_ids, episode_start, inputs):
+    return inputs
+
+
+WAYS = (
+    lambda pool, steps: map(pool.step, steps),
+    lambda pool, steps: pool.step_many(steps),
+    lambda pool, steps: (pool.send(actions).result() for actions in steps),
+    lambda pool, steps: pool.send_collect(follow, len(steps), inputs=steps).result(),
+)
+"""Each takes some steps, and gives their batches."""
+
+
 def holdings():
     caller = psutil.Process()
     maps = [each for each in caller.memory_maps(grouped=False) if "stepwell" in each.path]
@@ -95,26 +108,25 @@ def soak(args):
         env_fns, autoreset_mode="SameStep", context="fork", restart_delay=0, **options
     ) as pool:
         obs = pool.reset(seed=0).obs
-        for _ in range(args.faults):
+        for number in range(args.faults):
             kind = random.choice(len(FAULTS), p=WEIGHTS)
             kinds[list(FAULTS)[kind]] += 1
-            for step in range(2 * LENGTH):
-                actions = random.integers(10, size=8)
-                if step == 0:
-                    actions[random.integers(8)] = 10 + 2 * kind + random.integers(2)
-                began = time.perf_counter()
-                batch = pool.step(actions)
-                slowest = max(slowest, time.perf_counter() - began)
+            steps = random.integers(10, size=(2 * LENGTH, 8))
+            steps[random.integers(3), random.integers(8)] = 10 + 2 * kind + random.integers(2)
+            began = time.perf_counter()
+            batches = list(WAYS[number % len(WAYS)](pool, steps))
+            slowest = max(slowest, time.perf_counter() - began)
+            for actions, batch in zip(steps, batches, strict=True):
                 wrong, rows = wrong + wrong_rows(batch, obs, actions), rows + len(batch)
                 obs = batch.obs
         seen = pool.statistics()
-    del batch
+    del batch, batches
     leaks = np.subtract(holdings(), before).tolist()
     return (
         f"{args.faults:,} faults {dict(kinds)} in {time.perf_counter() - start:.0f} s. The pool "
         f"counted {seen.exceptions} exceptions, {seen.worker_deaths} deaths and {seen.timeouts} "
-        f"timeouts. {wrong} of {rows:,} rows were wrong, the slowest step took {slowest:.2f} s, "
-        f"and {leaks} processes, descriptors and mappings leaked. "
+        f"timeouts. {wrong} of {rows:,} rows were wrong, the slowest ten steps took "
+        f"{slowest:.2f} s, and {leaks} processes, descriptors and mappings leaked. "
         "Target: no hang, leak or wrong row."
     )
 

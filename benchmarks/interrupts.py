@@ -69,12 +69,17 @@ CALLS = MOVES | SETTINGS
 
 
 class WatchedPool(ExitStack):
-    """A journalled pool with two workers, and the states that it may rightly be in."""
+    """A pool with two workers, and the states that it may rightly be in.
 
-    def __init__(self, **options):
+    With a journal, each state must also restore. Without, array steps are taken in C.
+    """
+
+    def __init__(self, journal=True, **options):
         super().__init__()
         env_fns = [partial(Tally, 3 + index) for index in range(NUM_ENVS)]
-        self.pool = self.enter_context(stepwell.Pool(env_fns, journal=True, workers=2, **options))
+        self.pool = self.enter_context(
+            stepwell.Pool(env_fns, journal=journal, workers=2, **options)
+        )
         self._second = self.enter_context(stepwell.Pool(env_fns, journal=True, workers=0))
         self._path = Path(self.enter_context(tempfile.TemporaryDirectory()), "run.stepwell")
         self._numbers = itertools.count(1)
@@ -98,6 +103,16 @@ class WatchedPool(ExitStack):
         took_effect = states[0] != self._before
         self._before = states[0]
 
+        if self.pool.options["journal"]:
+            self._step_beside_restored(own_obs)
+        else:
+            batch = self.pool.step(np.arange(NUM_ENVS))
+            expected = np.where(batch.valid, np.array(own_obs)[:, 0] + 1, 0)
+            _require(np.array_equal(batch.obs[:, 0], expected), "it goes on from another step")
+        self._before = self._after = self._before[0] + 1, self._before[1]
+        return took_effect
+
+    def _step_beside_restored(self, own_obs):
         self.pool.save(self._path)
         restored = self._second.restore(self._path)
         _require(np.array_equal(restored.obs, own_obs), "the checkpoint is of another state")
@@ -105,8 +120,6 @@ class WatchedPool(ExitStack):
         for field in ("obs", "rewards", "terminated", "valid"):
             alike = np.array_equal(getattr(ours, field), getattr(theirs, field))
             _require(alike, f"the restored pool goes on with other {field}")
-        self._before = self._after = self._before[0] + 1, self._before[1]
-        return took_effect
 
 
 def _require(condition, fault):
@@ -158,12 +171,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--interrupts", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-journal", action="store_true", help="so that steps are taken in C")
     args = parser.parse_args()
     if args.interrupts < 1:
         parser.error("--interrupts must be at least 1")
 
     exit_on_hang = partial(faulthandler.dump_traceback_later, HANG_SECONDS, exit=True)
-    counts, faults = soak(args.interrupts, args.seed, exit_on_hang)
+    counts, faults = soak(args.interrupts, args.seed, exit_on_hang, journal=not args.no_journal)
     link = "fast" if hasattr(os, "eventfd") else "portable"
     print(f"{args.interrupts:,} interrupts on the {link} link")
     for name in CALLS:

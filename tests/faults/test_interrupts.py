@@ -15,19 +15,24 @@ class PreemptedError(Exception):
 
 
 @pytest.mark.timeout(120, method="thread")  # The soak needs SIGALRM for itself.
-def test_random_interrupts_leave_a_whole_state_that_restores():
-    counts, faults = soak(200)
+@pytest.mark.parametrize("journal", [True, False])
+def test_random_interrupts_leave_a_whole_state_that_restores(journal):
+    counts, faults = soak(200, journal=journal)
     assert faults == []
     assert {"array step", "list step", "broadcast"} <= {name for name, _ in counts}
 
 
 @pytest.mark.parametrize(
-    ("name", "error"),
-    [*[(name, KeyboardInterrupt) for name in CALLS], ("list step", PreemptedError)],
+    ("name", "error", "journal"),
+    [
+        *[(name, KeyboardInterrupt, True) for name in CALLS],
+        *[(name, KeyboardInterrupt, False) for name in ("array step", "list step", "reset")],
+        ("list step", PreemptedError, True),
+    ],
 )
-def test_an_interrupt_at_each_place_in_a_call_leaves_a_whole_state(name, error):
+def test_an_interrupt_at_each_place_in_a_call_leaves_a_whole_state(name, error, journal):
     places, outcomes = NewPlaces(signal.SIGUSR1), set()
-    with WatchedPool() as watched, handling(signal.SIGUSR1, raising(error)):
+    with WatchedPool(journal) as watched, handling(signal.SIGUSR1, raising(error)):
         handler = signal.getsignal(signal.SIGUSR1)
         while True:
             with suppress(error):

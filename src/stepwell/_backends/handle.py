@@ -81,6 +81,11 @@ class WorkerHandle:
         else:
             self._post_waiting()
 
+    def adopt(self, future: Future) -> None:
+        """Await a command that has been posted already, to a worker that had no other."""
+        self.unanswered.append(future)
+        self._posted = self.answered + 1
+
     def collect_one(self, spin: bool) -> bool:
         """Take the next reply, and return whether it was there. With `spin`, wait briefly."""
         reply = self._reply(self.answered, spin)

@@ -10,6 +10,8 @@
 | `Channel`                           | `_backends/process/channel.py` |
 | `swap_handlers`                     | `_backends/signals.py`         |
 | `Switch`                            | `_envs/generator_memory.py`    |
+
+`Plan` alone has no twin: without it, `_pool/plan.py` leaves every step to the pool's general way.
 """
 
 import os

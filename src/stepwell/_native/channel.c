@@ -1,57 +1,10 @@
 /* `Channel`, which _backends/process/channel.py specifies. It exists only on Linux. */
 
-#include "extension.h"
-
 #ifdef __linux__
 
-#include <sched.h>
-#include <stdatomic.h>
+#include "channel.h"
+
 #include <structmember.h>
-#include <time.h>
-
-/* These, and the layout below, are the twin's. The two ends of a link may run one each. */
-#define WINDOW 16
-#define SLOT_BYTES (16 * 1024 + 64)
-#define LATE_NS 1000000
-#define LONGEST_SPIN_NS 20000000
-
-typedef struct {
-    _Atomic int64_t count; /* One more than the number of its message. Stored last. */
-    int64_t time;
-    int64_t length; /* Negative for what `spill` returned. */
-    char payload[SLOT_BYTES - 3 * sizeof(int64_t)];
-} Slot;
-
-typedef struct {
-    _Atomic int64_t parked;
-    char rest_of_head[128 - sizeof(int64_t)];
-    Slot slots[WINDOW];
-} Ring;
-
-#define PAYLOAD_BYTES ((Py_ssize_t)sizeof(((Slot *)0)->payload))
-
-typedef struct {
-    PyObject_HEAD
-    PyObject *outgoing, *incoming; /* Memoryviews. These and `owner` are NULL once it is closed. */
-    PyObject *owner;
-    Py_ssize_t looks;
-    long long spins_from;
-    int home_core;
-} Channel;
-
-static int64_t
-now_ns(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
-static Ring *
-ring_of(PyObject *view)
-{
-    return PyMemoryView_GET_BUFFER(view)->buf;
-}
 
 /* Returns a view of our own, which no one else can release. */
 static PyObject *
@@ -143,26 +96,6 @@ Channel_write(Channel *self, PyObject *const *arguments, Py_ssize_t count)
 }
 
 static int
-holds(Slot *slot, long long number)
-{
-    return atomic_load_explicit(&slot->count, memory_order_acquire) > number;
-}
-
-static int
-spin(Slot *slot, long long number, Py_ssize_t looks)
-{
-    int has_come = 0;
-    Py_BEGIN_ALLOW_THREADS
-    int64_t give_up_at = now_ns() + LONGEST_SPIN_NS;
-    do {
-        sched_yield();
-        has_come = holds(slot, number);
-    } while (!has_come && --looks > 0 && now_ns() < give_up_at);
-    Py_END_ALLOW_THREADS
-    return has_come;
-}
-
-static int
 wait_for(Channel *self, Slot *slot, PyObject *owner, long long number)
 {
     if (self->looks > 0 && number >= self->spins_from) {
@@ -170,7 +103,12 @@ wait_for(Channel *self, Slot *slot, PyObject *owner, long long number)
         if (is_away && tell(owner, "go_home", number) < 0) {
             return -1;
         }
-        if (spin(slot, number, self->looks)) {
+        int has_come;
+        Py_ssize_t looks = self->looks;
+        Py_BEGIN_ALLOW_THREADS
+        has_come = spin(slot, number, looks);
+        Py_END_ALLOW_THREADS
+        if (has_come) {
             return now_ns() - slot->time > LATE_NS ? tell(owner, "was_late", number) : 0;
         }
     }
@@ -301,7 +239,7 @@ static PyMemberDef members[] = {
     {NULL, 0, 0, 0, NULL},
 };
 
-static PyTypeObject ChannelType = {
+PyTypeObject ChannelType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "stepwell._native._extension.Channel",
     .tp_doc = "Writes numbered messages to one ring, and reads them from another.",
@@ -322,6 +260,8 @@ add_channel(PyObject *module)
 }
 
 #else
+
+#include "extension.h"
 
 int
 add_channel(PyObject *Py_UNUSED(module))

@@ -18,6 +18,7 @@ int add_digest(PyObject *module);
 int add_finals(PyObject *module);
 int add_frames(PyObject *module);
 int add_channel(PyObject *module);
+int add_plan(PyObject *module);
 int add_signals(PyObject *module);
 int add_switch(PyObject *module);
 

@@ -25,6 +25,8 @@ def shut_down(group: "WorkerGroup", patience: float | None = None) -> list[BaseE
     if os.getpid() != group.owner or not group.background.stop(partial(shut_down_quietly, group)):
         return []
     try:
+        if group.plan:
+            group.plan.close()
         return end_workers(group, patience)
     finally:
         group.backend.close()

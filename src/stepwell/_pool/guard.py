@@ -4,11 +4,18 @@ from collections.abc import Callable
 from sys import _getframe
 from threading import get_ident
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stepwell._backends import signals
 
+if TYPE_CHECKING:
+    from stepwell._pool.plan import StepPlan
+
 _BACKGROUND: Any = 0, None, False
+_ONE_THREAD = (
+    "a pool is for one thread at a time, and another thread is using this one; "
+    "guard it with a lock, or give each thread a pool"
+)
 
 
 class CallGuard:
@@ -19,10 +26,12 @@ class CallGuard:
 
     Attributes:
         nested: For each call that a handler is making, whether it began to hold signals.
+        plan: The plan that steps without this guard, while it is on. Any call ends it.
     """
 
     def __init__(self) -> None:
         self.nested: list[bool] = []
+        self.plan: StepPlan | None = None
         self._running: dict[str, tuple[int, FrameType, bool]] = {}
         """The outermost call's thread and frame, and whether it began to hold signals."""
         self._handlers_are_running = False
@@ -30,7 +39,10 @@ class CallGuard:
         """Returns once the background thread has let go of this guard."""
 
     def __enter__(self) -> None:
-        began_hold = signals.hold(self, thread := get_ident())
+        thread = get_ident()
+        if self.plan and self.plan.is_used_by_another(thread):
+            raise RuntimeError(_ONE_THREAD)
+        began_hold = signals.hold(self, thread)
         call = thread, _getframe(1), began_hold
         if self._running.setdefault("call", call) is not call:
             try:
@@ -39,6 +51,8 @@ class CallGuard:
                 if began_hold:
                     signals.release()
                 raise
+        if self.plan:
+            self._end_plan(self.plan, call)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self.nested:
@@ -68,6 +82,17 @@ class CallGuard:
             finally:
                 self._handlers_are_running = before
 
+    def _end_plan(self, plan: "StepPlan", call: tuple[int, FrameType, bool]) -> None:
+        thread, frame, began_hold = call
+        is_in_handler = plan.end(frame)
+        if is_in_handler is None:
+            self.__exit__(None, None, None)
+            raise RuntimeError(_ONE_THREAD)
+        if is_in_handler and not self.nested:
+            # The step has yet to enter. This stands for it, until a later call finds it gone.
+            self._running["call"] = thread, None, False  # type: ignore[assignment]
+            self.nested.append(began_hold)
+
     def _enter_beside_another(self, call: tuple[int, FrameType, bool]) -> None:
         thread, own_frame, began_hold = call
         while (outer := self._running.setdefault("call", call)) is _BACKGROUND:
@@ -76,10 +101,7 @@ class CallGuard:
             return
         outer_thread, outer_frame, outer_began_hold = outer
         if thread != outer_thread:
-            raise RuntimeError(
-                "a pool is for one thread at a time, and another thread is using this one; "
-                "guard it with a lock, or give each thread a pool"
-            )
+            raise RuntimeError(_ONE_THREAD)
         frame: FrameType | None = own_frame
         while frame and frame is not outer_frame:
             frame = frame.f_back

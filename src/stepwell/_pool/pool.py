@@ -1,6 +1,7 @@
 """The public engine."""
 
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -29,6 +30,7 @@ from stepwell._pool.options import PoolOptions, ResetOptions, resolve
 from stepwell._pool.partition import EnvIds, EnvSubset, read_only
 from stepwell._pool.pending import PendingSteps, SentPart
 from stepwell._pool.pending_call import PendingCall, Waiter, results_of
+from stepwell._pool.plan import StepPlan
 from stepwell._pool.playing import Plays, Progress, progress_of
 from stepwell._pool.rollouts.collector import Collector, Finish, Policy, PolicyIn, whole_number
 from stepwell._pool.rollouts.rollout import Rollout
@@ -114,6 +116,7 @@ class Pool:
             agent_spaces = descriptions[0].agent_spaces
             self._agents = KnownAgents(agent_spaces) if agent_spaces else OpenAgents()
             self.possible_agents = agent_spaces.agents if agent_spaces else ()
+        self._plan = group.plan = StepPlan.of(weakref.proxy(group), self._schema, options["copy"])
         self._collector = Collector(group, self._schema, self._agents)
         actions = Tree(self._schema.action_space)
         self._plays = Plays(group, actions, self._agents)
@@ -172,9 +175,15 @@ class Pool:
                 agent in a dict, or a dict for each row.
             env_ids: The environments to step.
         """
+        plan = self._plan if env_ids is None else None
+        if plan and (batch := plan.step(actions, self._finish_step)) is not None:
+            return batch
         with self._guard:
             subset = self._select_to_write(env_ids)
-            return self._run(subset, self._step_futures(subset, actions))
+            batch = self._run(subset, self._step_futures(subset, actions))
+            if plan and type(actions) is np.ndarray:
+                plan.begin()
+            return batch
 
     def send(self, actions: Any, env_ids: EnvIds = None) -> PendingCall[Batch]:
         """Start a step, whose results come from `recv` or from the future that this returns.
@@ -505,7 +514,8 @@ class Pool:
         """Return counts of failures, and where the time went. It still answers after `close`."""
         if not self.closed:
             elapsed = perf_counter() - self._built_at
-            self._times = times(self._states.table, self._partition.blocks, elapsed, self._waited)
+            waited = self._waited + (self._plan.waited if self._plan else 0)
+            self._times = times(self._states.table, self._partition.blocks, elapsed, waited)
         return Statistics(**self._group.failures.counts(), **self._times)
 
     def status(self, env_id: int) -> EnvStatus:
@@ -692,6 +702,17 @@ class Pool:
         """Submit steps or resets, and return their results."""
         start = perf_counter()
         self._group.submit(futures)
+        return self._await(subset, futures, start)
+
+    def _finish_step(self, futures: list[Future]) -> Batch:
+        """Return the results of a step that the plan has begun, and turn the plan on again."""
+        assert self._plan is not None
+        self._check_open()
+        batch = self._await(self._partition.everyone, futures, perf_counter())
+        self._plan.begin()
+        return batch
+
+    def _await(self, subset: EnvSubset, futures: list[Future], start: float) -> Batch:
         if error := self._group.wait(futures):
             self._states.require_reset(subset.env_ids, error)  # Their results are lost.
             raise error

@@ -35,6 +35,7 @@ from stepwell._protocol.replies import Description, SharingProblem
 
 if TYPE_CHECKING:
     from stepwell._backends.subworkers.backend import SubworkerBackend
+    from stepwell._pool.plan import StepPlan
 
 _PROCESS_EACH = "Each environment gets a process of its own, since they %s."
 
@@ -62,6 +63,7 @@ class WorkerGroup:
         descriptions: What each environment said of itself, once they are built.
         attachment: The command that gives a worker the table, once there is one.
         has_workers: Whether environments run outside the caller's own calls.
+        plan: What takes plain steps in C, if this pool can have any.
         subworkers: The backend, if it is one of subworkers. Those then count as the workers.
         real_partition: The environments of each real worker, with or without subworkers.
     """
@@ -86,6 +88,7 @@ class WorkerGroup:
         self.descriptions: list[Description] = []
         self.attachment: Attach | None = None
         self.guard = CallGuard()
+        self.plan: StepPlan | None = None
         self.background = Background(weakref.proxy(self))
         self.guard.hand_back = self.background.hand_back
         self.states = EnvStates(len(partition.worker_of))

@@ -121,6 +121,10 @@ class RingClient(_End):
             fence()
             self._words[_DEPOSIT_BYTES] = len(payload)
 
+    def for_plan(self) -> tuple[Channel, int, int]:
+        """Return the channel, the child's doorbell, and the socket by which it wakes this end."""
+        return self._channel, self._doorbell, self._socket
+
     def wake(self, mark: int) -> None:
         """Wake the child, whose mark is one more than the number of its core."""
         # Woken on this core, it would take it before the other children had their requests.

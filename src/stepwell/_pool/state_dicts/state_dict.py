@@ -35,6 +35,7 @@ def state_dict(envs: Any) -> dict[str, str]:
     pool.save(files["pool"])
     stored = [[wrapper.name, wrapper.store()] for wrapper in wrappers if wrapper.has_state]
     is_cut = bool(pool.in_flight) or signals.has_cut_into(pool._guard)
+    is_cut |= bool(pool._plan and pool._plan.is_in_call)
     missed = is_cut and any(wrapper.follows_episodes for wrapper in wrappers)
     content = {"wrappers": stored, "own": _own_values(wrappers, pool), "missed_a_step": missed}
     archive.write(files["wrappers"], "wrappers", content)

@@ -1,0 +1,163 @@
+"""A plain lock step takes few calls, and is a step like any other to all that comes around it."""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.error import ClosedEnvironmentError
+
+import stepwell
+from stepwell import AsyncVectorEnv, Pool
+from tests.support.compare import assert_identical
+from tests.support.envs import T, counters, noop, sample_observation, staggered, wait_for, when
+from tests.support.faults import kill, once
+from tests.support.runs import results
+from tests.support.signals import handling, signal_caller
+
+pytestmark = pytest.mark.fast_link
+OURS = os.path.dirname(stepwell.__file__)
+in_c = pytest.mark.skipif(not stepwell.accelerated, reason="counts the calls that C saves")
+
+
+def calls_of(function):
+    """Returns how many of Stepwell's Python functions a call enters."""
+    entered = []
+    sys.setprofile(lambda frame, event, _: entered.append((event, frame.f_code.co_filename)))
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return sum(event == "call" and name.startswith(OURS) for event, name in entered)
+
+
+@in_c
+@pytest.mark.parametrize("on_failure", ["raise", "restart"])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_the_caller_enters_three_functions_for_a_step_with_endings_and_infos(mode, on_failure):
+    env_fns = counters(4, 1, inform=lambda env: {"t": env.t} if env.t else {})
+    with Pool(env_fns, workers=2, autoreset_mode=mode, on_failure=on_failure) as pool:
+        pool.reset()
+        counts = [calls_of(lambda: pool.step(noop())) for _ in range(60)]
+    # A worker that is kept from its core for long makes one step take the general way.
+    assert min(counts[20::2]) == min(counts[21::2]) == 3
+
+
+@pytest.mark.parametrize("copy", [True, False])
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Discrete(5),
+        spaces.Box(0, 9, (2, 3)),
+        spaces.Dict(a=spaces.Tuple([spaces.Discrete(3)] * 2)),
+    ],
+    ids=["number", "array", "nested"],
+)
+def test_arrays_of_every_kind_give_what_a_loop_gives(space, copy, mode):
+    hooks = {
+        "observe": sample_observation,
+        "inform": lambda env: {"late": 1} if env.episode else {},
+    }
+    env_fns = staggered(5, observation_space=space, action_space=spaces.Box(0, 9, (2,)), **hooks)
+    whole = np.arange(20).reshape(5, 4) % 9
+    kinds = [whole[:, :2].astype(code) for code in [*"?bBhHiIlLqQefd", ">f4"]]
+    with (
+        Pool(env_fns, workers=2, autoreset_mode=mode, copy=copy) as pool,
+        Pool(env_fns, workers=0, autoreset_mode=mode) as plain,
+    ):
+        for each in pool, plain:
+            each.reset(seed=0)
+        for actions in [*kinds, whole[:, ::2], np.asfortranarray(kinds[-2]), kinds[-2][:, None]]:
+            assert_identical(results(pool.step(actions)), results(plain.step(actions)))
+        assert_identical(pool.get_attr("actions"), plain.get_attr("actions"))
+        pool.step(kinds[0])
+        with pytest.raises(ValueError, match="need shape"):
+            pool.step(kinds[0][:4])
+
+
+def test_actions_too_large_for_a_message_arrive():
+    env_fns = counters(2, 9, action_space=spaces.Box(0, 9, (3000,), np.float64))
+    with Pool(env_fns, workers=2) as pool:
+        pool.reset()
+        for t in range(3):
+            pool.step(np.full((2, 3000), t, np.float64))
+        assert [it.sum() for it in pool.get_attr("actions")[1]] == [0, 3000, 6000]
+
+
+def test_a_replacement_gets_the_step_that_was_lost_and_the_later_ones(tmp_path):
+    hook = when(once(tmp_path / "done", kill), index=3, t=20)
+    with Pool(counters(4, 99, on_step=hook), workers=2, on_failure="restart") as pool:
+        pool.reset()
+        seen = [pool.step(np.full(4, t % 5)).obs[:, T].tolist() for t in range(40)]
+        assert seen[-1] == [40, 40, 19, 19]
+        assert pool.get_attr("actions")[3] == [t % 5 for t in range(21, 40)]
+
+
+def stepping_with(handler, seconds=0.2):
+    """Returns a pool whose third step is interrupted while the caller waits for it in C."""
+    notify = signal_caller(signal.SIGUSR1)
+
+    def hook(env):
+        notify(env)
+        time.sleep(seconds)
+
+    pool = Pool(counters(2, 99, on_step=when(hook, index=0, t=3)), workers=2)
+    with pool, handling(signal.SIGUSR1, lambda number, frame: handler(pool)):
+        pool.reset()
+        return [pool.step(noop(2)).obs[:, T].tolist() for _ in range(5)]
+
+
+STEPS = [[t, t] for t in range(1, 6)]
+
+
+@pytest.mark.parametrize("seconds", [0, 0.2])
+def test_a_handler_may_ask_and_send_calls_while_a_step_waits(seconds):
+    seen = []
+
+    def handler(pool):
+        seen.append(pool.get_attr("t"))
+        pool.send_call("run", [lambda env: time.sleep(0.05)])
+
+    assert stepping_with(handler, seconds=seconds) == STEPS
+    assert seen == [(3, 3)]
+
+
+def test_a_handler_may_not_step_while_a_step_waits():
+    def handler(pool):
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="signal handler can't step"):
+                pool.step(noop(2))
+
+    assert stepping_with(handler) == STEPS
+
+
+def test_a_handler_may_close_while_a_step_waits():
+    with pytest.raises(ClosedEnvironmentError):
+        stepping_with(Pool.close)
+
+
+def test_a_second_thread_is_refused_while_a_step_waits(tmp_path):
+    def hook(env):
+        (tmp_path / "waiting").touch()
+        wait_for(tmp_path / "go")(env)
+
+    def intrude():
+        wait_for(tmp_path / "waiting")(None)
+        for call in (lambda: envs.step(noop(2)), lambda: envs.get_attr("t")) * 20:
+            try:
+                call()
+            except RuntimeError as error:
+                errors.append(str(error))
+        (tmp_path / "go").touch()
+
+    errors, thread = [], threading.Thread(target=intrude)
+    with AsyncVectorEnv(counters(2, 99, on_step=when(hook, index=0, t=3)), workers=2) as envs:
+        envs.reset()
+        thread.start()
+        assert [envs.step(noop(2))[0][:, T].tolist() for _ in range(5)] == STEPS
+        thread.join()
+    assert len(errors) == 40
