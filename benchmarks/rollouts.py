@@ -18,7 +18,7 @@ from stepwell._tools.stepper import Stepper
 
 STEPS = 128
 ROWS = [
-    Row("CartPole-v1", 8, at_least=0.66, goal=0.90),
+    Row("CartPole-v1", 8, at_least=0.70, goal=0.90),
     Row("CartPole-v1", 64, at_least=0.72, goal=0.90),
     Row("HalfCheetah-v5", 32, at_least=0.84, goal=0.95),
     Row("mo-hopper-v5", 32, at_least=0.86, goal=0.97),
@@ -134,6 +134,51 @@ def torchrl(args):
     return f"`collect` with torch in the workers, over MultiSyncCollector: {'; '.join(lines)}."
 
 
+class FreeImages(gymnasium.Env):
+    """Costs nothing, and observes four frames of Atari's size."""
+
+    observation_space = gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    action_space = gymnasium.spaces.Discrete(2)
+    IMAGE = np.ones(observation_space.shape, np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        return self.IMAGE, {}
+
+    def step(self, action):
+        return self.IMAGE, 0.0, False, False, {}
+
+
+def images(args):
+    def looked_at(frames):
+        """Reads a byte of every page, as a rollout's pages are mapped only when they are read."""
+        return sum(len(frame) for frame in frames if frame.reshape(-1)[::4096].all())
+
+    actions = np.zeros((STEPS, 16), int)
+    with stepwell.Pool([FreeImages] * 16) as pool:
+        pool.reset()
+        many = partial(rate, lambda: looked_at(pool.step_many(actions).obs))
+        loop = partial(rate, lambda: looked_at([pool.step(it).obs for it in actions]))
+        ratio = compare(many, loop, rounds=args.rounds)
+    return (
+        f"`step_many` of 16 free environments of 4x84x84, over a loop of `step` that keeps the "
+        f"images: {ratio:.2f} (floor 1.0, goal 1.5)."
+    )
+
+
+def under_failure_policies(args):
+    def many(pool):
+        return partial(rate, lambda: pool.step_many(actions).rewards.size)
+
+    actions, lines = np.random.default_rng(0).integers(2, size=(STEPS, 8)), []
+    for policy in "restart", "replay":
+        with (
+            pool_for("CartPole-v1", 8, autoreset_mode="SameStep") as plain,
+            pool_for("CartPole-v1", 8, autoreset_mode="SameStep", on_failure=policy) as pool,
+        ):
+            lines.append(f'"{policy}" {compare(many(pool), many(plain), rounds=args.rounds):.2f}')
+    return f'`step_many` on CartPole x8 over "raise": {"; ".join(lines)} (floor 0.85, goal 0.95).'
+
+
 class Uneven(gymnasium.Env):
     """Its steps sleep for times that are exponentially distributed, with a mean of `MEAN`."""
 
@@ -173,4 +218,6 @@ def uneven_workers(args):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    claims.run(__doc__, step_many, torchrl, uneven_workers, rounds=21)
+    claims.run(
+        __doc__, step_many, images, under_failure_policies, torchrl, uneven_workers, rounds=21
+    )

@@ -7,9 +7,10 @@ import sys
 import time
 
 import claims
+import gymnasium
 import psutil
 from engine import ROWS
-from timing import workload_of
+from timing import compare, workload_of
 
 import stepwell
 from stepwell import usable_cores
@@ -178,8 +179,38 @@ def busy_neighbour(args: argparse.Namespace) -> str:
     return f"The same, beside a process that never rests. Target: 1.{''.join(lines)}"
 
 
+def beside_torch(args: argparse.Namespace) -> str:
+    """Time the collecting loop of CleanRL's PPO, whose idle torch threads spin between steps."""
+    import torch
+    from torch import nn
+
+    def network(outputs):
+        hidden = nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh()
+        return nn.Sequential(*hidden, nn.Linear(64, outputs))
+
+    @torch.no_grad()
+    def seconds(envs):
+        obs, start = envs.reset()[0], time.perf_counter()
+        for _ in range(1024):
+            seen = torch.Tensor(obs)
+            choice = torch.distributions.Categorical(logits=actor(seen))
+            actions = choice.sample()
+            choice.log_prob(actions), choice.entropy(), critic(seen)
+            obs, *_ = envs.step(actions.numpy())
+        return time.perf_counter() - start
+
+    actor, critic = network(2), network(1)
+    env_fns = [
+        lambda: gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make("CartPole-v1"))
+    ] * 4
+    plain = gymnasium.vector.SyncVectorEnv(env_fns)
+    with stepwell.AsyncVectorEnv(env_fns) as envs:
+        ratio = compare(lambda: seconds(envs), lambda: seconds(plain), rounds=args.rounds)
+    return f"Time with 4 CartPoles and torch's default threads, over SyncVectorEnv's: {ratio:.2f}."
+
+
 if __name__ == "__main__":
     # Those that count this process's memory come first, before the others have made it grow.
     alone = startup, memory, growth, idle
-    crowded = two_pools, many_workers, no_workers, busy_neighbour
+    crowded = two_pools, many_workers, no_workers, busy_neighbour, beside_torch
     claims.run(__doc__, *alone, many_envs, recv_half, *crowded, calls=1_000_000)
