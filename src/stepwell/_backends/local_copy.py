@@ -29,21 +29,17 @@ class LocalCopy:
         ]
         return buffer
 
-    def read(self, block: range) -> list[NDArray[Any]]:
-        """Return a view of a block's rows in each column."""
-        return [column[block.start : block.stop] for column in self._columns.values()]
-
-    def read_bytes(self, block: range) -> bytes:
+    def read_bytes(self, block: range) -> bytearray:
         """Return a block's rows as the bytes of its own table."""
         memory = bytearray(self._layout(len(block))[0])
         for source, destination in self._pieces.get(block) or self._find_pieces(block):
             memory[destination] = source
-        return bytes(memory)
+        return memory
 
     def write(self, block: range, subset: list[int] | None, rows: Any) -> None:
         """Store the rows that a worker has sent, for a subset of a block or for all of it."""
         if subset is not None:
-            for column, own in zip(self.read(block), rows, strict=True):
+            for column, own in zip(self._read(block), rows, strict=True):
                 column[subset] = own
             return
         memory = memoryview(rows)
@@ -65,9 +61,13 @@ class LocalCopy:
     def clear(self) -> None:
         self._columns, self._byte_columns, self._pieces = {}, [], {}
 
+    def _read(self, block: range) -> list[NDArray[Any]]:
+        """Return a view of a block's rows in each column."""
+        return [column[block.start : block.stop] for column in self._columns.values()]
+
     def _find_pieces(self, block: range) -> list[tuple[Any, slice]]:
         """Pair a block's bytes in each column here with their place in the block's own table."""
-        own_bytes = [rows.reshape(-1).view(np.uint8).data for rows in self.read(block)]
+        own_bytes = [rows.reshape(-1).view(np.uint8).data for rows in self._read(block)]
         self._pieces[block] = list(zip(own_bytes, self._layout(len(block))[1], strict=True))
         return self._pieces[block]
 
@@ -75,7 +75,7 @@ class LocalCopy:
         """Return the size in bytes of a block's own table, and the place of each column in it."""
         if size not in self._layouts:
             schema, offset, places = self._schema.of_block(size), 0, []
-            for row_type, rows in zip(schema.row_types().values(), self.read(range(size))):  # noqa: B905
+            for row_type, rows in zip(schema.row_types().values(), self._read(range(size))):  # noqa: B905
                 places.append(slice(offset, offset + rows.nbytes))
                 offset += schema.padded_size(row_type)
             self._layouts[size] = offset, places

@@ -1,42 +1,40 @@
-"""What passes between a pool and a worker whose environments each have a subworker.
+"""What passes between a pool and a host, which runs many of its workers behind one link.
 
-A worker answers in order, and its subworkers do not. So their commands and replies travel inside
-`Exchange` commands, which the worker answers as soon as it has any news.
-
-A subworker is known by a key, which is new for each replacement. Orders and news are plain tuples
-`(kind, key, content)`, since an exchange may have hundreds.
+A link answers in order, and the workers behind it do not. So the pool sends orders, and the host
+answers with reports as soon as it has any. A worker is known by a key, which is new for each
+replacement. Orders and reports are plain tuples, since one exchange may have hundreds, and named
+ones are slow to pickle.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from stepwell._protocol.status import Activity
 
-Item: TypeAlias = tuple[int, int, Any]
+Item: TypeAlias = tuple[int, int, int, Any]
+"""An order or a report: its kind, the worker's key, the number of any command that it is for, and
+its content."""
 
-START, ATTACH, RUN, STOP_ROLLOUTS, INTERRUPT, ABANDON = range(6)
-"""The kinds of order. `START` has an `env_id`, `ATTACH` an encoded `Attach` and the bytes of the
-subworker's table, and `RUN` any other encoded command."""
+START, ATTACH, RUN, STOP_ROLLOUTS, INTERRUPT, KILL, TERMINATE, DEPOSIT = range(8)
+"""The kinds of order. `START` has what the host needs to start the worker, `ATTACH` an encoded
+`Attach` and the bytes of the worker's table, and `RUN` any other encoded command. `TERMINATE` has
+its grace in seconds, and `DEPOSIT` the answer to a question."""
 
-REPLY, PARTIAL_REPLY, SLOW_CALL, BLOCKED_LOOP = range(4)
-"""The kinds of news. `REPLY` has an encoded reply and the bytes of the table, if the command wrote
-it. The last two have a `SlowCall`."""
+REPLY, PARTIAL_REPLY, CALL, OVERDUE_CALL, BLOCKED_LOOP, DEATH, NOTICE = range(7)
+"""The kinds of report. `REPLY` has an encoded reply, the rows that the command was for (`None` for
+all), and their contents if it wrote them. `CALL` and the next two have a `Call`."""
 
+Call: TypeAlias = tuple[Activity | None, float, str]
+"""What a worker is doing, for how many seconds so far, and its stack if the host has taken it."""
+
+NO_CALL: Call = None, 0.0, ""
 NO_KEY = -1
 
 
 @dataclass(slots=True)
 class Exchange:
-    """Carry out the orders, and wait for news. The result is a list of that."""
+    """Have a worker with subworkers carry out the orders. The result is a list of reports."""
 
     orders: list[Item]
     patience: float
-    """The most seconds to wait."""
-
-
-class SlowCall(NamedTuple):
-    """A call that has lasted for a while, or past its deadline. Without `activity`, it is over."""
-
-    activity: Activity | None = None
-    seconds: float = 0.0
-    stack: str = ""
+    """The most seconds to wait for a report."""

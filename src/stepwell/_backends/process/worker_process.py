@@ -93,7 +93,7 @@ class WorkerProcess:
                 break
         return _own_frames(dump)
 
-    def nudge(self, number: int) -> None:
+    def end_wait(self, number: int) -> None:
         """Have the worker stop waiting for its subworkers in any command before this one."""
         self.status.words[NUDGED] = number
         self.link.nudge()

@@ -1,6 +1,5 @@
 """The Ray backend, which presents the workers on every node to a pool like local ones."""
 
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,12 +8,12 @@ import ray
 
 from stepwell._backends import factories, pickling, wire
 from stepwell._backends.context.listener import CallerListener
-from stepwell._backends.local_copy import LocalCopy
+from stepwell._backends.multiplexer import HostedWorker, Multiplexer
 from stepwell._backends.ray.cluster import Cluster
-from stepwell._backends.ray.remote import RemoteNode, RemoteWorker, RoutedCommand
+from stepwell._backends.ray.node import NodeCommand
+from stepwell._backends.ray.remote import RemoteNode
 from stepwell._backends.wakeup import Wakeup
-from stepwell._buffers.table import Schema
-from stepwell._protocol.commands import Attach, Command, WritesRows
+from stepwell._protocol.commands import Command, WritesRows
 from stepwell._protocol.config import WorkerSpec
 from stepwell._protocol.payloads import Payload
 
@@ -22,7 +21,14 @@ _WAIT_IF_OTHERS_REMAIN = 1.0
 _WAKEUP_SECONDS = 0.005  # Ray's waits can't include a descriptor.
 
 
-class RayBackend:
+def _encode(command: Command) -> NodeCommand:
+    message = wire.encode_command(command)
+    return (
+        (message, True, command.rows) if isinstance(command, WritesRows) else (message, False, None)
+    )
+
+
+class RayBackend(Multiplexer):
     """The `Backend` for `backend="ray"`, with an actor on each node that it uses.
 
     `workers=None` takes every CPU that is free. `heartbeat` is the longest that an actor waits for
@@ -37,6 +43,7 @@ class RayBackend:
         num_envs: int,
         heartbeat: float,
     ) -> None:
+        super().__init__(_encode)
         self._cluster = cluster = Cluster(options, context, heartbeat)
         try:
             self.workers = min(workers or cluster.free_cpus() or 1, num_envs)
@@ -46,8 +53,6 @@ class RayBackend:
             raise
         self._nodes = list(shares)
         self._node_of = [node for node, count in shares.items() for _ in range(count)]
-        self._keys = itertools.count()
-        self._local_copy = LocalCopy()
         self.decode = wire.decode_reply
         self.listener = CallerListener("they run on Ray")
         self.wrap_factory = factories.Sender("Create such objects inside the factory.")
@@ -55,16 +60,15 @@ class RayBackend:
     def wrap(self, value: Any) -> Payload:
         return pickling.Pickled(pickling.for_worker(value))
 
-    def start(self, index: int, spec: WorkerSpec) -> RemoteWorker:
+    def start(self, index: int, spec: WorkerSpec) -> HostedWorker:
         """Start a worker on its node, or on another if that one has been lost."""
-        key = next(self._keys)
         while True:
             if not self._node_of[index].reachable():
                 self._move_workers_of(self._node_of[index])
             node = self._node_of[index]
-            node.ask("start", key, index, spec)
+            worker = HostedWorker(self, node, index, spec.block, (index, spec))
             if node.reachable():
-                return RemoteWorker(node, key, spec.block, self._local_copy)
+                return worker
 
     def split_workers(self, former: Sequence[int]) -> None:
         self._node_of = [self._node_of[index] for index in former]
@@ -72,21 +76,13 @@ class RayBackend:
         for node in self._nodes:
             node.ask("expect", self._node_of.count(node))
 
-    def allocate(self, schema: Schema) -> tuple[memoryview, Any]:
-        return self._local_copy.allocate(schema), None
-
-    def encode(self, command: Command) -> RoutedCommand:
-        rows = command.rows if isinstance(command, WritesRows) else None
-        writes_rows, attaches = isinstance(command, WritesRows), isinstance(command, Attach)
-        return RoutedCommand(wire.encode_command(command), writes_rows, rows, attaches)
-
     def flush(self) -> None:
         for node in self._nodes:
             node.flush()
 
     def wait(
         self,
-        awaited: Iterable[tuple[RemoteWorker, int]],
+        awaited: Iterable[tuple[Any, int]],
         seconds: float,
         wakeup: Wakeup | None = None,
     ) -> None:
@@ -94,9 +90,9 @@ class RayBackend:
             seconds = min(seconds, _WAKEUP_SECONDS)
         wanted: dict[RemoteNode, dict[int, int]] = {}
         for worker, number in awaited:
-            if number in worker.answers or worker.death():
+            if worker.replies or worker.own_death or worker.host.loss:
                 return
-            wanted.setdefault(worker.node, {})[worker.key] = number
+            wanted.setdefault(worker.host, {})[worker.key] = number
         for node, numbers in wanted.items():
             node.listen(numbers)
         by_call = {node.calls[0]: node for node in wanted if node.calls}
@@ -115,7 +111,7 @@ class RayBackend:
     def close(self) -> None:
         for node in self._nodes:
             node.close()
-        self._local_copy.clear()
+        self.local_copy.clear()
         self._cluster.leave()
 
     def _move_workers_of(self, lost: RemoteNode) -> None:

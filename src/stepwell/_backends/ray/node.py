@@ -3,10 +3,9 @@
 import os
 import sys
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +17,10 @@ from stepwell._backends.process.allowance import usable_cores
 from stepwell._backends.process.backend import ProcessBackend
 from stepwell._backends.process.link import sleep_until_reply
 from stepwell._buffers.table import Table
+from stepwell._protocol import exchange
 from stepwell._protocol.commands import Attach
 from stepwell._protocol.config import WorkerSpec
-from stepwell._protocol.status import Activity
+from stepwell._protocol.exchange import Item
 
 WINDOW = 8
 
@@ -29,26 +29,8 @@ _LEAST_PATIENCE = 0.01
 _LARGEST_INLINE_BYTES = 16 << 10  # Ray has a fixed cost for each array, but then copies it less.
 
 
-Rows: TypeAlias = list[NDArray[Any]] | NDArray[np.uint8] | bytes | None
-"""Rows on their way: an array for each column, or a whole block's table in one piece."""
-
-# Plain tuples, because a node may have dozens of workers and named ones are slow to pickle.
-Post: TypeAlias = tuple[int, int, bytes, bool, list[int] | None, Rows]
-"""A command for a node: the worker's key; the command's number and message; whether it writes
-rows, and which; and with `Attach`, the rows that the table starts with."""
-Answer: TypeAlias = tuple[int, bytes, list[int] | None, Rows, Sequence[bytes]]
-"""A finished command: its number, the reply, the rows that were written, and partial replies."""
-Report: TypeAlias = tuple[list[Answer], Activity | None, float, Death | None, list[bytes]]
-"""A worker's answers, its current call and that call's seconds so far, its death, and notices."""
-
-
-class _QueuedCommand(NamedTuple):
-    """An encoded command that awaits its reply, and the rows to send back with that."""
-
-    number: int
-    message: bytes
-    writes_rows: bool
-    subset: list[int] | None
+NodeCommand: TypeAlias = tuple[bytes, bool, list[int] | None]
+"""An encoded command, whether it writes rows, and which of them (`None` for all)."""
 
 
 @dataclass(frozen=True)
@@ -62,16 +44,17 @@ class Inheritance:
 
 
 class _NodeWorker:
-    """One worker on a node, with its queue of commands and its latest answers.
+    """One worker on a node, with its queue of commands and the reports of the latest.
 
     It is given a command only once the rows of the one before have been read.
     """
 
-    def __init__(self, backend: ProcessBackend, place: int, spec: WorkerSpec) -> None:
+    def __init__(self, key: int, backend: ProcessBackend, place: int, spec: WorkerSpec) -> None:
+        self.key = key
         self.process = backend.start(place, spec)
-        self.queue: deque[_QueuedCommand] = deque()
-        self.received = self.reported = 0
-        self.answers: deque[Answer] = deque(maxlen=WINDOW)
+        self.queue: deque[NodeCommand] = deque()
+        self.answered = self.reported = 0
+        self._answers: deque[list[Item]] = deque(maxlen=WINDOW)
         self.death: Death | None = None
         self.flush = backend.flush
         self._backend = backend
@@ -82,28 +65,28 @@ class _NodeWorker:
     def busy(self) -> bool:
         return bool(self.queue) and self.death is None
 
-    def accept(self, number: int, message: bytes, writes: bool, subset: Any, rows: Any) -> None:
-        """Queue a command, and post it if the worker is idle. Only `Attach` comes with `rows`."""
-        if number == self.received:  # An interrupted caller may send one twice.
-            self.received += 1
+    def accept(self, kind: int, number: int, command: Any) -> None:
+        """Queue the command of an `ATTACH` or a `RUN`, and post it if the worker is idle."""
+        if number == self.answered + len(self.queue):  # An interrupted caller may send one twice.
             try:
-                if rows is not None:
-                    message = self._attach_message(message, rows)
+                if kind == exchange.ATTACH:
+                    command = self._attach(*command)
                 if not self.queue:
-                    self.process.post(number, message)
+                    self.process.post(number, command[0])
             except Exception as error:
                 self.death = Death(f"could not be given its request on its node ({error})")
-            self.queue.append(_QueuedCommand(number, message, writes, subset))
+            self.queue.append(command)
 
     def advance(self) -> None:
-        """Turn each reply that has come into an answer, and post the next command."""
-        while self.queue and (reply := self.process.reply(self.queue[0].number, False)) is not None:
-            served = self.queue.popleft()
-            rows = self._read(served.subset) if served.writes_rows else None
-            partial = [*self.process.partial_replies(served.number)]
-            self.answers.append((served.number, reply or b"", served.subset, rows, partial))
+        """Turn each reply that has come into reports, and post the next command."""
+        while self.queue and (reply := self.process.reply(self.answered, False)) is not None:
+            _, writes_rows, subset = self.queue.popleft()
+            content = reply or b"", subset, self._read(subset) if writes_rows else None
+            last = exchange.REPLY, self.key, self.answered, content
+            self._answers.append([*self.partial_replies(), last])
+            self.answered += 1
             if self.queue:
-                self.process.post(self.queue[0].number, self.queue[0].message)
+                self.process.post(self.answered, self.queue[0][0])
 
     def look_for_death(self) -> None:
         """Record the worker's death if it has died, after taking the replies that it left."""
@@ -111,30 +94,30 @@ class _NodeWorker:
             self.advance()
             self.death = death
 
-    def has_news(self) -> bool:
-        """Return whether there is an answer that has not been reported."""
-        return self.received - len(self.queue) > self.reported
-
-    def report(self, now: float) -> Report:
+    def report(self, now: float) -> list[Item]:
         """Return what the caller has yet to hear of this worker, and count it as reported."""
-        answers = [answer for answer in self.answers if answer[0] >= self.reported]
-        self.reported = self.received - len(self.queue)
-        call = self.process.current_call(self.reported, now) if self.queue else (None, 0.0)
-        notices: list[bytes] = []
-        self.process.pass_notices(notices.append)
-        return answers, *call, self.death, notices
+        key, number = self.key, self.answered
+        reports = [it for answer in self._answers if answer[0][2] >= self.reported for it in answer]
+        self.reported = number
+        if self.queue:
+            reports.append(
+                (exchange.CALL, key, number, (*self.process.current_call(number, now), ""))
+            )
+        if self.death:
+            reports.append((exchange.DEATH, key, number, self.death))
+        self.process.pass_notices(lambda it: reports.append((exchange.NOTICE, key, number, it)))
+        return reports
 
-    def kill(self) -> dict[int, list[bytes]]:
-        """Kill the worker, and return the partial replies that it left, by their command."""
-        self.process.kill()
-        oldest = [self.queue[0].number] if self.queue else []
-        return {number: [*self.process.partial_replies(number)] for number in oldest}
+    def partial_replies(self) -> list[Item]:
+        """Return reports of what the worker has left for the command that is being answered."""
+        messages = self.process.partial_replies(self.answered)
+        return [(exchange.PARTIAL_REPLY, self.key, self.answered, it) for it in messages]
 
     def close(self, grace: float) -> None:
         self.process.terminate(grace)
         self._backend.close()
 
-    def _read(self, subset: list[int] | None) -> Rows:
+    def _read(self, subset: list[int] | None) -> list[NDArray[Any]] | NDArray[np.uint8] | bytes:
         """Return rows to send, copied if another command could overwrite them before they go."""
         if subset is not None:
             return [column[subset] for column in self._columns]
@@ -142,22 +125,18 @@ class _NodeWorker:
             return self._memory.tobytes()
         return self._memory.copy() if self.queue else self._memory
 
-    def _attach_message(self, message: bytes, rows: list[NDArray[Any]]) -> Any:
-        """Allocate this block's table, fill it with `rows`, and return an `Attach` for it."""
-        schema = wire.decode_command(message).schema.of_block(self._size)
+    def _attach(self, attach: NodeCommand, table: bytearray) -> NodeCommand:
+        """Allocate this block's table, fill it with these bytes, and return an `Attach` for it."""
+        schema = wire.decode_command(attach[0]).schema.of_block(self._size)
         buffer, handle = self._backend.allocate(schema)
         self._memory = np.frombuffer(buffer, np.uint8)
+        self._memory[:] = table
         self._columns = list(Table(schema, buffer, range(self._size)).columns.values())
-        for column, own in zip(self._columns, rows, strict=True):
-            column[...] = own
-        return self._backend.encode(Attach(schema, handle))
+        return self._backend.encode(Attach(schema, handle)), False, None
 
 
 class Node:
-    """The actor on one node. `RemoteNode` calls its methods by name.
-
-    Their argument `worker` is a key that is new for every worker, replacements included.
-    """
+    """The actor on one node. `RemoteNode` calls its methods by name."""
 
     def __init__(self, inheritance: Inheritance, workers: int) -> None:
         self._context = inheritance.context
@@ -170,33 +149,21 @@ class Node:
             os.environ.pop(name, None)  # Ray gives an actor as many threads as it has cores.
             os.environ.update({name: value} if value else {})
 
-    def start(self, worker: int, block_index: int, spec: WorkerSpec) -> None:
-        """Start a worker process. A replacement takes the place that its block had before."""
-        place = self._places.setdefault(block_index, len(self._places))
-        count = max(self._workers, len(self._places))
-        self._node_workers[worker] = _NodeWorker(
-            ProcessBackend(self._context, count, usable_cores(), self._state), place, spec
-        )
+    def exchange(self, orders: list[Item], wanted: dict[int, int], seconds: float) -> list[Item]:
+        """Give workers their commands, wait at most `seconds`, and return the reports of all.
 
-    def exchange(
-        self, posts: list[Post], wanted: dict[int, int], seconds: float
-    ) -> dict[int, Report]:
-        """Give workers their commands, wait at most `seconds`, and return a report of each.
+        It waits for the workers in `orders` or, if that is empty, for any reply.
 
-        It waits for the workers in `posts` or, if that is empty, for any answer.
-
-        `wanted` has, by worker, the number of the first answer that the caller has not got.
+        `wanted` has, by key, the number of the first reply that the caller has not got.
         """
         start, node_workers = monotonic(), self._node_workers
-        for worker, *command in posts:
-            if worker in node_workers:
-                node_workers[worker].accept(*command)  # type: ignore[arg-type]
-        for worker in wanted.keys() & node_workers.keys():
-            node_workers[worker].reported = wanted[worker]
+        for kind, key, number, command in orders:
+            if key in node_workers:
+                node_workers[key].accept(kind, number, command)
+        for key in wanted.keys() & node_workers.keys():
+            node_workers[key].reported = wanted[key]
         deadline = start + seconds
-        given_work = [
-            node_workers[key] for key in {post[0] for post in posts} & node_workers.keys()
-        ]
+        given_work = [node_workers[key] for key in {it[1] for it in orders} & node_workers.keys()]
         watched: list[_NodeWorker] = []
         while True:
             for node_worker in node_workers.values():
@@ -210,37 +177,47 @@ class Node:
             awaited = [it for it in given_work or busy if it.busy]
             if len(busy) < len(node_workers):
                 deadline = min(deadline, now + max(now - start, _LEAST_PATIENCE))
-            news = not posts and any([it.has_news() for it in node_workers.values()])
-            if news or now >= deadline or not awaited:
+            has_reply = not orders and any(
+                [it.answered > it.reported for it in node_workers.values()]
+            )
+            if has_reply or now >= deadline or not awaited:
                 for node_worker in busy:
                     node_worker.look_for_death()
-                return {key: it.report(now) for key, it in node_workers.items()}
+                return [report for it in node_workers.values() for report in it.report(now)]
             # Once the deadline has been brought forward, only the last to finish matters.
-            watched = awaited[-1:] if posts and len(busy) < len(node_workers) else busy
-            sleep_until_reply(
-                [(it.process.link, it.queue[0].number) for it in watched], deadline - now
-            )
+            watched = awaited[-1:] if orders and len(busy) < len(node_workers) else busy
+            sleep_until_reply([(it.process.link, it.answered) for it in watched], deadline - now)
 
-    def stack(self, worker: int) -> str:
-        return self._node_workers[worker].process.stack()
+    def carry_out(self, order: Item) -> list[Item]:
+        """Carry out an order that is not a command. Return what a killed worker has left."""
+        kind, key, _, content = order
+        reports: list[Item] = []
+        if kind == exchange.START:
+            self._start(key, *content)
+        elif worker := self._node_workers.get(key):
+            if kind == exchange.DEPOSIT:
+                worker.process.link.deposit(content)
+            elif kind == exchange.STOP_ROLLOUTS:
+                worker.process.stop_rollouts()
+            elif kind == exchange.INTERRUPT:
+                worker.process.interrupt()
+            else:
+                if kind == exchange.KILL:
+                    worker.process.kill()
+                    reports = worker.partial_replies()
+                self._node_workers.pop(key).close(content)
+        return reports
 
-    def deposit(self, worker: int, answer: bytes) -> None:
-        """Give a worker the caller's answer to its question."""
-        self._node_workers[worker].process.link.deposit(answer)
+    def stack(self, key: int) -> str:
+        return self._node_workers[key].process.stack()
 
     def expect(self, workers: int) -> None:
         """Prepare for another number of workers, once the present ones have been ended."""
         self._workers, self._places = workers, {}
 
-    def stop_rollouts(self, worker: int) -> None:
-        self._node_workers[worker].process.stop_rollouts()
-
-    def kill(self, worker: int) -> dict[int, list[bytes]]:
-        return self._node_workers[worker].kill()
-
-    def interrupt(self, worker: int) -> None:
-        self._node_workers[worker].process.interrupt()
-
-    def terminate(self, worker: int, grace: float) -> None:
-        if worker in self._node_workers:
-            self._node_workers.pop(worker).close(grace)
+    def _start(self, key: int, index: int, spec: WorkerSpec) -> None:
+        """Start a worker process. A replacement takes the place that its block had before."""
+        place = self._places.setdefault(index, len(self._places))
+        count = max(self._workers, len(self._places))
+        backend = ProcessBackend(self._context, count, usable_cores(), self._state)
+        self._node_workers[key] = _NodeWorker(key, backend, place, spec)

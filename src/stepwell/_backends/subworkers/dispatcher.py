@@ -1,4 +1,4 @@
-"""The handler of a worker that has subworkers: passes commands to them, and gathers their news."""
+"""Runs a worker's subworkers: passes commands to them, and gathers their reports."""
 
 from collections import deque
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from stepwell._policies.deadlines import Stage, Stopwatch
 from stepwell._protocol import exchange
 from stepwell._protocol.commands import Attach, Close
 from stepwell._protocol.config import WorkerSpec
-from stepwell._protocol.exchange import Exchange, Item, SlowCall
+from stepwell._protocol.exchange import Exchange, Item
 from stepwell._protocol.replies import Reply
 from stepwell._protocol.status import Activity
 
@@ -55,7 +55,7 @@ class Dispatcher:
 
             self._scheduler = Tasks()
         self._watched: dict[int, _Watched] = {}
-        self._news: deque[Item] = deque()
+        self._reports: deque[Item] = deque()
         self._wakeup = Wakeup()
         self._schema: Schema | None = None
         self._next_look = 0.0
@@ -65,22 +65,22 @@ class Dispatcher:
         if isinstance(command, Close):
             self._close()
             return None
-        for kind, key, content in command.orders:
+        for kind, key, _, content in command.orders:
             if kind == exchange.RUN:
                 self._watched[key].runner.put(content)
             else:
                 self._carry_out(kind, key, content)
         self._scheduler.flush()
         deadline = monotonic() + command.patience
-        while not self._news and (seconds := deadline - monotonic()) > 0:
+        while not self._reports and (seconds := deadline - monotonic()) > 0:
             self._wakeup.clear()
-            if not self._news and self._wait(self._wakeup, seconds):
+            if not self._reports and self._wait(self._wakeup, seconds):
                 break
         if (now := monotonic()) >= self._next_look:
             self._next_look = now + self._deadlines.inspection_interval / 2
             self._look(now)
-        news, problem = self._take_news(), self._build.new_problem()
-        return Reply(news, [problem] if problem else ())
+        reports, problem = self._take_reports(), self._build.new_problem()
+        return Reply(reports, [problem] if problem else ())
 
     def _carry_out(self, kind: int, key: int, content: Any) -> None:
         if kind == exchange.START:
@@ -91,12 +91,12 @@ class Dispatcher:
             message, table = content
             self._schema = self._schema or self._codec.decode_command(message).schema.of_block(1)
             assert self._schema is not None
-            runner.put(Attach(self._schema, bytearray(table)))
+            runner.put(Attach(self._schema, table))
         elif kind == exchange.STOP_ROLLOUTS:
             runner.subworker.stop_rollouts()
         elif kind == exchange.INTERRUPT:
             runner.interrupt()
-        else:
+        elif kind in (exchange.KILL, exchange.TERMINATE):
             self._abandon(key)
 
     def _start(self, key: int, env_id: int) -> None:
@@ -110,23 +110,25 @@ class Dispatcher:
         self._watched[key] = _Watched(scheduler.start(subworker), stopwatch)
 
     def _abandon(self, key: int) -> None:
+        """Cancel a subworker's task or leave its thread, since neither can be killed."""
         runner = self._watched.pop(key).runner
         runner.subworker.abandon()
         runner.interrupt()
         runner.put(None)
 
-    def _send(self, news: Item) -> None:
-        """Queue news for the pool. Any thread may call this."""
-        self._news.append(news)
+    def _send(self, report: Item) -> None:
+        """Queue a report for the pool. Any thread may call this."""
+        self._reports.append(report)
         self._wakeup.set()
 
-    def _take_news(self) -> list[Item]:
-        """Return the oldest news, but not so much at once that it would take much more memory."""
+    def _take_reports(self) -> list[Item]:
+        """Return the oldest reports, but not so many that they would take much more memory."""
         taken, nbytes = [], 0
-        while self._news and nbytes < _MOST_BYTES:
-            taken.append(news := self._news.popleft())
-            if news[0] == exchange.REPLY and self._codec is AS_BYTES:
-                nbytes += len(news[2][0]) + len(news[2][1] or b"")
+        while self._reports and nbytes < _MOST_BYTES:
+            taken.append(report := self._reports.popleft())
+            if report[0] == exchange.REPLY and self._codec is AS_BYTES:
+                message, _, table = report[3]
+                nbytes += len(message) + len(table or b"")
         return taken
 
     def _look(self, now: float) -> None:
@@ -139,19 +141,19 @@ class Dispatcher:
         is_blamed = False
         for key, watched in self._watched.items():
             if holdup is None:
-                self._time(key, watched, now, exchange.SLOW_CALL)
+                self._time(key, watched, now, exchange.OVERDUE_CALL)
             elif holdup is watched.runner:
                 is_blamed = True
                 self._time(key, watched, now, exchange.BLOCKED_LOOP)
         if holdup and not is_blamed and self._deadlines.passed(None, held_for):
-            self._news.append((exchange.BLOCKED_LOOP, exchange.NO_KEY, SlowCall()))
+            self._reports.append((exchange.BLOCKED_LOOP, exchange.NO_KEY, 0, exchange.NO_CALL))
 
     def _time(self, key: int, watched: _Watched, now: float, kind_if_overdue: int) -> None:
         activity = watched.runner.subworker.status.activity()
         seconds = watched.stopwatch.look(activity, now)
         if activity and self._deadlines.passed(activity.stage, seconds):
-            call = SlowCall(activity, seconds, stack_of(watched.runner.frames()))
-            self._news.append((kind_if_overdue, key, call))
+            call = activity, seconds, stack_of(watched.runner.frames())
+            self._reports.append((kind_if_overdue, key, 0, call))
             watched.reported = activity
             return
         slow = activity if seconds >= _SLOW_SECONDS else None
@@ -159,7 +161,7 @@ class Dispatcher:
             watched.reported = slow
             is_closing = slow and slow.stage is Stage.CLOSE
             stack = stack_of(watched.runner.frames()) if is_closing else ""
-            self._news.append((exchange.SLOW_CALL, key, SlowCall(slow, seconds, stack)))
+            self._reports.append((exchange.CALL, key, 0, (slow, seconds, stack)))
 
     def _close(self) -> None:
         """End the subworkers that are left, which is all of them only if the pool has gone."""

@@ -119,7 +119,8 @@ class Subworker:
                 reply = Reply(None, [Failure(None, None, error)])
             words[ACTIVITY] = IDLE
             table = bytes(self._table) if type(command) in _WRITES_ROWS else None
-            self._send((REPLY, self.key, (codec.encode_reply(reply) if reply else b"", table)))
+            encoded = codec.encode_reply(reply) if reply else b""
+            self._send((REPLY, self.key, words[REQUEST], (encoded, None, table)))
             if type(command) is Close:
                 return
         self._worker.handle(Close())
@@ -132,5 +133,6 @@ class Subworker:
         self.stop_rollouts()
 
     def _answer_partly(self, reply: Reply) -> int:
-        self._send((PARTIAL_REPLY, self.key, message := self._codec.encode_reply(reply)))
+        message = self._codec.encode_reply(reply)
+        self._send((PARTIAL_REPLY, self.key, self.status.words[REQUEST], message))
         return len(message)
