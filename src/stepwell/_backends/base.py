@@ -36,7 +36,7 @@ class Death:
 class RunningWorker(Protocol):
     """A worker as its caller sees it. Commands are numbered from 0, and answered in order.
 
-    `post` and `reply` may be repeated with the same number, to no further effect.
+    `post` may be repeated with the same number, to no further effect.
     """
 
     window: int

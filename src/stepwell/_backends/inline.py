@@ -93,7 +93,7 @@ class _InlineDispatcher(InlineWorker):
 
         self.status = Status()
         self.status.clear()
-        self._dispatcher: Dispatcher | None = Dispatcher(spec, _wait_for_news, False)
+        self._dispatcher: Dispatcher | None = Dispatcher(spec, _wait_for_reports, False)
         self._posted = 0
 
     def post(self, number: int, command: Any) -> None:
@@ -106,7 +106,7 @@ class _InlineDispatcher(InlineWorker):
         self.post(self._posted, Close())
 
 
-def _wait_for_news(wakeup: Wakeup, seconds: float) -> bool:
+def _wait_for_reports(wakeup: Wakeup, seconds: float) -> bool:
     readable([wakeup.reader], seconds)
     return False
 

@@ -10,7 +10,7 @@ from stepwell._policies.deadlines import Stage
 # last command whose rows were backed up; whether the worker is to close; a signal for it to act on,
 # where the system can't send one; the step that a rollout has reached; whether it is to stop; and
 # the number of a command for whose sake the worker is to stop waiting for its subworkers.
-ACTIVITY, REQUEST, BACKED_UP, CLOSING, SIGNAL, ROLLOUT_STEP, STOP_ROLLOUTS, NUDGED = range(8)
+ACTIVITY, REQUEST, BACKED_UP, CLOSING, SIGNAL, ROLLOUT_STEP, STOP_ROLLOUTS, NEXT_REQUEST = range(8)
 IDLE = -1
 NBYTES = 64
 

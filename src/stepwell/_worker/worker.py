@@ -81,7 +81,7 @@ class Worker:
         """The seed and the environment of a reset that the policy's stream has yet to follow."""
         self._rollout: RolloutRun | None = None
         self._behind: set[PrefetchingEnv] = set()
-        self._with_news: set[int] = set()
+        self._with_unsent: set[int] = set()
         """The rows whose carriers have something to tell the pool."""
         kind = partial(PrefetchingEnv, behind=self._behind) if spec.config.prefetch else ManagedEnv
         self.envs: list[ManagedEnv] = [
@@ -90,7 +90,7 @@ class Worker:
                 partial(host.build, env_id, factory),
                 partial(host.status.begin, row),
                 spec.config,
-                Carrier(env_id, spec.config, partial(self._with_news.add, row)),
+                Carrier(env_id, spec.config, partial(self._with_unsent.add, row)),
             )
             for row, (env_id, factory) in enumerate(zip(spec.block, spec.factories, strict=True))
         ]
@@ -105,7 +105,7 @@ class Worker:
                 self._conclude(self._check)
             self._top_up_spares()
             if isinstance(command, Build | Reset | Play | Restore | Rebuild):
-                self._pass_on_news(getattr(command, "rows", None))
+                self._send_carried(getattr(command, "rows", None))
         if self._events:
             events = self._events.copy()
             self._events.clear()
@@ -129,17 +129,17 @@ class Worker:
         overflow = out.overflow(command.rows)
         if self._behind:
             self._top_up_spares()
-        if self._with_news:
-            self._pass_on_news(command.rows)
+        if self._with_unsent:
+            self._send_carried(command.rows)
         return overflow
 
-    def _pass_on_news(self, rows: BlockRows) -> None:
+    def _send_carried(self, rows: BlockRows) -> None:
         """Tell the pool of carried state only with the rows that it belongs to.
 
         A command that is rolled back so leaves the pool with the state of the episodes it shows.
         """
-        for row in self._with_news.intersection(rows or self._with_news):
-            self._with_news.remove(row)
+        for row in self._with_unsent.intersection(rows or self._with_unsent):
+            self._with_unsent.remove(row)
             self._events += self.envs[row].carrier.unsent
             self.envs[row].carrier.unsent.clear()
 

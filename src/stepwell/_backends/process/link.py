@@ -51,8 +51,8 @@ class ClientEnd(Protocol):
     def partial_replies(self) -> Iterator[bytes]:
         """Yield, and so remove, what a worker that is now idle or dead gave to `answer_partly`."""
 
-    def nudge(self) -> None:
-        """End the worker's present or next `wait_for_nudge`."""
+    def end_wait(self) -> None:
+        """End the worker's present or next `wait_for_client`."""
 
     def park(self, number: int) -> bool:
         """Ask to be woken by the next reply, and return whether reply `number` is still to come."""
@@ -89,8 +89,8 @@ class ServerEnd(Protocol):
     def answer_partly(self, message: bytes) -> None:
         """Leave a message that the client reads after the reply, or after this process's death."""
 
-    def wait_for_nudge(self, wakeup: Wakeup, seconds: float) -> None:
-        """Sleep at most `seconds`, until the client may have nudged or `wakeup` is set."""
+    def wait_for_client(self, wakeup: Wakeup, seconds: float) -> None:
+        """Sleep at most `seconds`, until the client may have called `end_wait` or `wakeup` is set."""
 
     def open_table(self, handle: Any) -> memoryview:
         """Map the memory whose handle `LinkFactory.allocate` returned."""

@@ -69,7 +69,7 @@ class PipeClient:
                     yield message
             file.truncate(0)
 
-    def nudge(self) -> None:
+    def end_wait(self) -> None:
         with suppress(OSError):
             self.connection.send_bytes(b"")
 
@@ -117,7 +117,7 @@ class PipeServer:
     def request(self, number: int, waits: bool) -> bytes | None:
         try:
             while not (message := self.connection.recv_bytes()):
-                pass  # A nudge.
+                pass  # From `end_wait`.
             return message
         except (EOFError, OSError):
             return None
@@ -130,7 +130,7 @@ class PipeServer:
         with (self._folder / "partial").open("ab") as file:
             file.write(len(message).to_bytes(8) + message)
 
-    def wait_for_nudge(self, wakeup: Wakeup, seconds: float) -> None:
+    def wait_for_client(self, wakeup: Wakeup, seconds: float) -> None:
         if self.connection in readable([self.connection, wakeup.reader], seconds):
             with suppress(EOFError, OSError):
                 self.connection.recv_bytes()  # No request comes before this one is answered.

@@ -18,7 +18,7 @@ from stepwell._envs.global_generators import GlobalGenerators
 from stepwell._envs.sharing.check import SharingCheck
 from stepwell._protocol.config import WorkerConfig, WorkerSpec
 from stepwell._protocol.replies import Reply
-from stepwell._protocol.status import NUDGED, REQUEST, Status
+from stepwell._protocol.status import NEXT_REQUEST, REQUEST, Status
 from stepwell._worker.worker import Worker, WorkerHost
 
 
@@ -36,7 +36,7 @@ class WorkerProgram:
             from stepwell._backends.subworkers.dispatcher import Dispatcher
 
             maths_threads.prepare_for_threads()
-            return Dispatcher(self.spec, partial(_wait_for_news, link, status), True).handle
+            return Dispatcher(self.spec, partial(_wait_for_reports, link, status), True).handle
 
         def answer_partly(reply: Reply) -> int:
             link.answer_partly(message := wire.encode_reply(reply))
@@ -78,8 +78,8 @@ class _OwnProcesses(InstanceProcesses):
         self._launcher.close()
 
 
-def _wait_for_news(link: ServerEnd, status: Status, wakeup: Wakeup, seconds: float) -> bool:
+def _wait_for_reports(link: ServerEnd, status: Status, wakeup: Wakeup, seconds: float) -> bool:
     """Sleep unless a later command is waiting, and return whether one is."""
-    if status.words[NUDGED] <= status.words[REQUEST]:
-        link.wait_for_nudge(wakeup, seconds)
-    return status.words[NUDGED] > status.words[REQUEST]
+    if status.words[NEXT_REQUEST] <= status.words[REQUEST]:
+        link.wait_for_client(wakeup, seconds)
+    return status.words[NEXT_REQUEST] > status.words[REQUEST]

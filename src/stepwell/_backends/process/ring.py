@@ -137,7 +137,7 @@ class RingClient(_End):
         if not self.connection.closed:
             os.eventfd_write(self._doorbell, 1)
 
-    nudge = ring_doorbell
+    end_wait = ring_doorbell
 
     def go_home(self, number: int) -> None:
         """Do nothing: the caller's cores are not ours to choose."""
@@ -247,7 +247,7 @@ class RingServer(_End):
         words = self._words
         words[_PARTIAL_BYTES] = self._partials.append(words[_PARTIAL_BYTES], payload)
 
-    def wait_for_nudge(self, wakeup: Wakeup, seconds: float) -> None:
+    def wait_for_client(self, wakeup: Wakeup, seconds: float) -> None:
         poller = select.poll()
         poller.register(self._doorbell, select.POLLIN)
         poller.register(wakeup.reader, select.POLLIN)

@@ -76,7 +76,7 @@ class Template:
         raise pid or RuntimeError('this process could not be forked; pass context="fresh"')
 
     def exitcode(self, pid: int, seconds: float) -> int | None:
-        """Return a worker's exit status, after waiting at most `seconds` for any news."""
+        """Return a worker's exit status, after waiting at most `seconds` for any message."""
         self._listen(0 if pid in self._heard else seconds)
         return self._heard.get(pid)
 

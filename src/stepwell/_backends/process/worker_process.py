@@ -12,7 +12,7 @@ from stepwell._backends.process.launch import Launcher
 from stepwell._backends.process.link import Spin
 from stepwell._backends.process.notice_queue import NoticeQueue
 from stepwell._policies.deadlines import Deadlines, Stopwatch
-from stepwell._protocol.status import CLOSING, NUDGED, SIGNAL, STOP_ROLLOUTS, Activity, Status
+from stepwell._protocol.status import CLOSING, NEXT_REQUEST, SIGNAL, STOP_ROLLOUTS, Activity, Status
 
 _DUMP_PATIENCE = 0.5
 _KILL_PATIENCE = 2.0
@@ -95,8 +95,8 @@ class WorkerProcess:
 
     def end_wait(self, number: int) -> None:
         """Have the worker stop waiting for its subworkers in any command before this one."""
-        self.status.words[NUDGED] = number
-        self.link.nudge()
+        self.status.words[NEXT_REQUEST] = number
+        self.link.end_wait()
 
     def stop_rollouts(self) -> None:
         self.status.words[STOP_ROLLOUTS] = True

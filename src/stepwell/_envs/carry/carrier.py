@@ -27,16 +27,16 @@ class Carrier:
         is_on: Whether state is taken at each reset.
         allows_spares: Whether instances take turns. Only records then pass between them, as a
             spare's reset comes too early for any state that it depends on.
-        unsent: What the pool has yet to be told. `on_news` is called when that grows.
+        unsent: What the pool has yet to be told. `on_unsent` is called when that grows.
     """
 
-    def __init__(self, env_id: int, config: WorkerConfig, on_news: Callable[[], None]) -> None:
+    def __init__(self, env_id: int, config: WorkerConfig, on_unsent: Callable[[], None]) -> None:
         self.is_on = False
         self.allows_spares = bool(config.prefetch)
         self.unsent: list[CarryEvent | Failure] = []
         self._env_id = env_id
         self._config = config
-        self._on_news = on_news
+        self._on_unsent = on_unsent
         self._history = History()
         self._taken: Carried | None = None
         self._logs_are_in_step = False
@@ -146,7 +146,7 @@ class Carrier:
 
     def _tell(self, event: CarryEvent | Failure) -> None:
         self.unsent.append(event)
-        self._on_news()
+        self._on_unsent()
 
 
 def essential(carried: Carried | None, names: tuple[str, ...]) -> list[str]:
