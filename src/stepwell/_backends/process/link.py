@@ -90,7 +90,7 @@ class ServerEnd(Protocol):
         """Leave a message that the client reads after the reply, or after this process's death."""
 
     def wait_for_client(self, wakeup: Wakeup, seconds: float) -> None:
-        """Sleep at most `seconds`, until the client may have called `end_wait` or `wakeup` is set."""
+        """Sleep at most `seconds`, until the client calls `end_wait` or `wakeup` is set."""
 
     def open_table(self, handle: Any) -> memoryview:
         """Map the memory whose handle `LinkFactory.allocate` returned."""
