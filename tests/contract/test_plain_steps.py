@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -161,3 +162,22 @@ def test_a_second_thread_is_refused_while_a_step_waits(tmp_path):
         assert [envs.step(noop(2))[0][:, T].tolist() for _ in range(5)] == STEPS
         thread.join()
     assert len(errors) == 40
+
+
+def test_a_handler_that_asks_and_then_raises_leaves_the_pool_to_any_thread():
+    def handler(number, frame):
+        pool.get_attr("t")
+        raise InterruptedError
+
+    def hook(env):
+        notify(env)
+        time.sleep(0.2)
+
+    notify = signal_caller(signal.SIGUSR1)
+    with Pool(counters(1, 99, on_step=when(hook, t=2))) as pool, handling(signal.SIGUSR1, handler):
+        pool.reset()
+        pool.step(noop(1))
+        with pytest.raises(InterruptedError):
+            pool.step(noop(1))
+        with ThreadPoolExecutor() as threads:
+            assert threads.submit(pool.step, noop(1)).result().obs[0, T] == 3

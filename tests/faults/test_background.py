@@ -1,17 +1,23 @@
 """Work that was sent goes on, and is recovered, while the caller makes no call to the pool."""
 
 import gc
+import logging
 import os
+import signal
 import threading
 import time
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 from stepwell import PolicyOutput, Pool, WorkerDiedError
-from tests.support.envs import T, counters, noop, wait_for, when
+from tests.support.envs import SimulatorError, T, break_down, counters, noop, wait_for, when
 from tests.support.faults import kill, once, sleep_for_ever
+from tests.support.signals import handling, raising, signal_caller
 from tests.support.transports import TRANSPORTS, label
+
+LOCK = threading.Lock()
 
 
 @pytest.fixture(params=TRANSPORTS[1:] or TRANSPORTS, ids=label)
@@ -139,3 +145,83 @@ def test_a_fork_that_is_made_while_the_thread_waits_is_refused_and_does_not_hang
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
         (tmp_path / "go").touch()
         assert len(sent.result()) == 1
+
+
+class Calling(logging.Handler):
+    def __init__(self, function):
+        super().__init__(logging.WARNING)
+        self.emit = lambda record: function()
+
+
+@contextmanager
+def at_a_warning(function):
+    logging.getLogger("stepwell").addHandler(handler := Calling(function))
+    try:
+        yield
+    finally:
+        logging.getLogger("stepwell").removeHandler(handler)
+
+
+def failing_once(tmp_path, **options):
+    hook = when(once(tmp_path / "done", break_down), index=0)
+    env_fns = counters(2, on_step=hook, on_close=touching(tmp_path / "closed"))
+    pool = Pool(env_fns, workers=2, on_failure="restart", **options)
+    pool.reset()
+    return pool
+
+
+def test_a_log_handler_on_the_thread_is_refused_but_may_close(tmp_path):
+    errors = []
+
+    def use():
+        try:
+            pool.observe()
+        except RuntimeError as error:
+            errors.append(str(error))
+        pool.close()
+
+    with failing_once(tmp_path) as pool, at_a_warning(use):
+        pool.send(noop(2))
+        eventually((tmp_path / "closed").exists)
+        eventually(lambda: not background_threads())
+    assert "set a flag" in errors[0]
+
+
+@pytest.mark.parametrize("method", ["recv", "close"])
+def test_an_error_on_the_thread_reaches_the_next_call_and_stops_no_close(method, tmp_path, caplog):
+    with failing_once(tmp_path) as pool:
+        with at_a_warning(lambda: break_down(None)):
+            pool.send(noop(2))
+            eventually(lambda: not background_threads())
+        if method == "recv":
+            with pytest.raises(SimulatorError):
+                pool.recv()
+    assert (tmp_path / "closed").exists()
+    assert ("in the background" in caplog.text) == (method == "close")
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_the_caller_is_not_forked_while_it_may_hold_a_lock(tmp_path):
+    def hook(env):
+        once(tmp_path / "done", kill)(env)
+        with LOCK:
+            pass
+
+    with Pool(counters(1, on_step=hook), context="fork", on_failure="replay") as pool:
+        pool.reset()
+        with LOCK:
+            sent = pool.send_collect(idle, 2)
+            time.sleep(0.4)
+        assert sent.result(30).valid.all()
+
+
+def test_a_rollout_whose_wait_was_interrupted_reaches_its_end(tmp_path):
+    def counting(obs, env_ids, episode_start, state):
+        return PolicyOutput(noop(len(obs)), state=state + 1)
+
+    hook = both(when(signal_caller(signal.SIGUSR1), t=1), touching(tmp_path / "last", t=20))
+    with Pool(counters(1, 99, on_step=hook), on_failure="restart") as pool:
+        pool.reset()
+        with handling(signal.SIGUSR1, raising(KeyboardInterrupt)), pytest.raises(KeyboardInterrupt):
+            pool.collect(counting, 20, state=np.zeros((1, 1 << 19)))
+        eventually((tmp_path / "last").exists)

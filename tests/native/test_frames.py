@@ -21,7 +21,7 @@ def test_both_copy_the_same_rows_and_no_others(data, count, frame):
     rng = np.random.default_rng(frame)
     rows, positions = some_rows(data, 5, count), some_rows(data, 7, count)
     gates = None, rng.integers(2, size=5).astype(bool), (rng.integers(2, size=(5, 3)) << 56)[:, 1]
-    kinds = [((), "?", 1), ((3,), "f", 2), ((2, 3), "B", 4), ((0,), "d", 3)]
+    kinds = [((), "?", 1), ((3,), "f", 2), ((2, 3), "B", 4), ((0,), "d", 3), ((2,), ">u2", 2)]
     sources = [
         (rng.integers(1, 9, (5, *shape)).astype(code), depth) for shape, code, depth in kinds
     ]

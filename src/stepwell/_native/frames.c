@@ -47,7 +47,8 @@ is_plain(PyObject *value, int least_axes)
 {
     PyArrayObject *array = (PyArrayObject *)value;
     return PyArray_CheckExact(value) && PyArray_NDIM(array) >= least_axes &&
-           PyArray_ISNUMBER(array) && PyArray_ISCARRAY(array) && PyArray_DIM(array, 0) > 0;
+           PyArray_ISNUMBER(array) && PyArray_CHKFLAGS(array, NPY_ARRAY_CARRAY) &&
+           PyArray_DIM(array, 0) > 0;
 }
 
 /* Returns the bytes of one entry along the axis before `axis`. */

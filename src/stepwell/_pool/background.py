@@ -12,6 +12,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from stepwell._backends.wakeup import Wakeup
+from stepwell._errors import log
 
 if TYPE_CHECKING:
     from stepwell._pool.worker_group import WorkerGroup
@@ -38,7 +39,12 @@ class Background:
         self._due = self._last_work = 0.0
         self._is_wanted = self._is_stopped = False
         self._error: BaseException | None = None
-        self._afterwards: Callable[[], None] | None = None
+        self._afterwards: Callable[[], object] | None = None
+
+    @property
+    def is_here(self) -> bool:
+        """Whether the code that asks is running on the thread."""
+        return threading.get_ident() == self._thread_id
 
     def begin(self, is_urgent: bool) -> None:
         """Look after work that was just sent. It `is_urgent` if a worker may wait for the pool."""
@@ -51,6 +57,11 @@ class Background:
 
     def hand_back(self) -> None:
         """Have the thread let go of the guard, and raise any error that it has met."""
+        if self.is_here:
+            raise RuntimeError(
+                "the pool is looking after its workers on this thread, so a log handler or a "
+                "finaliser can't use it; set a flag, and act on it in your own loop"
+            )
         self._is_wanted = True
         if wakeup := self._wakeup:
             wakeup.set()
@@ -61,20 +72,25 @@ class Background:
             self._group.guard.release_from_background()
             raise error
 
-    def stop(self, afterwards: Callable[[], None]) -> bool:
+    def stop(self, afterwards: Callable[[], object]) -> bool:
         """End the thread, and return whether that is done.
 
         The garbage collector may call this on the thread itself, which then runs `afterwards`.
         """
-        if (wakeup := self._wakeup) is None:
-            return True
-        self._is_stopped = True
-        if threading.get_ident() == self._thread_id:
-            self._afterwards = afterwards
+        if self.is_here:
+            self._is_stopped, self._afterwards = True, afterwards
             return False
-        self._is_hurried.set()
-        wakeup.set()
-        self._has_ended.wait()
+        if wakeup := self._wakeup:
+            self._is_stopped = True
+            self._is_hurried.set()
+            wakeup.set()
+            self._has_ended.wait()
+            self._is_stopped = False
+        with self._serving:
+            error, self._error = self._error, None
+        if error:
+            self._group.guard.release_from_background()
+            log.warning("The pool met an error in the background: %r", error)
         return True
 
     def _start(self) -> None:
@@ -104,6 +120,8 @@ class Background:
         finally:
             if self._wakeup is wakeup:
                 self._wakeup = None
+            if self.is_here:
+                self._thread_id = None  # A later thread may get the same id.
             wakeup.close()
             has_ended.set()
         if self._afterwards:
@@ -115,7 +133,10 @@ class Background:
 
         def is_over() -> bool:
             wakeup.clear()
-            return self._is_wanted or self._is_stopped or not any(it.busy for it in group.handles)
+            busy = [handle for handle in group.handles if handle.busy]
+            if self._is_wanted or self._is_stopped or not busy:
+                return True
+            return not group.may_replace() and any(it.worker.death() for it in busy)
 
         with self._serving:
             if self._is_wanted or not group.guard.claim_for_background():

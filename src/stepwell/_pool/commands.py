@@ -31,8 +31,8 @@ class CommandBuilder:
         self, backend: Backend, codec: ActionCodec, histories: list[History], seeds_by_episode: bool
     ) -> None:
         self._histories = histories
-        self._roots: list[int | None] = [None] * len(histories)
-        """Each environment's latest root seed. Its history gets that once the reset is done."""
+        self._roots: dict[int, int | None] = {}
+        """The root seeds that were sent last. A history gets its own once the reset is done."""
         self._wrap: Callable[[Any], Payload] = backend.wrap
         self._wrap_copy = backend.wrap
         self._encode = backend.encode
@@ -60,14 +60,16 @@ class CommandBuilder:
             None if not own and history.settings.reset_options else own
             for own, history in zip(each, histories, strict=True)
         ]
-        known = [self._roots[it] if own is None else own for own, it in zip(seeds, subset.env_ids)]  # noqa: B905
+        known = [
+            self._roots.get(env_id, history.root_seed) if own is None else own
+            for own, env_id, history in zip(seeds, subset.env_ids, histories, strict=True)
+        ]
         roots = [secrets.randbits(63) if root is None else root for root in known]
         payloads = _options_payloads(given, self._wrap)
         columns = subset.split(roots), subset.split(seeds), subset.split(payloads)
         by_part = zip(subset.parts, *columns, strict=True)
         futures = self._futures(subset, [Reset(part.rows, *own) for part, *own in by_part])
-        for env_id, root in zip(subset.env_ids, roots, strict=True):
-            self._roots[env_id] = root
+        self._roots.update(zip(subset.env_ids, roots, strict=True))
         return futures
 
     def restore(

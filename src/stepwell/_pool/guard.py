@@ -70,6 +70,11 @@ class CallGuard:
         if self._running.get("call") is _BACKGROUND:
             del self._running["call"]
 
+    def forget_unfinished_step(self) -> None:
+        """Remove what stood for a step of the plan that a handler has now ended."""
+        if (call := self._running.get("call")) and call is not _BACKGROUND and call[1] is None:
+            del self._running["call"]
+
     def run_handlers(self) -> None:
         """Run the handlers of signals that have come. The pool's state must be whole."""
         if not (signals.pending and self._running):
@@ -89,7 +94,7 @@ class CallGuard:
             self.__exit__(None, None, None)
             raise RuntimeError(_ONE_THREAD)
         if is_in_handler and not self.nested:
-            # The step has yet to enter. This stands for it, until a later call finds it gone.
+            # The step has yet to enter. This stands for it until it does.
             self._running["call"] = thread, None, False  # type: ignore[assignment]
             self.nested.append(began_hold)
 

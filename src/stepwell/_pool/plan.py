@@ -93,6 +93,7 @@ class StepPlan:
         except BaseException as raised:
             if native.is_in_call:
                 note_interrupt(raised, self._group.guard)
+                self._group.guard.forget_unfinished_step()
             raise
         finally:
             native.is_in_call, self._finishing = False, None

@@ -616,6 +616,8 @@ class Pool:
     def _close(self, patience: float | None) -> list[BaseException]:
         if self.closed or not self._finalizer.still_active():
             return []
+        if not self._group.background.stop(partial(self._close, patience)):
+            return []
         with self._guard:
             self.statistics()
             self.closed = True
@@ -783,7 +785,12 @@ class Pool:
 
     def _finish_rollout(self, finish: Finish, timeout: float | None = None) -> Rollout:
         start = perf_counter()
-        rollout = finish(timeout)
+        try:
+            rollout = finish(timeout)
+        except BaseException:
+            if finish.futures and not self.closed:  # It was interrupted, and its workers go on.
+                self._group.leave_running(finish.futures)
+            raise
         self._waited += perf_counter() - start
         return rollout
 

@@ -48,6 +48,8 @@ class Supervisor:
         """Look at every busy worker, and deal with those that are lost."""
         group = self._group
         self.next_inspection = now + group.config.deadlines.inspection_interval
+        if not group.may_replace():
+            return
         for indices, failure in (group.subworkers.losses if group.subworkers else self._losses)(
             now
         ):

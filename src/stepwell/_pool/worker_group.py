@@ -223,6 +223,16 @@ class WorkerGroup:
                 self.sleep(min(self._supervisor.next_inspection, deadline) - now, wakeup)
             slept = True
 
+    def may_replace(self) -> bool:
+        """Return whether this thread may start a worker.
+
+        The background thread may not fork the caller, whose locks the fork would find taken.
+        """
+        backend = self.subworkers.inner if self.subworkers else self.backend
+        if self.background.is_here and isinstance(backend, ProcessBackend):
+            return not backend.launcher.forks_caller()
+        return True
+
     def wait_for_writes(self, subset: EnvSubset) -> None:
         """Wait out any abandoned commands that could still write these environments' rows."""
         wanted = set(subset.env_ids)

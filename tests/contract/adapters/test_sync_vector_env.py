@@ -196,3 +196,10 @@ def test_cleanrls_wrappers_and_use_of_envs():
         return obs, envs.envs[1].obs_rms.mean, list(envs.envs[0].get_wrapper_attr("return_queue"))
 
     assert_alike(use, [make] * 2)
+
+
+def test_a_copy_derives_its_later_seeds_as_the_original_does():
+    envs = stepwell.SyncVectorEnv([lambda: gym.make("CartPole-v1")] * 2, seeding="episode")
+    envs.reset(seed=0)
+    with envs, copy.deepcopy(envs) as other:
+        assert_identical(other.reset(), envs.reset())

@@ -151,6 +151,11 @@ class Launcher:
         self.starts[block.start] += 1
         return Launched(process, link, name)
 
+    def forks_caller(self) -> bool:
+        """Return whether the next `start` would fork this process."""
+        has_no_template = isinstance(self._watchdog, Template) and self._watchdog.is_gone()
+        return self.method == "fork" or has_no_template
+
     def forget(self, pid: int) -> None:
         """Stop watching a worker that has been ended, since another process may get its pid."""
         if self._watchdog:

@@ -129,10 +129,12 @@ class OpenFiles:
 
 
 def _map(handle: Handle) -> memoryview:
-    if _identity(handle.path) != handle.identity:
-        raise FileNotFoundError(handle.path)
-    with open(handle.path, "r+b", buffering=0) as file:
-        return libc.map_shared(file.fileno(), handle.nbytes)
+    # The caller may have given the rollout up, and have another file under its number by now.
+    if _identity(handle.path) == handle.identity:
+        with open(handle.path, "r+b", buffering=0) as file:
+            if _identity(file.fileno()) == handle.identity:
+                return libc.map_shared(file.fileno(), handle.nbytes)
+    raise FileNotFoundError(handle.path)
 
 
 def _identity(file: int | str) -> tuple[int, int]:
