@@ -1,5 +1,6 @@
 """A plain lock step takes few calls, and is a step like any other to all that comes around it."""
 
+import logging
 import os
 import signal
 import sys
@@ -181,3 +182,45 @@ def test_a_handler_that_asks_and_then_raises_leaves_the_pool_to_any_thread():
             pool.step(noop(1))
         with ThreadPoolExecutor() as threads:
             assert threads.submit(pool.step, noop(1)).result().obs[0, T] == 3
+
+
+@in_c
+def test_a_worker_enters_no_function_of_ours_between_most_steps():
+    def count(env):
+        env.entered = []
+        sys.setprofile(
+            lambda frame, event, _: env.entered.append((event, frame.f_code.co_filename))
+        )
+
+    def counted(env):
+        sys.setprofile(None)
+        return sum(event == "call" and name.startswith(OURS) for event, name in env.entered)
+
+    with Pool(counters(2, 9999), workers=1) as pool:
+        pool.reset()
+        for _ in range(50):
+            pool.step(noop(2))
+        pool.map(count, env_ids=[0])
+        for _ in range(1000):
+            pool.step(noop(2))
+        (calls,) = pool.map(counted, env_ids=[0])
+        assert pool.statistics().stepping > 0
+    # The general way takes nine for a step. Some here are samples, and on a busy machine sleeps.
+    assert calls < 5000
+
+
+def test_what_a_late_step_has_to_report_arrives_with_that_step(caplog):
+    hooks = {
+        "inform": lambda env: {"note": "text"} if env.t == 40 else {},
+        "on_step": when(lambda env: logging.getLogger("sim").warning("at %d", env.t), t=50),
+        "pay": lambda env: 1 / (60 - env.t),
+    }
+    with Pool(counters(2, 99, **hooks), workers=1) as pool:
+        pool.reset()
+        for t in range(1, 60):
+            assert bool(pool.step(noop(2)).infos) == (t == 40)
+            assert ("at 50" in caplog.text) == (t >= 50)
+        with pytest.raises(ZeroDivisionError):
+            pool.step(noop(2))
+        pool.reset()
+        assert [pool.step(noop(2)).obs[1, T] for _ in range(5)] == [1, 2, 3, 4, 5]

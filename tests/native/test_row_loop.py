@@ -248,7 +248,7 @@ def test_infos_of_a_known_kind_need_no_python():
     infos = [{"a": 1.0, "b": np.int64(2)}, {"b": np.int64(3)}]
     run = Run(_extension.step_rows, [(tuple, (PAIR, 0.5, False, False, it)) for it in infos])
     run.step()
-    run.worker.attachment.serial._records.write = None
+    run.worker.attachment.serial.records.write = None
     assert run.step()[0] is None
     assert run.out.has_record == [True] * ROWS
 
@@ -294,7 +294,7 @@ def test_no_reference_is_gained_or_lost(policy):
     block, out = run.worker.attachment.serial, run.out
     watched = [observation, reward, info, info["x"], odd_info, flag, usual, block, out, run.words]
     watched += [out.rewards, out.has_record, out.observations, *out.observations, *out.records]
-    watched += [block._records, block._records.plans, block._steps]
+    watched += [block.records, block.records.plans, block.steps]
 
     def counts(rounds):
         for _ in range(rounds * len(script)):
@@ -320,6 +320,6 @@ def test_a_signal_is_handled_between_steps_that_run_no_python(request):
     handler.write_observation = {}.get  # Also written in C.
     block = run.worker.attachment.serial
     with pytest.raises(ZeroDivisionError) as caught:
-        _extension.step_rows(range(3), "abc", steps, run.words, run.out, block._records, handler)
+        _extension.step_rows(range(3), "abc", steps, run.words, run.out, block.records, handler)
     assert taken == [(1, KeyboardInterrupt)]
     assert type(caught.value.__context__) is KeyboardInterrupt

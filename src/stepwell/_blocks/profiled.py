@@ -22,47 +22,47 @@ _GAP = 127  # A prime, so that groups of environments that take turns are all sa
 
 class ProfiledBlock:
     def __init__(self, inner: Block, table: Table) -> None:
-        self._inner = inner
+        self.inner = inner
         self._busy: Any = table.columns["busy_seconds"].data
         self._resetting: Any = table.columns["reset_seconds"].data
         self._stepping: Any = table.columns["step_seconds"].data
         self._counts: Any = table.columns["step_count"].data
-        self._gap = self._until_sample = 1
+        self._gap = self.until_sample = 1
         self._samples = 0
         self._slowest = 0.0
         self._has_one_row = len(self._counts) == 1
 
     def step(self, command: Step, out: BufferWriter, probe: Probe | None) -> None:
         start = perf_counter()
-        self._until_sample -= 1
-        if self._until_sample > 0:
-            self._inner.step(command, out, probe)
+        self.until_sample -= 1
+        if self.until_sample > 0:
+            self.inner.step(command, out, probe)
         elif self._has_one_row:
-            self._inner.step(command, out, probe)
+            self.inner.step(command, out, probe)
             self._stepping[0] += perf_counter() - start - out.begun.get(0, 0.0)
             self._counts[0] += 1
         else:
             self._sample(command, out, probe)
         if out.begun:
-            self._add_resets(out)
+            self.add_resets(out)
         self._busy[0] += perf_counter() - start
 
     def reset(self, command: Reset, out: BufferWriter, probe: Probe | None) -> None:
         start = perf_counter()
-        self._inner.reset(command, out, probe)
-        self._add_resets(out)
+        self.inner.reset(command, out, probe)
+        self.add_resets(out)
         self._busy[0] += perf_counter() - start
 
-    def _add_resets(self, out: BufferWriter) -> None:
+    def add_resets(self, out: BufferWriter) -> None:
         for row, seconds in out.begun.items():
             self._resetting[row] += seconds
 
     def _sample(self, command: Step, out: BufferWriter, probe: Probe | None) -> None:
         self._slowest = 0.0
-        self._inner.step(command, out, partial(self._time_step, out, probe))
+        self.inner.step(command, out, partial(self._time_step, out, probe))
         self._samples += 1
         often = self._slowest > _SLOW_STEP_SECONDS or self._samples < _FIRST_SAMPLES
-        self._gap = self._until_sample = 1 if often else _GAP
+        self._gap = self.until_sample = 1 if often else _GAP
 
     def _time_step(
         self,

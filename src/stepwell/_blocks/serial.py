@@ -37,7 +37,7 @@ _step_rows = fastest(step_rows)
 class SerialBlock:
     """Steps and resets environments one after another, and writes their rows.
 
-    `_steps[row]` is what a step of that row runs: usually the environment's own `step`, and
+    `steps[row]` is what a step of that row runs: usually the environment's own `step`, and
     otherwise a stand-in, such as a pending autoreset. The loop so has no state to test.
     This is that loop's `RowHandler`.
     """
@@ -59,23 +59,24 @@ class SerialBlock:
         self._same_step = config.autoreset_mode is AutoresetMode.SAME_STEP
         self._next_step = config.autoreset_mode is AutoresetMode.NEXT_STEP
         self._counts_failures = config.failure_policy.restarts
+        self._has_journal = config.journal
         self._status = status
         self._events = events
         self._failures = failures
-        self._steps: list[StepFunction] = [self._refuse] * len(envs)
+        self.steps: list[StepFunction] = [self._refuse] * len(envs)
         self._raised: set[int] = set()
         """The rows whose instance has failed, under "raise", and has not been reset since."""
-        self._records = RecordWriter(lambda fields: events.append(InfoLayout(fields)))
+        self.records = RecordWriter(lambda fields: events.append(InfoLayout(fields)))
         self._unpacked: tuple[Step | None, dict[int, Any]] = None, {}
 
     def step(self, command: Step, out: BufferWriter, probe: Probe | None) -> None:
         self._command, self._out = command, out
         rows = out.begin(command.rows)
-        steps = self._steps
+        steps = self.steps
         if probe:
             steps = {row: partial(probe, row, steps[row]) for row in rows}  # type: ignore[assignment]
         words, actions = self._status.words, self._codec.unpack(command.actions)
-        _step_rows(rows, actions, steps, words, out, self._records, self)
+        _step_rows(rows, actions, steps, words, out, self.records, self)
         words[ACTIVITY] = IDLE
         failures = self._failures
         if failures.steps_to_go or failures.replayed or failures.unreported:
@@ -97,7 +98,7 @@ class SerialBlock:
             out.buffers.rewards.array[row] = 0
             out.mark_invalid(row)
         self._status.words[ACTIVITY] = IDLE
-        self._records.announce_again()  # The reset may follow the loss of a reply.
+        self.records.announce_again()  # The reset may follow the loss of a reply.
         self._report_recoveries(set(rows))
 
     def resume(self, row: int, out: BufferWriter, lost: bool) -> None:
@@ -109,11 +110,11 @@ class SerialBlock:
         if not self._same_step and (out.terminated[row] or out.truncated[row]):
             self._await_reset(row)
         else:
-            self._steps[row] = partial(self._cut_short if lost else self._step_on, row)
+            self.steps[row] = partial(self._cut_short if lost else self._step_on, row)
 
     def release(self) -> None:
         """Let go of the instances, so that they need not wait for the garbage collector."""
-        self._steps[:] = [self._refuse] * len(self._steps)
+        self.steps[:] = [self._refuse] * len(self.steps)
 
     def survives(self, row: int, out: BufferWriter, error: Exception) -> bool:
         """Handle the loss of an instance's own process between steps. Return whether it goes on."""
@@ -135,7 +136,7 @@ class SerialBlock:
         if not self._same_step:
             self._await_reset(row)
             return observation, info
-        if info and self._records.write(out.final_records[row], info):
+        if info and self.records.write(out.final_records[row], info):
             info = None
         elif info:
             out.final_records[row][:] = NO_RECORD
@@ -152,7 +153,7 @@ class SerialBlock:
     def step_failed(self, row: int, raised: BaseException) -> Transition:
         """Return the step as a replay gives it, or else a row that stands in for it."""
         error = as_failure(raised)
-        call = FailedCall([self._action_of(row)], None)
+        call = FailedCall(self._failed_actions(row), None)
         while (action := self._handle_failure(row, error, call)) is FailureAction.REPLAY:
             try:
                 observation, reward, *flags, info = self._step_on(row, self._action_of(row))
@@ -173,7 +174,7 @@ class SerialBlock:
         return observation, reward, terminated, truncated, info
 
     def _await_reset(self, row: int) -> None:
-        self._steps[row] = partial(self._autoreset if self._next_step else self._step_on, row)
+        self.steps[row] = partial(self._autoreset if self._next_step else self._step_on, row)
 
     def _reset(
         self,
@@ -194,7 +195,7 @@ class SerialBlock:
                     self._raised.remove(row)
                     env.drop_instance()
                 else:
-                    actions = [self._action_of(row)] if after_step else []
+                    actions = self._failed_actions(row) if after_step else []
                     call = FailedCall(actions, Start(seed, None, options))
                     if self._handle_failure(row, error, call) is FailureAction.RAISE:
                         return self._out.buffers.observations.read_one(row), {}
@@ -204,12 +205,16 @@ class SerialBlock:
             else:
                 if self._raised:
                     self._raised.discard(row)
-                self._steps[row] = instance.step
+                self.steps[row] = instance.step
                 out = self._out
                 out.flagged.add(row)
                 out.episode_start[row] = True
                 out.begun[row] = perf_counter() - start
                 return observation, info
+
+    def _failed_actions(self, row: int) -> list[Any]:
+        """Return the action of a failed call, which only a pool with a journal has a use for."""
+        return [self._action_of(row)] if self._has_journal else []
 
     def _action_of(self, row: int) -> Any:
         """Return a row's action as it was sent. The environment may have changed its own."""
@@ -223,7 +228,7 @@ class SerialBlock:
         action = self._failures.handle(row, error, call)
         if action is FailureAction.RAISE:
             self._raised.add(row)
-            self._steps[row] = self._refuse
+            self.steps[row] = self._refuse
         return action
 
     def _report_recoveries(self, rows: set[int]) -> None:
@@ -239,7 +244,7 @@ class SerialBlock:
         return self._filler(row, self._out.buffers.observations.read_one(row), {}, truncated=True)
 
     def _step_on(self, row: int, action: Any) -> Transition:
-        step = self._steps[row] = self._envs[row].live().step
+        step = self.steps[row] = self._envs[row].live().step
         self._status.begin(row, Stage.STEP)
         transition: Transition = step(action)
         return transition

@@ -56,7 +56,8 @@ class BufferWriter:
                     self.final_records[row][:] = NO_RECORD
             self.flagged -= cleared
         if self.infos or self.invalid or self.finals or self.begun:
-            self.infos, self.invalid, self.finals, self.begun = {}, set(), {}, {}
+            for notes in self.infos, self.invalid, self.finals, self.begun:
+                notes.clear()
         return rows or self.all_rows
 
     def mark_invalid(self, row: int) -> None:

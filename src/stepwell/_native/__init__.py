@@ -11,7 +11,8 @@
 | `swap_handlers`                     | `_backends/signals.py`         |
 | `Switch`                            | `_envs/generator_memory.py`    |
 
-`Plan` alone has no twin: without it, `_pool/plan.py` leaves every step to the pool's general way.
+`Plan` and `serve_steps` have no twins. They take only plain steps, and the general way that takes
+all others specifies them: see `_pool/plan.py` and `_worker/plain_steps.py`.
 """
 
 import os

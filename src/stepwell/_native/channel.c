@@ -71,12 +71,11 @@ write_slot(Slot *slot, PyObject *owner, long long number, PyObject *message)
     return fits ? 0 : -1;
 }
 
-static PyObject *
-Channel_write(Channel *self, PyObject *const *arguments, Py_ssize_t count)
+int
+write_message(Channel *self, long long number, PyObject *message)
 {
-    long long number = number_among(arguments, count, 2);
-    if (number < 0 || self->owner == NULL) {
-        return number < 0 ? NULL : Py_NewRef(Py_None);
+    if (self->owner == NULL) {
+        return 0;
     }
     /* The owner's code may close the channel. */
     PyObject *view = Py_NewRef(self->outgoing), *owner = Py_NewRef(self->owner);
@@ -84,7 +83,7 @@ Channel_write(Channel *self, PyObject *const *arguments, Py_ssize_t count)
     Slot *slot = &ring->slots[number % WINDOW];
     int result = 0;
     if (atomic_load_explicit(&slot->count, memory_order_relaxed) <= number) {
-        result = write_slot(slot, owner, number, arguments[1]);
+        result = write_slot(slot, owner, number, message);
     }
     int64_t parked = atomic_load(&ring->parked);
     if (result == 0 && parked) {
@@ -92,7 +91,14 @@ Channel_write(Channel *self, PyObject *const *arguments, Py_ssize_t count)
     }
     Py_DECREF(view);
     Py_DECREF(owner);
-    return result < 0 ? NULL : Py_NewRef(Py_None);
+    return result;
+}
+
+static PyObject *
+Channel_write(Channel *self, PyObject *const *arguments, Py_ssize_t count)
+{
+    long long number = number_among(arguments, count, 2);
+    return number < 0 || write_message(self, number, arguments[1]) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static int
@@ -129,13 +135,11 @@ read_slot(Slot *slot, PyObject *owner, long long number)
     return payload;
 }
 
-static PyObject *
-Channel_read(Channel *self, PyObject *const *arguments, Py_ssize_t count)
+PyObject *
+read_message(Channel *self, long long number, int waits)
 {
-    long long number = number_among(arguments, count, 2);
-    int waits = number < 0 ? -1 : PyObject_IsTrue(arguments[1]);
-    if (waits < 0 || self->owner == NULL) {
-        return waits < 0 ? NULL : Py_NewRef(Py_None);
+    if (self->owner == NULL) {
+        Py_RETURN_NONE;
     }
     PyObject *view = Py_NewRef(self->incoming), *owner = Py_NewRef(self->owner), *message = NULL;
     Slot *slot = &ring_of(view)->slots[number % WINDOW];
@@ -145,6 +149,14 @@ Channel_read(Channel *self, PyObject *const *arguments, Py_ssize_t count)
     Py_DECREF(view);
     Py_DECREF(owner);
     return message;
+}
+
+static PyObject *
+Channel_read(Channel *self, PyObject *const *arguments, Py_ssize_t count)
+{
+    long long number = number_among(arguments, count, 2);
+    int waits = number < 0 ? -1 : PyObject_IsTrue(arguments[1]);
+    return waits < 0 ? NULL : read_message(self, number, waits);
 }
 
 static PyObject *

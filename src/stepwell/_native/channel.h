@@ -1,4 +1,4 @@
-/* The rings of a `Channel`, for channel.c and for plan.c, which steps through several at once. */
+/* The rings of a `Channel`, for channel.c, and for plan.c and serving.c at their two ends. */
 
 #include "extension.h"
 
@@ -69,4 +69,11 @@ spin(Slot *slot, long long number, Py_ssize_t looks)
     return has_come;
 }
 
+/* The letters of the dtypes whose arrays are sent as they lie, after that letter. */
+#define RAW_CODES "?bBhHiIlLefd"
+
 extern PyTypeObject ChannelType;
+
+/* `Channel.write` and `Channel.read`. The first returns 0, or -1 with an exception set. */
+int write_message(Channel *self, long long number, PyObject *message);
+PyObject *read_message(Channel *self, long long number, int waits);

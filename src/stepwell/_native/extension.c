@@ -24,7 +24,8 @@ PyInit__extension(void)
 #endif
     if (add_row_loop(module) < 0 || add_record_columns(module) < 0 || add_finals(module) < 0 ||
         add_channel(module) < 0 || add_signals(module) < 0 || add_switch(module) < 0 ||
-        add_frames(module) < 0 || add_plan(module) < 0 || add_digest(module) < 0) {
+        add_frames(module) < 0 || add_plan(module) < 0 || add_digest(module) < 0 ||
+        add_serving(module) < 0) {
         Py_CLEAR(module);
     }
     return module;

@@ -19,6 +19,7 @@ int add_finals(PyObject *module);
 int add_frames(PyObject *module);
 int add_channel(PyObject *module);
 int add_plan(PyObject *module);
+int add_serving(PyObject *module);
 int add_signals(PyObject *module);
 int add_switch(PyObject *module);
 
@@ -34,6 +35,9 @@ is_tuple_of(PyObject *value, Py_ssize_t length)
 {
     return PyTuple_CheckExact(value) && PyTuple_GET_SIZE(value) == length;
 }
+
+/* The loop of _blocks/row_loop.py, with its seven arguments. */
+PyObject *step_rows(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 
 /* Does `writer[:] = value`, for any writer of a row. Returns 0, or -1 with an exception set. */
 int write_value(PyObject *writer, PyObject *value);

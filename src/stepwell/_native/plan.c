@@ -60,7 +60,7 @@ code_of(Plan *self, PyObject *actions)
         }
     }
     char code = PyArray_DESCR(array)->type;
-    if (!code || !strchr("?bBhHiIlLefd", code) || PyArray_SIZE(array) == 0) {
+    if (!code || !strchr(RAW_CODES, code) || PyArray_SIZE(array) == 0) {
         return 0;
     }
     npy_intp size = PyArray_NBYTES(array) / PyArray_DIM(array, 0);

@@ -251,7 +251,7 @@ close_loop(Loop *loop)
     Py_XDECREF(loop->plans);
 }
 
-static PyObject *
+PyObject *
 step_rows(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
 {
     if (count != 7) {

@@ -215,3 +215,7 @@ class Reply:
 
     result: Any
     events: Sequence[Event] = ()
+
+
+ANSWERED = Reply(None)
+"""Stands for the reply to a request that its handler has answered itself."""

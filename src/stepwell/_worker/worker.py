@@ -1,6 +1,6 @@
 """Runs a pool's commands on one block of environments, in whichever process that is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, assert_never
@@ -36,6 +36,7 @@ from stepwell._protocol.commands import (
 from stepwell._protocol.config import WorkerSpec
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.replies import (
+    ANSWERED,
     Description,
     Event,
     Failure,
@@ -47,6 +48,7 @@ from stepwell._protocol.replies import (
 from stepwell._protocol.settings import Setting
 from stepwell._protocol.status import Status
 from stepwell._worker.attachment import Attachment
+from stepwell._worker.plain_steps import PlainSteps
 from stepwell._worker.play import Player
 from stepwell._worker.rollout import RolloutRun
 
@@ -65,6 +67,9 @@ class WorkerHost:
     """Sends part of the current command's answer, which outlives the worker, and returns its size.
     `None` in the caller's own process, where the pool runs rollouts itself."""
     open_store: Callable[[Any], memoryview | None] = lambda handle: None
+    channel: Any = None
+    """The `Channel` of its requests, if the worker may serve plain steps on that itself."""
+    notices_due: Sized = ()
 
 
 class Worker:
@@ -79,6 +84,7 @@ class Worker:
         self._step = self._first_step if self._check else self._plain_step
         self._seeded_reset: tuple[int, int] | None = None
         """The seed and the environment of a reset that the policy's stream has yet to follow."""
+        self._plain_steps: PlainSteps | None = None
         self._rollout: RolloutRun | None = None
         self._behind: set[PrefetchingEnv] = set()
         self._with_unsent: set[int] = set()
@@ -99,6 +105,10 @@ class Worker:
         """Run a command. The reply is `None` if there is neither a result nor an event."""
         if type(command) is Step:
             result: Any = self._step(command)
+            if self._plain_steps and not (result or self._check or command.rows):
+                if not self._plain_steps.serve():
+                    return ANSWERED
+                result = self._finish_step(None)
         else:
             result = self._run(command)
             if self._check and not isinstance(command, Build | Close):
@@ -124,13 +134,15 @@ class Worker:
             self._check, self._step = None, self._plain_step
 
     def _plain_step(self, command: Step) -> Overflow | None:
-        out = self.attachment.out
-        self.attachment.block.step(command, out, None)
-        overflow = out.overflow(command.rows)
+        self.attachment.block.step(command, self.attachment.out, None)
+        return self._finish_step(command.rows)
+
+    def _finish_step(self, rows: BlockRows) -> Overflow | None:
+        overflow = self.attachment.out.overflow(rows)
         if self._behind:
             self._top_up_spares()
         if self._with_unsent:
-            self._send_carried(command.rows)
+            self._send_carried(rows)
         return overflow
 
     def _send_carried(self, rows: BlockRows) -> None:
@@ -183,6 +195,11 @@ class Worker:
                     *(self._spec, self.envs, schema, host.open_table(handle)),
                     *(host.status, self._events),
                 )
+                if host.channel and PlainSteps.are_possible(self.attachment):
+                    to_report = self._events, self._behind, self._with_unsent, host.notices_due
+                    self._plain_steps = PlainSteps(
+                        host.channel, self.attachment, host.status, to_report
+                    )
                 return None
             case Reset():
                 for row, seed in zip(self._rows(command.rows), command.seeds, strict=True):

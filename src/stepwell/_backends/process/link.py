@@ -73,6 +73,8 @@ class ServerEnd(Protocol):
     status_buffer: memoryview
     notice_buffer: memoryview
     dump_descriptor: int
+    channel: Any
+    """The `Channel` that `request` and `answer` use, if there is one."""
 
     def wait_on(self, core: int) -> None:
         """Wait for requests on this core from now on, if the link can choose."""

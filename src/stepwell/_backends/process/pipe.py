@@ -94,6 +94,8 @@ class PipeClient:
 class PipeServer:
     """The `ServerEnd` of the portable link."""
 
+    channel = None
+
     def __init__(self, folder: Path, client_pid: int, connection: Connection) -> None:
         global _own_folder
         _own_folder = self._folder = folder

@@ -48,6 +48,8 @@ class WorkerProgram:
             open_table=link.open_table,
             open_store=link.open_store,
             answer_partly=answer_partly,
+            channel=link.channel,
+            notices_due=outbox.due,
         )
         config, block = self.spec.config, self.spec.block
         if config.isolates(block):

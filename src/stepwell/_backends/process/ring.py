@@ -51,7 +51,7 @@ class _End:
     _spills: spills.SpillArea
     _read_here: int
     _read_there: int
-    _channel: Channel
+    channel: Channel
 
     def __init__(self, connection: Connection, descriptor: int, doorbell: int) -> None:
         self.connection = connection
@@ -85,7 +85,7 @@ class _End:
 
     def was_late(self, number: int) -> None:
         self._backoff.was_late(number)
-        self._channel.spins_from = self._backoff.spins_from
+        self.channel.spins_from = self._backoff.spins_from
 
     def _ring(self, start: int) -> memoryview:
         return self._memory[start : start + RING_BYTES]
@@ -111,9 +111,9 @@ class RingClient(_End):
         self.connection.send(RingServer)
         with _as_socket(self.connection) as channel:
             socket.send_fds(channel, [b"!"], [self._descriptor, self._doorbell, table])
-        self._channel = fastest(Channel)(self._ring(_REQUESTS), self._ring(_REPLIES), self)
-        self._channel.looks = _LOOKS[spin]
-        self.post, self.reply = self._channel.write, self._channel.read
+        self.channel = fastest(Channel)(self._ring(_REQUESTS), self._ring(_REPLIES), self)
+        self.channel.looks = _LOOKS[spin]
+        self.post, self.reply = self.channel.write, self.channel.read
 
     def deposit(self, payload: bytes) -> None:
         if not self._words[_DEPOSIT_BYTES]:
@@ -123,12 +123,12 @@ class RingClient(_End):
 
     def for_plan(self) -> tuple[Channel, int, int]:
         """Return the channel, the child's doorbell, and the socket by which it wakes this end."""
-        return self._channel, self._doorbell, self._socket
+        return self.channel, self._doorbell, self._socket
 
     def wake(self, mark: int) -> None:
         """Wake the child, whose mark is one more than the number of its core."""
         # Woken on this core, it would take it before the other children had their requests.
-        if self._channel.looks and mark == current_core() + 1:
+        if self.channel.looks and mark == current_core() + 1:
             self._unwoken.append(self)
         else:
             os.eventfd_write(self._doorbell, 1)
@@ -151,13 +151,13 @@ class RingClient(_End):
 
         Code runs slowly after a switch of process, and this has far less than the pool's own wait.
         """
-        self.unpark(self._channel.park(number, 1) and bool(self._poller.poll(_FIRST_SLEEP_MS)))
+        self.unpark(self.channel.park(number, 1) and bool(self._poller.poll(_FIRST_SLEEP_MS)))
 
     def park(self, number: int) -> bool:
-        return self._channel.park(number, 1)
+        return self.channel.park(number, 1)
 
     def unpark(self, woken: bool) -> None:
-        self._channel.unpark()
+        self.channel.unpark()
         if woken:
             try:  # noqa: SIM105
                 os.read(self._socket, 4096)
@@ -174,7 +174,7 @@ class RingClient(_End):
             os.close(self._descriptor)
             os.close(self._doorbell)
             # A traceback may keep this object for ever, and must not keep the mapping with it.
-            self._channel.close()
+            self.channel.close()
             self.status_buffer = memoryview(bytearray(self.status_buffer))
             self.notice_buffer = self._memory = memoryview(b"")
             self._words = memoryview(bytearray(_HEADER_BYTES)).cast("q")
@@ -201,12 +201,12 @@ class RingServer(_End):
         self._stopped = False
         spin = Spin(self._words[_SPIN])
         self._full_spin, self._brief_spin = _LOOKS[spin], _LOOKS[min(spin, Spin.BRIEFLY)]
-        self._channel = fastest(Channel)(self._ring(_REPLIES), self._ring(_REQUESTS), self)
-        self._channel.looks = self._brief_spin
-        self.request, self.answer = self._channel.read, self._channel.write
+        self.channel = fastest(Channel)(self._ring(_REPLIES), self._ring(_REQUESTS), self)
+        self.channel.looks = self._brief_spin
+        self.request, self.answer = self.channel.read, self.channel.write
 
     def wait_on(self, core: int) -> None:
-        self._channel.home_core = core
+        self.channel.home_core = core
 
     def take_deposit(self) -> bytes:
         if not (length := self._words[_DEPOSIT_BYTES]):
@@ -222,7 +222,7 @@ class RingServer(_End):
 
     def sleep(self, number: int) -> None:
         """Sleep until the request has come, or the link has stopped."""
-        channel, start = self._channel, perf_counter()
+        channel, start = self.channel, perf_counter()
         allowed = self._pin() if number >= channel.spins_from else None
         mark = max(current_core(), 0) + 1 if self._full_spin else 1  # See `RingClient.wake`.
         timeout: int | None = _FIRST_SLEEP_MS
@@ -266,10 +266,10 @@ class RingServer(_End):
         os.eventfd_write(self._doorbell, 1)
 
     def _pin(self) -> set[int] | None:
-        core = self._channel.home_core
+        core = self.channel.home_core
         allowed = cores.pin(core) if core >= 0 else None
         if allowed is None:
-            self._channel.home_core = -1
+            self.channel.home_core = -1
         return allowed
 
 

@@ -28,7 +28,7 @@ from stepwell._envs.exits import Interrupted, as_failure
 from stepwell._policies.deadlines import Stage
 from stepwell._protocol.commands import Close
 from stepwell._protocol.payloads import Payload
-from stepwell._protocol.replies import Failure, Notices, Reply
+from stepwell._protocol.replies import ANSWERED, Failure, Notices, Reply
 from stepwell._protocol.status import (
     ACTIVITY,
     CLOSING,
@@ -211,10 +211,12 @@ def _serve(link: ServerEnd, handle: Handler, status: Status) -> Iterator[None]:
             words[ACTIVITY] = IDLE
         if closing := type(command) is Close:
             yield
-        if notices_are_due:
+        number = words[REQUEST]  # The handler may have gone on to later requests.
+        if notices_are_due and reply is not ANSWERED:
             reply = reply or Reply(None)
             reply.events = [Notices(outbox.flush()), *reply.events]
-        answer(number, b"" if reply is None else wire.encode_reply(reply))
+        if reply is not ANSWERED:
+            answer(number, b"" if reply is None else wire.encode_reply(reply))
         if closing:
             return
         number += 1

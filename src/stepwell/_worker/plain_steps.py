@@ -1,0 +1,75 @@
+"""Keeps a worker in C from one plain step to the next. See `_native/serving.c`.
+
+A step is plain if it is of the whole block, its actions are one array, and it leaves nothing to
+report. C then answers, waits and steps by itself, and does what the block's one wrapper would: it
+notes the time. It returns for anything else, and for the steps that the wrapper samples.
+"""
+
+from collections.abc import Callable, Sequence, Sized
+from functools import partial
+from typing import Any, NamedTuple
+
+from stepwell._blocks.serial import SerialBlock
+from stepwell._buffers.tree import Tree
+from stepwell._native import extension
+from stepwell._protocol.status import REQUEST, Status
+from stepwell._worker.attachment import Attachment
+
+
+class _Loop(NamedTuple):
+    """Holds what C needs. The first seven are the arguments of `step_rows`, with a shape."""
+
+    rows: Sequence[int]
+    action_shape: tuple[int, ...]
+    steps: Any
+    words: memoryview
+    out: Any
+    record_writer: Any
+    handler: SerialBlock
+    left_over: tuple[Sized, ...]
+    """If one of these holds anything before a step, `clear` is called."""
+    clear: Callable[[], object]
+    begun: Sized
+    add_resets: Callable[[], None]
+    to_report: tuple[Sized, ...]
+    """If one of these holds anything after a step, Python must answer."""
+    busy_seconds: memoryview
+
+
+class PlainSteps:
+    """Takes the plain steps that follow one which the worker has just taken."""
+
+    def __init__(
+        self, channel: Any, attachment: Attachment, status: Status, to_report: Sequence[Sized]
+    ) -> None:
+        out, serial, profiled = attachment.out, attachment.serial, attachment.block
+        shape = len(out.all_rows), *(attachment.schema.action_space.shape or ())
+        self._channel, self._profiled, self._words = channel, profiled, status.words
+        self._loop = _Loop(
+            *(out.all_rows, shape, serial.steps, status.words, out, serial.records, serial),
+            *((out.flagged, out.infos), partial(out.begin, None)),
+            *(out.begun, partial(profiled.add_resets, out)),
+            (out.infos, out.finals, *to_report),
+            attachment.table.columns["busy_seconds"].data,
+        )
+
+    @staticmethod
+    def are_possible(attachment: Attachment) -> bool:
+        actions = Tree(attachment.schema.action_space)
+        return (
+            hasattr(extension, "serve_steps")
+            and attachment.block.inner is attachment.serial
+            and actions.is_flat
+            and actions.leaves[0].shape is not None
+            and not attachment.table.buffers.observations.vary_in_size
+        )
+
+    def serve(self) -> bool:
+        """Go on for as long as steps are plain. Return whether the last still awaits its reply."""
+        profiled, first = self._profiled, self._words[REQUEST]
+        if profiled.until_sample <= 1:
+            return True
+        try:
+            return bool(extension.serve_steps(self._channel, self._loop, profiled.until_sample - 1))
+        finally:
+            profiled.until_sample -= self._words[REQUEST] - first
