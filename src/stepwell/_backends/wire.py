@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from stepwell._backends import pickling
-from stepwell._buffers.actions import is_raw
+from stepwell._buffers.actions import are_raw, is_raw
 from stepwell._buffers.freezing import raw_form, thaw
 from stepwell._protocol.commands import Attach, Collect, InstanceCall, Play, Restore, Step
 from stepwell._protocol.replies import CarriedState, Failure, Overflow, Reply
@@ -39,6 +39,8 @@ def encode_command(command: Any) -> bytes:
         except Exception:
             return _INSTANCE_CALL + pickling.for_worker(call)  # Its class can't be imported.
     holds_users_values = isinstance(command, Attach | Restore | Collect)
+    if type(command) is Collect and type(command.source) is list:
+        holds_users_values = not are_raw(command.source)
     if holds_users_values or (type(command) is Play and command.source):
         return pickling.for_worker(command)
     return pickle.dumps(command, _PROTOCOL)

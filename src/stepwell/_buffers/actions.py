@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -118,9 +119,9 @@ class ActionCodec:
     def stack(self, steps: Sequence[PackedActions]) -> NDArray[Any] | None:
         """Return the actions as an array `[step, environment, ...]`, if all are of one dtype."""
         raw: Any = steps
-        if self._only_leaf is None or any(type(it) is list or it[0] != raw[0][0] for it in raw):
+        if not are_raw(raw):
             return None
-        flat = np.frombuffer(b"".join([packed[1] for packed in raw]), raw[0][0])
+        flat = np.frombuffer(b"".join(map(itemgetter(1), raw)), raw[0][0])
         return flat.reshape(len(steps), -1, *self._raw_shape)
 
     def _pack_whole(self, actions: Any, count: int, parts: list[Rows]) -> Sequence[PackedActions]:
@@ -144,6 +145,14 @@ def is_raw(packed: Any) -> bool:
     if type(packed) is list:
         return _PLAIN_TYPES.issuperset(map(type, packed))
     return type(packed) is tuple and (type(packed[0]) is str or all(map(is_raw, packed[1])))
+
+
+def are_raw(steps: Sequence[Any]) -> bool:
+    """Return whether each step's packed actions are the bytes of one array, all of one dtype."""
+    if set(map(type, steps)) != {tuple}:
+        return False
+    codes = set(map(itemgetter(0), steps))
+    return len(codes) == 1 and type(codes.pop()) is str
 
 
 def slice_of(packed: Any, start: int, stop: int, count: int) -> PackedActions:

@@ -32,7 +32,9 @@ class Layout(NamedTuple):
     columns: tuple[tuple[str, tuple[int, ...], np.dtype[Any], int], ...]
     """Each one's name, shape, dtype and offset."""
     dense_bytes: int
-    """The size of the columns that are written whole. The rest must begin as zeros."""
+    """The size of the columns that are written whole."""
+    first_record: int
+    """The offset of the records of infos, which come last and must begin as zeros."""
     nbytes: int
 
 
@@ -146,12 +148,13 @@ def _layout(types: _FrameTypes, steps: int, width: int) -> Layout:
         return name, ((depth, width, *row[0]), row[1])
 
     dense = [framed(*it) for it in types if it[0] not in _SPARSE]
-    sparse = [framed(*it) for it in types if it[0] in _SPARSE]
+    sparse = [framed(*it) for name in _SPARSE for it in types if it[0] == name]
     columns, offset = [], 0
     for name, (shape, dtype) in [*dense, ("progress", ((width,), np.dtype(np.int64))), *sparse]:
         columns.append((name, shape, dtype, offset))
         offset += -(-math.prod(shape) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
-    return Layout(tuple(columns), columns[len(dense)][3], offset)
+    first_record = next(at for name, _, _, at in columns if name == "info")
+    return Layout(tuple(columns), columns[len(dense) + 1][3], first_record, offset)
 
 
 @lru_cache(16)

@@ -7,14 +7,15 @@ each row keeps only as many as its running episode has had, up to a limit in byt
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from itertools import chain, repeat
+from operator import itemgetter
 from typing import Any
 
-from stepwell._buffers.actions import ActionCodec, PackedActions
+from stepwell._buffers.actions import ActionCodec, PackedActions, are_raw
 from stepwell._buffers.copying import copy_value
 from stepwell._protocol.sizes import size_of
 
-_STEPS_BETWEEN_COMPACTIONS = 512
 _BYTES_BETWEEN_COMPACTIONS = 1 << 20
+_BYTES_OF_A_STEP = 2048  # What any counts for, so that at most 512 come between two compactions.
 
 
 class ActionLog:
@@ -32,21 +33,15 @@ class ActionLog:
         """Note a step, and return whether it is time to `compact`."""
         self._recent.append((rows, actions))
         is_array = type(actions) is tuple and type(actions[1]) is bytes
-        self._recent_bytes += len(actions[1]) if is_array else size_of(actions)
-        return self._is_full()
+        self._recent_bytes += _BYTES_OF_A_STEP + (len(actions[1]) if is_array else size_of(actions))
+        return self._recent_bytes >= _BYTES_BETWEEN_COMPACTIONS
 
     def extend(self, rows: list[int] | None, steps: list[PackedActions]) -> bool:
         """Do as `append` for each of many steps."""
         self._recent += zip(repeat(rows), steps)
-        are_arrays = steps and type(steps[0]) is tuple and type(steps[0][1]) is bytes
-        self._recent_bytes += size_of(steps[0]) * len(steps) if are_arrays else size_of(steps)
-        return self._is_full()
-
-    def _is_full(self) -> bool:
-        return (
-            len(self._recent) >= _STEPS_BETWEEN_COMPACTIONS
-            or self._recent_bytes >= _BYTES_BETWEEN_COMPACTIONS
-        )
+        own = size_of(steps[0]) * len(steps) if are_raw(steps) else size_of(steps)
+        self._recent_bytes += _BYTES_OF_A_STEP * len(steps) + own
+        return self._recent_bytes >= _BYTES_BETWEEN_COMPACTIONS
 
     def compact(self, needs: list[int], room: list[int]) -> list[int]:
         """Keep the last `needs[row]` actions of each row, and few more, in `room[row]` bytes.
@@ -80,8 +75,8 @@ class ActionLog:
 
     def _recent_by_row(self, needs: list[int]) -> dict[int, Any]:
         """Return copies, since a view would keep the whole block's actions alive."""
-        if all(rows is None for rows, _ in self._recent):
-            stacked = self._codec.stack([packed for _, packed in self._recent])
+        if not any(map(itemgetter(0), self._recent)):
+            stacked = self._codec.stack(list(map(itemgetter(1), self._recent)))
             if stacked is not None:
                 return {row: stacked[-need:, row].copy() for row, need in enumerate(needs) if need}
         latest_first: dict[int, list[Any]] = defaultdict(list)

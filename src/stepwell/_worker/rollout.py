@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from stepwell._buffers.actions import are_raw
 from stepwell._buffers.columns import rows_of
 from stepwell._buffers.store import FramePacker, Store, layout_of
 from stepwell._envs.exits import as_failure
@@ -50,6 +51,7 @@ class RolloutRun:
         self._config, self._host, self._events = config, host, events
         self._actor = actor_for(command, schema, table.buffers, where, before_policy)
         self._has_policy = isinstance(command.source, PolicySource)
+        self._are_raw = type(command.source) is list and are_raw(command.source)
         self._segment = Segment(command.steps.start)
         self._packer: FramePacker | None = None
         self._progress = memoryview(bytearray(8)).cast("q")
@@ -82,7 +84,7 @@ class RolloutRun:
             except BaseException as raised:
                 events.append(RolloutStopped(as_failure(raised)))
                 break
-            overflow = step_block(Step(rows, lendable(actions)))
+            overflow = step_block(Step(rows, actions if self._are_raw else lendable(actions)))
             segment.stop = stop = step + 1
             self._save(stop)
             if overflow:

@@ -65,8 +65,9 @@ class StoreFile:
         """Return an empty store in this file, which is taken for as long as that lasts."""
         # Left to the first write, a shortage would be a SIGBUS.
         os.posix_fallocate(self._descriptor, 0, layout.dense_bytes)
-        libc.release(self._descriptor, layout.dense_bytes, self.handle.nbytes)
+        libc.release(self._descriptor, layout.first_record, self.handle.nbytes)
         store = Store(layout, self._memory)
+        store.progress.fill(0)
         self._writer = weakref.ref(store)
         return store
 
