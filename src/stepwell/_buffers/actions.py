@@ -54,8 +54,8 @@ class ActionCodec:
 
     def __init__(self, space: Space[Any], packed_is_kept: bool = False) -> None:
         self._packed_is_kept = packed_is_kept
-        self._tree = Tree(space)
-        self._only_leaf = self._tree.leaves[0] if self._tree.is_flat else None
+        self.tree = Tree(space)
+        self._only_leaf = self.tree.leaves[0] if self.tree.is_flat else None
         shape = self._only_leaf.shape if self._only_leaf else None
         self._raw_shape = (-1,) if shape is None or 0 in shape else shape  # -1 matches no array.
         self._is_discrete = isinstance(space, Discrete)
@@ -75,7 +75,7 @@ class ActionCodec:
         if self._only_leaf is not None:
             return _pack_leaf(self._only_leaf, actions, count, parts)
         by_leaf = [
-            _pack_leaf(leaf, _pick(leaf, actions), count, parts) for leaf in self._tree.leaves
+            _pack_leaf(leaf, _pick(leaf, actions), count, parts) for leaf in self.tree.leaves
         ]
         return [
             (len(rows_of(part, count)), [packed[index] for packed in by_leaf])
@@ -113,8 +113,8 @@ class ActionCodec:
         if type(packed) is list:
             return packed
         count, by_leaf = packed
-        columns = list(map(_unpack_leaf, self._tree.leaves, by_leaf))
-        return map(self._tree.join, zip(*columns, strict=True) if columns else [()] * count)
+        columns = list(map(_unpack_leaf, self.tree.leaves, by_leaf))
+        return map(self.tree.join, zip(*columns, strict=True) if columns else [()] * count)
 
     def stack(self, steps: Sequence[PackedActions]) -> NDArray[Any] | None:
         """Return the actions as an array `[step, environment, ...]`, if all are of one dtype."""
@@ -130,7 +130,7 @@ class ActionCodec:
             return self.pack(actions, count, parts)
         try:
             values = _listed("actions", actions, count)
-            for leaf in self._tree.leaves:
+            for leaf in self.tree.leaves:
                 _check_shapes(leaf, [_pick_from_one(leaf, *it) for it in enumerate(values)])
         except ValueError:
             if self._only_leaf is None:

@@ -22,6 +22,7 @@ _FLAGS = "episode_start", "terminated", "truncated", "invalid", "has_final"
 _RESULTS = "observation", "reward", *_FLAGS
 _SPARSE = "final", "info", "final_info"
 _CACHE_LINE = 64
+_copy_frame = fastest(copy_frame)
 
 _FrameTypes: TypeAlias = tuple[tuple[str, RowType], ...]
 
@@ -69,7 +70,7 @@ class Store:
         """Return a function that copies these rows of the table into the frame that it is given."""
         gates = _gates(table)
         each = [(table.columns[name], it, gates.get(name)) for name, it in self.columns.items()]
-        return partial(fastest(copy_frame), tuple(each), rows, positions)
+        return partial(_copy_frame, tuple(each), rows, positions)
 
     def put(self, frames: PackedFrames, stop: int, positions: Rows) -> None:
         """Write packed frames, of which the last is frame `stop`."""

@@ -94,10 +94,7 @@ class _GivenActions:
     state = None
 
     def __init__(self, actions: list[PackedActions]) -> None:
-        self._actions = actions
-
-    def act(self, step: int) -> PackedActions:
-        return self._actions[step]
+        self.act: Any = actions.__getitem__
 
 
 class _PolicyActor:

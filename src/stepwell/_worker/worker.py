@@ -138,7 +138,8 @@ class Worker:
         return self._finish_step(command.rows)
 
     def _finish_step(self, rows: BlockRows) -> Overflow | None:
-        overflow = self.attachment.out.overflow(rows)
+        out = self.attachment.out
+        overflow = out.overflow(rows) if out.infos or out.finals or out.vary_in_size else None
         if self._behind:
             self._top_up_spares()
         if self._with_unsent:

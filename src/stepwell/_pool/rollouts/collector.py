@@ -8,8 +8,10 @@ from typing import Any, Literal, TypeAlias
 from gymnasium.vector import AutoresetMode
 
 from stepwell._backends.process.backend import ProcessBackend
+from stepwell._buffers.actions import ActionCodec
 from stepwell._buffers.agents import Agents
 from stepwell._buffers.table import Schema
+from stepwell._buffers.tree import Tree
 from stepwell._errors import name_environments
 from stepwell._pool.partition import EnvSubset
 from stepwell._pool.rollouts import sources
@@ -55,6 +57,10 @@ class Collector:
 
     def __init__(self, group: WorkerGroup, schema: Schema, agents: Agents | None) -> None:
         self._group, self._schema, self._agents = group, schema, agents
+        self._codec, self._observations = (
+            ActionCodec(schema.action_space),
+            Tree(schema.observation_space),
+        )
         self._has_workers = group.has_workers
         self._files = (
             group.backend.launcher.links.store_files
@@ -93,7 +99,7 @@ class Collector:
         return self._start(running, each, travels)
 
     def step_many(self, subset: EnvSubset, actions: Any) -> Finish:
-        each = sources.action_sources(actions, self._schema, subset, self._agents)
+        each = sources.action_sources(actions, self._schema, self._codec, subset, self._agents)
         running = self._prepare(subset, len(each[0]), self._has_workers)
         return self._start(running, each, self._has_workers)
 
@@ -151,7 +157,7 @@ class Collector:
         return Finish([], lambda timeout: error or self._rollout(running))
 
     def _rollout(self, running: RunningRollout) -> Rollout:
-        steps = RecordedSteps(running, self._group.states.records)
+        steps = RecordedSteps(running, self._group.states.records, self._observations, self._codec)
         if self._agents is None:
             return Rollout(steps)
         same_step = self._group.config.autoreset_mode is AutoresetMode.SAME_STEP

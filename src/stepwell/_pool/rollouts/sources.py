@@ -56,16 +56,16 @@ def policy_sources(
 
 
 def action_sources(
-    actions: Any, schema: Schema, subset: EnvSubset, agents: Agents | None
+    actions: Any, schema: Schema, codec: ActionCodec, subset: EnvSubset, agents: Agents | None
 ) -> list[list[PackedActions]]:
     """Return the actions of every step, for each part of `subset`."""
-    steps = _by_step(without_tensor(actions), Tree(schema.action_space), agents is not None)
+    steps = _by_step(without_tensor(actions), codec.tree, agents is not None)
     if agents:
         # Who acts at a later step is not known yet, so every possible agent needs an action.
         named = schema.agent_spaces.agents if schema.agent_spaces else ()
         everyone = dict.fromkeys(named, np.ones(len(subset.env_ids), np.bool_))
         steps = [fold_actions(agents, step, subset.env_ids, everyone.copy) for step in steps]
-    return ActionCodec(schema.action_space).pack_steps(steps, len(subset.env_ids), subset.positions)
+    return codec.pack_steps(steps, len(subset.env_ids), subset.positions)
 
 
 def _by_step(actions: Any, tree: Tree, multi_agent: bool) -> Any:

@@ -116,15 +116,17 @@ class RecordedSteps:
         state: The policy's last state, or `None` if it has none.
     """
 
-    def __init__(self, taken: RunningRollout, reader: RecordReader) -> None:
-        self.schema, self.steps, self.env_ids = taken.schema, taken.steps, taken.env_ids
+    def __init__(
+        self, taken: RunningRollout, reader: RecordReader, observations: Tree, codec: ActionCodec
+    ) -> None:
+        self.steps, self.env_ids = taken.steps, taken.env_ids
         self.columns = columns = taken.take_columns(bool(reader.layouts))
         self._reader, blocks = reader, taken.blocks
         self._positions = [block.part.positions for block in blocks]
         self._actions = [block.actions for block in blocks]
         self.record = _joined_records(blocks, self._positions)
         self.state = _joined_states(blocks, self._positions)
-        self._tree = Tree(self.schema.observation_space)
+        self._tree, self._codec = observations, codec
         self._shape = frames, width = self.steps + 1, len(self.env_ids)
         self._arrays = [columns[it] for it in columns if it.startswith("observation")]
         flat = [array.reshape(frames * width, *array.shape[2:]) for array in self._arrays]
@@ -150,7 +152,7 @@ class RecordedSteps:
 
     def actions(self) -> Any:
         """Return the actions, nested like their space."""
-        tree, codec = Tree(self.schema.action_space), ActionCodec(self.schema.action_space)
+        tree, codec = self._codec.tree, self._codec
         by_block = []
         for actions, positions in zip(self._actions, self._positions, strict=True):
             if (stacked := codec.stack(actions)) is not None:
