@@ -24,7 +24,6 @@ class BufferWriter:
 
     def __init__(self, buffers: Buffers) -> None:
         self.buffers = buffers
-        self.vary_in_size = buffers.observations.vary_in_size
         self.all_rows = range(len(buffers.terminated))
         self.observations = buffers.observations.row_writers()
         self.scalar_rewards = buffers.rewards.array.ndim == 1

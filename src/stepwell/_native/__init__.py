@@ -11,8 +11,8 @@
 | `swap_handlers`                     | `_backends/signals.py`         |
 | `Switch`                            | `_envs/generator_memory.py`    |
 
-`Plan` and `serve_steps` have no twins. They take only plain steps, and the general way that takes
-all others specifies them: see `_pool/plan.py` and `_worker/plain_steps.py`.
+`Plan`, `serve_steps` and `take_step` have no twins. They take only plain steps, and the general way
+that takes all others specifies them: see `_pool/plan.py` and `_worker/plain_steps.py`.
 """
 
 import os

@@ -1,4 +1,4 @@
-/* `serve_steps`, which _worker/plain_steps.py describes. It exists only on Linux. */
+/* `serve_steps` and `take_step`, which _worker/plain_steps.py describes. They exist only on Linux. */
 
 #ifdef __linux__
 
@@ -31,109 +31,160 @@ call_if(int condition, PyObject *function)
     return condition && result == NULL ? -1 : 0;
 }
 
-/* Returns a message's actions as an array, or None if it is no step of the whole block. */
-static PyObject *
-actions_in(PyObject *message, const PyArray_Dims *shape)
+/* The fields of a `_Loop`, and the memory that they refer to. */
+typedef struct {
+    PyObject **fields;
+    Py_buffer status, busy_seconds;
+    volatile int64_t *words;
+    PyArray_Dims shape;
+} Loop;
+
+/* Returns 0, or -1 with an exception set. Either way the loop must be closed. */
+static int
+open_loop(Loop *loop, PyObject *given)
 {
-    char code = PyBytes_Check(message) ? PyBytes_AS_STRING(message)[0] : 0;
-    if (!code || !strchr(RAW_CODES, code)) {
+    PyObject **fields = loop->fields = &PyTuple_GET_ITEM(given, 0);
+    if (PyTuple_GET_SIZE(given) != FIELDS || !PyTuple_Check(fields[LEFT_OVER]) ||
+        !PyTuple_Check(fields[TO_REPORT])) {
+        PyErr_SetString(PyExc_TypeError, "the loop lacks one of its fields");
+        return -1;
+    }
+    if (PyObject_GetBuffer(fields[STATUS], &loop->status, PyBUF_WRITABLE) < 0 ||
+        PyObject_GetBuffer(fields[BUSY_SECONDS], &loop->busy_seconds, PyBUF_WRITABLE) < 0 ||
+        !PyArray_IntpConverter(fields[ACTION_SHAPE], &loop->shape)) {
+        return -1;
+    }
+    loop->words = loop->status.buf;
+    if (loop->status.len < WORDS * 8 || loop->busy_seconds.len < 8 || loop->words[REQUEST] < 0) {
+        PyErr_SetString(PyExc_ValueError, "the status or the table does not fit");
+        return -1;
+    }
+    return 0;
+}
+
+static void
+close_loop(Loop *loop)
+{
+    PyDimMem_FREE(loop->shape.ptr);
+    PyBuffer_Release(&loop->status);
+    PyBuffer_Release(&loop->busy_seconds);
+}
+
+/* Returns these bytes as the whole block's actions, or None if they are not. */
+static PyObject *
+actions_of(Loop *loop, int code, const char *data, Py_ssize_t nbytes)
+{
+    if (code <= 0 || code > CHAR_MAX || !strchr(RAW_CODES, code)) {
         Py_RETURN_NONE;
     }
-    PyObject *array = PyArray_SimpleNew(shape->len, shape->ptr, code);
-    if (array && PyArray_NBYTES((PyArrayObject *)array) != PyBytes_GET_SIZE(message) - 1) {
+    PyObject *array = PyArray_SimpleNew(loop->shape.len, loop->shape.ptr, code);
+    if (array && PyArray_NBYTES((PyArrayObject *)array) != nbytes) {
         Py_SETREF(array, Py_NewRef(Py_None));
     }
     else if (array) {
-        memcpy(PyArray_DATA((PyArrayObject *)array), PyBytes_AS_STRING(message) + 1,
-               PyBytes_GET_SIZE(message) - 1);
+        memcpy(PyArray_DATA((PyArrayObject *)array), data, nbytes);
     }
     return array;
 }
 
+/* Returns whether the step has left anything to report, or -1. */
 static int
-take_step(PyObject **loop, PyObject *actions, volatile int64_t *words, double *busy_seconds)
+step_block(Loop *loop, PyObject *actions)
 {
+    PyObject **fields = loop->fields;
     int64_t start = now_ns();
-    if (call_if(has_any(loop[LEFT_OVER]), loop[CLEAR]) < 0) {
+    if (call_if(has_any(fields[LEFT_OVER]), fields[CLEAR]) < 0) {
         return -1;
     }
-    PyObject *arguments[] = {loop[ROWS], actions,             loop[STEPS],  loop[STATUS],
-                             loop[OUT],  loop[RECORD_WRITER], loop[HANDLER]};
+    PyObject *arguments[] = {fields[ROWS], actions, fields[STEPS], fields[STATUS],
+                             fields[OUT], fields[RECORD_WRITER], fields[HANDLER]};
     PyObject *result = step_rows(NULL, arguments, 7);
     if (result == NULL) {
         return -1;
     }
     Py_DECREF(result);
-    words[ACTIVITY] = IDLE;
-    int failed = call_if(PyObject_IsTrue(loop[BEGUN]), loop[ADD_RESETS]);
-    *busy_seconds += (now_ns() - start) * 1e-9;
-    return failed;
+    loop->words[ACTIVITY] = IDLE;
+    int failed = call_if(PyObject_IsTrue(fields[BEGUN]), fields[ADD_RESETS]);
+    *(double *)loop->busy_seconds.buf += (now_ns() - start) * 1e-9;
+    return failed ? -1 : has_any(fields[TO_REPORT]);
+}
+
+/* Answers the latest request, and returns the actions of the next, or None if it is no plain step. */
+static PyObject *
+next_actions(Loop *loop, Channel *channel)
+{
+    PyObject *nothing = PyBytes_FromStringAndSize("", 0);
+    int failed = !nothing || write_message(channel, loop->words[REQUEST], nothing) < 0;
+    Py_XDECREF(nothing);
+    PyObject *message = failed ? NULL : read_message(channel, loop->words[REQUEST] + 1, 1);
+    if (message && PyBytes_Check(message) && !loop->words[CLOSING]) {
+        const char *bytes = PyBytes_AS_STRING(message);
+        Py_SETREF(message, actions_of(loop, bytes[0], bytes + 1, PyBytes_GET_SIZE(message) - 1));
+    }
+    else if (message) {
+        Py_SETREF(message, Py_NewRef(Py_None));
+    }
+    return message;
 }
 
 /* Returns whether the latest request still awaits its reply, or -1. */
 static int
-serve(Channel *channel, PyObject **loop, long most, const PyArray_Dims *shape,
-      volatile int64_t *words, double *busy_seconds)
+serve(Loop *loop, Channel *channel, long most)
 {
-    for (int found; most > 0; most--) {
-        if ((found = has_any(loop[TO_REPORT]))) {
-            return found;
-        }
-        PyObject *nothing = PyBytes_FromStringAndSize("", 0);
-        int failed = !nothing || write_message(channel, words[REQUEST], nothing) < 0;
-        Py_XDECREF(nothing);
-        PyObject *message = failed ? NULL : read_message(channel, words[REQUEST] + 1, 1);
-        PyObject *actions = message ? actions_in(message, shape) : NULL;
-        Py_XDECREF(message);
-        if (actions == NULL || actions == Py_None || words[CLOSING]) {
+    int reports = has_any(loop->fields[TO_REPORT]);
+    for (; !reports && most > 0; most--) {
+        PyObject *actions = next_actions(loop, channel);
+        if (actions == NULL || actions == Py_None) {
             Py_XDECREF(actions);
             return actions ? 0 : -1;
         }
-        words[REQUEST]++;
-        failed = take_step(loop, actions, words, busy_seconds);
+        loop->words[REQUEST]++;
+        reports = step_block(loop, actions);
         Py_DECREF(actions);
-        if (failed) {
-            return -1;
-        }
     }
-    return 1;
+    return reports < 0 ? -1 : 1;
 }
 
 static PyObject *
 serve_steps(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
-    PyObject *channel, *given;
+    PyObject *given, *channel;
     long most;
-    if (!PyArg_ParseTuple(arguments, "O!O!l", &ChannelType, &channel, &PyTuple_Type, &given, &most)) {
+    if (!PyArg_ParseTuple(arguments, "O!O!l", &PyTuple_Type, &given, &ChannelType, &channel, &most)) {
         return NULL;
     }
-    PyObject **loop = &PyTuple_GET_ITEM(given, 0);
-    if (PyTuple_GET_SIZE(given) != FIELDS || !PyTuple_Check(loop[LEFT_OVER]) ||
-        !PyTuple_Check(loop[TO_REPORT])) {
-        return PyErr_Format(PyExc_TypeError, "the loop lacks one of its fields");
-    }
-    Py_buffer words = {0}, busy = {0};
-    PyArray_Dims shape = {NULL, 0};
-    int result = -1;
-    if (PyObject_GetBuffer(loop[STATUS], &words, PyBUF_WRITABLE) == 0 &&
-        PyObject_GetBuffer(loop[BUSY_SECONDS], &busy, PyBUF_WRITABLE) == 0 &&
-        PyArray_IntpConverter(loop[ACTION_SHAPE], &shape)) {
-        if (words.len < WORDS * 8 || busy.len < 8 || ((int64_t *)words.buf)[REQUEST] < 0) {
-            PyErr_SetString(PyExc_ValueError, "the status or the table does not fit");
-        }
-        else {
-            result = serve((Channel *)channel, loop, most, &shape, words.buf, busy.buf);
-        }
-    }
-    PyDimMem_FREE(shape.ptr);
-    PyBuffer_Release(&words);
-    PyBuffer_Release(&busy);
+    Loop loop = {0};
+    int result = open_loop(&loop, given) < 0 ? -1 : serve(&loop, (Channel *)channel, most);
+    close_loop(&loop);
     return result < 0 ? NULL : PyBool_FromLong(result);
+}
+
+static PyObject *
+take_step(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    PyObject *given, *data;
+    int code;
+    if (!PyArg_ParseTuple(arguments, "O!(CS)", &PyTuple_Type, &given, &code, &data)) {
+        return NULL;
+    }
+    Loop loop = {0};
+    PyObject *result = NULL;
+    if (open_loop(&loop, given) == 0) {
+        result = actions_of(&loop, code, PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data));
+    }
+    if (result && result != Py_None) {
+        int reports = step_block(&loop, result);
+        Py_SETREF(result, reports < 0 ? NULL : PyBool_FromLong(reports));
+    }
+    close_loop(&loop);
+    return result;
 }
 
 static PyMethodDef functions[] = {
     {"serve_steps", serve_steps, METH_VARARGS,
      "Answer and take plain steps, and return whether the latest request awaits its reply."},
+    {"take_step", take_step, METH_VARARGS,
+     "Take one step, and return whether it has anything to report, or None if it is not plain."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from stepwell._blocks.serial import SerialBlock
+from stepwell._buffers.actions import PackedActions
 from stepwell._buffers.tree import Tree
 from stepwell._native import extension
 from stepwell._protocol.status import REQUEST, Status
@@ -37,7 +38,7 @@ class _Loop(NamedTuple):
 
 
 class PlainSteps:
-    """Takes the plain steps that follow one which the worker has just taken."""
+    """Takes one worker's plain steps, in lock step and in rollouts."""
 
     def __init__(
         self, channel: Any, attachment: Attachment, status: Status, to_report: Sequence[Sized]
@@ -64,12 +65,24 @@ class PlainSteps:
             and not attachment.table.buffers.observations.vary_in_size
         )
 
+    def step(self, actions: PackedActions) -> bool | None:
+        """Take a step of a rollout, and return whether it has anything to report.
+
+        Return `None`, and take none, if it must go the general way.
+        """
+        profiled = self._profiled
+        if profiled.until_sample <= 1 or type(actions) is not tuple:
+            return None
+        reports: bool | None = extension.take_step(self._loop, actions)
+        profiled.until_sample -= reports is not None
+        return reports
+
     def serve(self) -> bool:
         """Go on for as long as steps are plain. Return whether the last still awaits its reply."""
         profiled, first = self._profiled, self._words[REQUEST]
         if profiled.until_sample <= 1:
             return True
         try:
-            return bool(extension.serve_steps(self._channel, self._loop, profiled.until_sample - 1))
+            return bool(extension.serve_steps(self._loop, self._channel, profiled.until_sample - 1))
         finally:
             profiled.until_sample -= self._words[REQUEST] - first

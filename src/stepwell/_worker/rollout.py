@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from stepwell._buffers.actions import are_raw
+from stepwell._buffers.actions import PackedActions
 from stepwell._buffers.columns import rows_of
 from stepwell._buffers.store import FramePacker, Store, layout_of
 from stepwell._envs.exits import as_failure
 from stepwell._policies.failures import FailureAction
-from stepwell._protocol.commands import Collect, PolicySource, Step
+from stepwell._protocol.commands import Collect, PolicySource
 from stepwell._protocol.config import WorkerConfig
 from stepwell._protocol.replies import (
     Event,
@@ -20,7 +20,7 @@ from stepwell._protocol.replies import (
     Segment,
 )
 from stepwell._protocol.status import ACTIVITY, IDLE, IN_POLICY, ROLLOUT_STEP, STOP_ROLLOUTS
-from stepwell._rollouts.actors import actor_for, lendable
+from stepwell._rollouts.actors import actor_for
 from stepwell._worker.attachment import Attachment
 
 if TYPE_CHECKING:
@@ -51,7 +51,6 @@ class RolloutRun:
         self._config, self._host, self._events = config, host, events
         self._actor = actor_for(command, schema, table.buffers, where, before_policy)
         self._has_policy = isinstance(command.source, PolicySource)
-        self._are_raw = type(command.source) is list and are_raw(command.source)
         self._segment = Segment(command.steps.start)
         self._packer: FramePacker | None = None
         self._progress = memoryview(bytearray(8)).cast("q")
@@ -66,10 +65,12 @@ class RolloutRun:
             self._save(0)
             self._segment.begin(table.buffers.observations, command.rows or attachment.out.all_rows)
 
-    def run(self, command: Collect, step_block: Callable[[Step], Overflow | None]) -> Segment:
+    def run(
+        self, command: Collect, step_block: Callable[[PackedActions], Overflow | None]
+    ) -> Segment:
         """Take a command's steps, and return the last segment. The others are partial replies."""
         actor, events, packer, progress = self._actor, self._events, self._packer, self._progress
-        words, rows, room = self._host.status.words, command.rows, command.most_bytes
+        words, room = self._host.status.words, command.most_bytes
         keeps_state, announces = self._config.keeps_state, self._config.writes_failure_files
         for step in command.steps:
             segment = self._segment
@@ -84,7 +85,7 @@ class RolloutRun:
             except BaseException as raised:
                 events.append(RolloutStopped(as_failure(raised)))
                 break
-            overflow = step_block(Step(rows, actions if self._are_raw else lendable(actions)))
+            overflow = step_block(actions)
             segment.stop = stop = step + 1
             self._save(stop)
             if overflow:

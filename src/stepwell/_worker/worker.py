@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, assert_never
 
+from stepwell._buffers.actions import PackedActions
 from stepwell._buffers.copying import copy_arrays
 from stepwell._envs.builder import NeedsEventLoopError
 from stepwell._envs.carry.carrier import Carrier
@@ -47,6 +48,7 @@ from stepwell._protocol.replies import (
 )
 from stepwell._protocol.settings import Setting
 from stepwell._protocol.status import Status
+from stepwell._rollouts.actors import lendable
 from stepwell._worker.attachment import Attachment
 from stepwell._worker.plain_steps import PlainSteps
 from stepwell._worker.play import Player
@@ -138,8 +140,7 @@ class Worker:
         return self._finish_step(command.rows)
 
     def _finish_step(self, rows: BlockRows) -> Overflow | None:
-        out = self.attachment.out
-        overflow = out.overflow(rows) if out.infos or out.finals or out.vary_in_size else None
+        overflow = self.attachment.out.overflow(rows)
         if self._behind:
             self._top_up_spares()
         if self._with_unsent:
@@ -233,9 +234,15 @@ class Worker:
             surroundings = self.attachment, self._spec.config, self._host, self._events
             self._before_imports()
             run = RolloutRun(command, self._before_policy, *surroundings)
-        segment = run.run(command, self._step)
+        segment = run.run(command, partial(self._rollout_step, command.rows))
         self._rollout = run if segment.goes_on else None
         return segment
+
+    def _rollout_step(self, rows: BlockRows, actions: PackedActions) -> Overflow | None:
+        plain = None if rows or self._check else self._plain_steps
+        if plain and (reports := plain.step(actions)) is not None:
+            return self._finish_step(None) if reports else None
+        return self._step(Step(rows, lendable(actions)))
 
     def _before_imports(self) -> None:
         """Keep a policy's module from seeding a stream that matters, as it is imported."""
