@@ -3,7 +3,9 @@
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from time import monotonic
+from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
 
 from stepwell._backends.handle import Future
@@ -11,6 +13,7 @@ from stepwell._backends.wakeup import Wakeup
 from stepwell._pool.worker_group import WorkerGroup
 
 _Result = TypeVar("_Result")
+_SEVERAL = SimpleNamespace(done=True)
 
 
 class PendingCall(Generic[_Result]):
@@ -21,12 +24,14 @@ class PendingCall(Generic[_Result]):
     """
 
     __module__ = "stepwell"
-    __slots__ = ("_finish", "_futures", "_result", "_waiter")
+    __slots__ = ("_finish", "_futures", "_only", "_result", "_waiter")
 
     def __init__(
         self, waiter: "Waiter", futures: Sequence[Future], finish: Callable[[float | None], _Result]
     ) -> None:
         self._waiter, self._futures, self._finish = waiter, futures, finish
+        self._only: Any = futures[0] if len(futures) == 1 else _SEVERAL
+        """Rules out most of many calls quickly, by not being done."""
 
     def done(self) -> bool:
         """Return whether the work has finished or failed, so that `result` would not wait."""
@@ -43,6 +48,9 @@ class PendingCall(Generic[_Result]):
             if not hasattr(self, "_result"):
                 self._waiter.begin(is_waiting=not self._is_done())
                 self._result = self._finish(timeout)
+                self._only = (
+                    _SEVERAL  # A rollout's future would keep its store from being used again.
+                )
             return self._result
 
     def _is_done(self) -> bool:
@@ -109,7 +117,7 @@ class Waiter:
         self, calls: list[PendingCall[_Result]], count: int, timeout: float | None
     ) -> list[PendingCall[_Result]]:
         """Do as `Pool.wait` says."""
-        if any([getattr(call, "_waiter", None) is not self for call in calls]):
+        if not {self}.issuperset(map(getattr, calls, repeat("_waiter"), repeat(None))):
             raise ValueError("wait takes only the futures that this pool's send methods returned")
         self.begin()
         if self._wakeup is None:
@@ -119,7 +127,7 @@ class Waiter:
         deadline = math.inf if timeout is None else monotonic() + timeout
 
         def is_over() -> bool:
-            done[:] = [call for call in calls if call._is_done()]
+            done[:] = [call for call in calls if call._only.done and call._is_done()]
             if len(done) >= count or any([it.error for call in done for it in call._futures]):
                 return True
             if self._is_closed:  # By a signal handler.
