@@ -20,10 +20,10 @@ from gymnasium.utils.env_checker import data_equivalence
 from timing import workload_of
 
 import stepwell
-from stepwell._envs.carry import known
 from stepwell._tools.bench.measure import Schedule, measure
 from stepwell._tools.contenders import Contender, build_stepwell
 from stepwell._tools.paired import paired_ratio
+from stepwell._worker.envs.carry import known
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support import jobs

@@ -21,7 +21,7 @@ from stepwell._pool.rollouts.rollout import MultiAgentRollout, Rollout
 from stepwell._pool.state_dicts.state_dict import load_state_dict, state_dict
 from stepwell._pool.statistics import EnvStatus, Statistics
 from stepwell._pool.storage.snapshot import Snapshot
-from stepwell._rollouts.actors import PolicyOutput
+from stepwell._worker.rollouts.actors import PolicyOutput
 
 # isort: split
 # The adapters import the names above from this module, and then those of `adapting`.
@@ -35,8 +35,8 @@ from stepwell._adapters.evaluation.evaluate import evaluate
 from stepwell._adapters.gymnasium import AsyncVectorEnv, MOAsyncVectorEnv
 from stepwell._adapters.make_vec import make_vec
 from stepwell._adapters.multi_agent import MultiAgentVectorEnv
-from stepwell._adapters.replay import replay
 from stepwell._adapters.sync import SyncVectorEnv
+from stepwell._pool.storage.replay import replay
 
 __version__ = "0.1.0"
 

@@ -11,7 +11,6 @@ An adapter fixes the autoreset mode that its trainer assumes, and reshapes each 
 from stepwell._buffers.actions import OnePerEnv
 from stepwell._buffers.copying import copy_value
 from stepwell._buffers.tree import Tree
-from stepwell._envs.attributes import get_attribute
 from stepwell._errors import error_of
 from stepwell._pool.assembly import checked_factories
 from stepwell._pool.commands import Seed
@@ -19,6 +18,7 @@ from stepwell._pool.in_process import InProcess
 from stepwell._pool.options import ResetOptions, resolve
 from stepwell._pool.pool import EnvFactory
 from stepwell._pool.state_dicts.sb3_learn import is_resuming
+from stepwell._worker.envs.attributes import get_attribute
 
 # isort: split
 # These are built on the names above, which they import from this module.

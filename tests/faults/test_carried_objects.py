@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from stepwell import Pool
-from stepwell._envs.carry.originals import Originals
-from stepwell._envs.carry.values import CannotCarryError
+from stepwell._worker.envs.carry.originals import Originals
+from stepwell._worker.envs.carry.values import CannotCarryError
 from tests.support.envs import Counter, noop
 from tests.support.faults import pid
 from tests.support.stateful import saved

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from stepwell import Pool, WorkerDiedError
-from stepwell._policies.failures import FailurePolicy
+from stepwell._protocol.failures import FailurePolicy
 from tests.support.envs import Counter, SimulatorError, break_down, log_to, noop, when
 from tests.support.faults import kill, once
 

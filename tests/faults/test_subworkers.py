@@ -14,7 +14,7 @@ import pytest
 from gymnasium.error import ResetNeeded
 
 from stepwell import EnvExitError, EnvTimeoutError, Pool, WorkerDiedError, aio
-from stepwell._policies import deadlines
+from stepwell._protocol import deadlines
 from tests.support import talk
 from tests.support.envs import SimulatorError, break_down, log_to
 from tests.support.faults import FAULTS, hold_the_gil, kill, leave, pid, segfault

@@ -20,17 +20,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepwell._backends.inline import InlineWorker
-from stepwell._blocks import row_loop, serial
 from stepwell._buffers.row_writers import RowWriter
 from stepwell._buffers.table import Schema
 from stepwell._native import _extension
-from stepwell._policies.deadlines import Deadlines
-from stepwell._policies.failures import FailurePolicy
 from stepwell._protocol.commands import Attach, Build, Reset, Step
 from stepwell._protocol.config import WorkerConfig, WorkerSpec
+from stepwell._protocol.deadlines import Deadlines
+from stepwell._protocol.failures import FailurePolicy
 from stepwell._protocol.payloads import ByReference
 from stepwell._protocol.replies import Failure
 from stepwell._protocol.status import ACTIVITY
+from stepwell._worker.blocks import row_loop, serial
 
 ROWS = 3
 FLOATS, INTS = spaces.Box(-9, 9, (2,)), spaces.Box(-9, 9, (2,), np.int64)

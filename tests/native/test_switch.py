@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from stepwell._envs import generator_memory
 from stepwell._native import fastest
+from stepwell._worker.envs import generator_memory
 
 
 @pytest.fixture(params=["twin", "fastest"])

@@ -13,9 +13,9 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stepwell._envs.carry.values import CannotCarryError, check, fill, fits, flatten
 from stepwell._pool.storage.plain_data import Decoder, Encoder
 from stepwell._protocol.carried import Log
+from stepwell._worker.envs.carry.values import CannotCarryError, check, fill, fits, flatten
 from tests.support.compare import assert_identical
 
 Point = namedtuple("Point", "x y")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stepwell._policies.failures import FailureAction, FailurePolicy, FailureState
+from stepwell._protocol.failures import FailureAction, FailurePolicy, FailureState
 
 RAISE, RESTART, REPLAY = FailureAction.RAISE, FailureAction.RESTART, FailureAction.REPLAY
 

@@ -12,8 +12,8 @@ from stepwell._buffers.table import Schema, Table
 from stepwell._protocol.payloads import ByReference
 from stepwell._protocol.settings import Setting, Settings
 from stepwell._protocol.state import FailedCall, History, Start
-from stepwell._recovery import journal
-from stepwell._recovery.journal import NO_EPISODE, Journal
+from stepwell._worker.recovery import journal
+from stepwell._worker.recovery.journal import NO_EPISODE, Journal
 from tests.support.compare import assert_identical
 
 SPACE, ROWS, FIRST_ID = spaces.Discrete(10**6), 3, 10

@@ -2,8 +2,8 @@
 
 import pytest
 
-from stepwell._policies.deadlines import Deadlines, Stage, Stopwatch
-from stepwell._policies.shutdown import GRACE, SHORT_GRACE, ShutdownAction, ShutdownPolicy
+from stepwell._protocol.deadlines import Deadlines, Stage, Stopwatch
+from stepwell._protocol.shutdown import GRACE, SHORT_GRACE, ShutdownAction, ShutdownPolicy
 
 NEVER = float("inf")
 

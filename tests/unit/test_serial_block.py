@@ -5,14 +5,14 @@ import pytest
 from gymnasium.vector import AutoresetMode
 
 from stepwell._backends.inline import InlineWorker
-from stepwell._blocks.writer import BufferWriter
 from stepwell._buffers.buffers import Buffers
 from stepwell._buffers.table import Schema
-from stepwell._policies.deadlines import Deadlines
-from stepwell._policies.failures import FailurePolicy
 from stepwell._protocol.commands import Attach, Build, Reset, Step
 from stepwell._protocol.config import WorkerConfig, WorkerSpec
+from stepwell._protocol.deadlines import Deadlines
+from stepwell._protocol.failures import FailurePolicy
 from stepwell._protocol.payloads import ByReference
+from stepwell._worker.blocks.writer import BufferWriter
 from tests.support.envs import Counter, T, break_down, staggered, when
 
 ROWS = 3

@@ -11,7 +11,7 @@ import numpy as np
 
 from stepwell import Batch, Pool, PoolOptions
 from stepwell._adapters.fixed_options import require_kind
-from stepwell._envs.builder import Copies
+from stepwell._worker.envs.builder import Copies
 from stepwell.adapting import Tree
 
 _Env = gymnasium.Env[Any, Any]

@@ -24,9 +24,9 @@ from gymnasium.utils import EzPickle
 from numpy.typing import NDArray
 
 from stepwell._backends import pickling
-from stepwell._envs.generator_memory import RANDOM_FUNCTIONS
-from stepwell._envs.sharing.reach import script_names
 from stepwell._protocol.payloads import ByReference, Payload
+from stepwell._worker.envs.generator_memory import RANDOM_FUNCTIONS
+from stepwell._worker.envs.sharing.reach import script_names
 
 _MOST_COPIED_BYTES = 4 << 20
 

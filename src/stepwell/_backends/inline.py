@@ -15,12 +15,12 @@ from stepwell._backends.process.link import readable
 from stepwell._backends.wakeup import Wakeup
 from stepwell._buffers.copying import copy_value
 from stepwell._buffers.table import Schema
-from stepwell._envs.builder import Builder
 from stepwell._protocol.commands import Close, Command
 from stepwell._protocol.config import WorkerSpec
 from stepwell._protocol.payloads import ByReference, Payload
 from stepwell._protocol.replies import Reply
 from stepwell._protocol.status import Status
+from stepwell._worker.envs.builder import Builder
 from stepwell._worker.worker import Worker, WorkerHost
 
 

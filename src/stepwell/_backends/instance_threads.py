@@ -7,17 +7,17 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from stepwell._envs import alarms
-from stepwell._envs.builder import Copies
-from stepwell._envs.carry.files import Outputs
-from stepwell._envs.exits import Interrupted, as_failure
-from stepwell._envs.instance import Instance
-from stepwell._envs.remote import InstanceServer, RemoteInstance
 from stepwell._errors import log
-from stepwell._policies.shutdown import GRACE
 from stepwell._protocol.commands import Close, InstanceCall
 from stepwell._protocol.payloads import Payload
+from stepwell._protocol.shutdown import GRACE
 from stepwell._protocol.status import Status
+from stepwell._worker.envs import alarms
+from stepwell._worker.envs.builder import Copies
+from stepwell._worker.envs.carry.files import Outputs
+from stepwell._worker.envs.exits import Interrupted, as_failure
+from stepwell._worker.envs.instance import Instance
+from stepwell._worker.envs.remote import InstanceServer, RemoteInstance
 
 
 def on_thread(

@@ -2,7 +2,7 @@
 
 from stepwell._backends.base import Death, RunningWorker
 from stepwell._errors import EnvTimeoutError, WorkerDiedError, name_environments
-from stepwell._policies.deadlines import Deadlines, Stage
+from stepwell._protocol.deadlines import Deadlines, Stage
 from stepwell._protocol.replies import Failure
 from stepwell._protocol.status import Activity
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
-from stepwell._envs.exits import Interrupted
-from stepwell._policies.deadlines import Stage
+from stepwell._protocol.deadlines import Stage
 from stepwell._protocol.status import Status
+from stepwell._worker.envs.exits import Interrupted
 
 
 class MainThread:

@@ -18,8 +18,8 @@ from threading import get_ident
 from time import monotonic
 from typing import Any
 
-from stepwell._envs.exits import has_interrupted, note_interrupt
 from stepwell._native import fastest
+from stepwell._worker.envs.exits import has_interrupted, note_interrupt
 
 _NAMES = "INT TERM HUP QUIT ALRM VTALRM PROF USR1 USR2 CHLD CONT TSTP WINCH XCPU BREAK"
 _SIGNALS = tuple(

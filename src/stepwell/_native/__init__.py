@@ -2,14 +2,14 @@
 
 | In C                                | Its twin                       |
 |-------------------------------------|--------------------------------|
-| `step_rows`                         | `_blocks/row_loop.py`          |
+| `step_rows`                         | `_worker/blocks/row_loop.py`          |
 | `record_columns`                    | `_buffers/info_records.py`     |
 | `read_endings`, `add_final_columns` | `_buffers/finals.py`           |
 | `copy_frame`                        | `_buffers/frames.py`           |
 | `fold_rows`                         | `_buffers/digest.py`           |
 | `Channel`                           | `_backends/process/channel.py` |
 | `swap_handlers`                     | `_backends/signals.py`         |
-| `Switch`                            | `_envs/generator_memory.py`    |
+| `Switch`                            | `_worker/envs/generator_memory.py`    |
 
 `Plan`, `serve_steps` and `take_step` have no twins. They take only plain steps, and the general way
 that takes all others specifies them: see `_pool/plan.py` and `_worker/plain_steps.py`.

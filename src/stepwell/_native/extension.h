@@ -36,7 +36,7 @@ is_tuple_of(PyObject *value, Py_ssize_t length)
     return PyTuple_CheckExact(value) && PyTuple_GET_SIZE(value) == length;
 }
 
-/* The loop of _blocks/row_loop.py, with its seven arguments. */
+/* The loop of _worker/blocks/row_loop.py, with its seven arguments. */
 PyObject *step_rows(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 
 /* Does `writer[:] = value`, for any writer of a row. Returns 0, or -1 with an exception set. */

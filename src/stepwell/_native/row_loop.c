@@ -1,4 +1,4 @@
-/* `step_rows`, which _blocks/row_loop.py specifies.
+/* `step_rows`, which _worker/blocks/row_loop.py specifies.
  *
  * The usual values are copied directly. Any other takes the same calls as in the twin, so the two
  * accept the same values and raise the same errors. A function that returns an int gives -1 with

@@ -1,4 +1,4 @@
-/* `Switch`, which _envs/generator_memory.py specifies. */
+/* `Switch`, which _worker/envs/generator_memory.py specifies. */
 
 #include "extension.h"
 #include <structmember.h>

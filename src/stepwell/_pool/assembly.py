@@ -12,14 +12,14 @@ from stepwell._backends.inline import InlineBackend
 from stepwell._backends.process.allowance import usable_cores
 from stepwell._backends.process.backend import ProcessBackend
 from stepwell._buffers.table import Schema
-from stepwell._envs.builder import Copies, is_async
-from stepwell._policies.deadlines import Deadlines
-from stepwell._policies.failures import FailurePolicy
 from stepwell._pool.options import PoolOptions
 from stepwell._pool.partition import Partition
 from stepwell._pool.spaces import Spaces
 from stepwell._pool.worker_group import WorkerGroup
 from stepwell._protocol.config import WorkerConfig
+from stepwell._protocol.deadlines import Deadlines
+from stepwell._protocol.failures import FailurePolicy
+from stepwell._worker.envs.builder import Copies, is_async
 
 
 def checked_factories(env_fns: Iterable[Callable[[], Any]]) -> list[Callable[[], Any]]:

@@ -1,9 +1,9 @@
 """Checks the option `carry` against the environments, and says what new instances will lack."""
 
-from stepwell._envs.carry.carrier import essential
 from stepwell._errors import log
 from stepwell._protocol.carried import Carried
 from stepwell._protocol.config import WorkerConfig
+from stepwell._worker.envs.carry.carrier import essential
 
 
 class CarryLog:

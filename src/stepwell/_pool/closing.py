@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from stepwell._backends import losses
 from stepwell._backends.handle import Future
 from stepwell._errors import log, name_environments
-from stepwell._policies.deadlines import Stage, Stopwatch
-from stepwell._policies.shutdown import CLOSING_STAGES, GRACE, ShutdownAction, ShutdownPolicy
 from stepwell._protocol.commands import Close, Collect, Play
+from stepwell._protocol.deadlines import Stage, Stopwatch
+from stepwell._protocol.shutdown import CLOSING_STAGES, GRACE, ShutdownAction, ShutdownPolicy
 
 if TYPE_CHECKING:
     from stepwell._pool.worker_group import WorkerGroup

@@ -10,15 +10,15 @@ from gymnasium.error import Error as GymnasiumError
 from stepwell._backends.base import Backend
 from stepwell._backends.handle import Future
 from stepwell._buffers.actions import ActionCodec
-from stepwell._envs.attributes import call_attribute, call_function, get_attribute
 from stepwell._errors import error_of
-from stepwell._policies.deadlines import Stage
 from stepwell._pool.options import ResetOptions
 from stepwell._pool.partition import EnvSubset
 from stepwell._protocol.commands import Apply, Call, Command, Rebuild, Reset, Restore, Step
+from stepwell._protocol.deadlines import Stage
 from stepwell._protocol.payloads import ByReference, Payload
 from stepwell._protocol.settings import Setting, call_arguments, reset_options_setting, topic_of
 from stepwell._protocol.state import EnvState, History
+from stepwell._worker.envs.attributes import call_attribute, call_function, get_attribute
 
 Seed: TypeAlias = int | Sequence[int | None] | None
 """What `reset` takes as `seed`: one number, or one for each environment."""

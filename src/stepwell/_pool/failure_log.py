@@ -8,13 +8,13 @@ from contextlib import suppress
 from typing import Any
 
 from stepwell._backends.losses import was_in_policy
-from stepwell._envs.exits import ended_its_process
 from stepwell._errors import EnvTimeoutError, WorkerDiedError, log, name_environments
-from stepwell._policies.deadlines import Stage
-from stepwell._policies.failures import FailureAction
 from stepwell._pool.statistics import EnvStatus
 from stepwell._protocol.config import WorkerConfig
+from stepwell._protocol.deadlines import Stage
+from stepwell._protocol.failures import FailureAction
 from stepwell._protocol.replies import Failure, Replayed
+from stepwell._worker.envs.exits import ended_its_process
 
 
 class FailureLog:

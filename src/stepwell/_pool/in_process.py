@@ -6,10 +6,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from stepwell._backends.inline import InlineWorker
-from stepwell._envs.builder import Builder
 from stepwell._pool.pool import Pool
 from stepwell._protocol.payloads import ByReference
 from stepwell._protocol.state import History
+from stepwell._worker.envs.builder import Builder
 from stepwell._worker.worker import Worker
 
 

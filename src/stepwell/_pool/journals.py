@@ -5,15 +5,15 @@ from gymnasium.vector import AutoresetMode
 from stepwell._backends.handle import Future
 from stepwell._buffers.actions import ActionCodec, PackedActions
 from stepwell._buffers.table import Schema, Table
-from stepwell._envs.managed import episode_seed
-from stepwell._policies.deadlines import Stage
 from stepwell._pool.partition import Partition
 from stepwell._protocol.commands import BlockRows, Reset, Step
 from stepwell._protocol.config import WorkerConfig
+from stepwell._protocol.deadlines import Stage
 from stepwell._protocol.replies import Failure
 from stepwell._protocol.settings import Setting
 from stepwell._protocol.state import Episode, FailedCall, History, Reproducer, Start
-from stepwell._recovery.journal import Journal
+from stepwell._worker.envs.managed import episode_seed
+from stepwell._worker.recovery.journal import Journal
 
 
 class Journals:

@@ -22,7 +22,7 @@ from typing import (
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
-from stepwell._policies.failures import OnFailure
+from stepwell._protocol.failures import OnFailure
 
 ResetOptions: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 """What `reset` takes as `options`: one dict, or one for each environment."""

@@ -18,9 +18,9 @@ from stepwell._backends.handle import Future, WorkerHandle
 from stepwell._buffers.buffers import Readers
 from stepwell._buffers.table import Schema
 from stepwell._buffers.tree import Tree
-from stepwell._envs.exits import note_interrupt
 from stepwell._native import extension
 from stepwell._pool.batch import Batch
+from stepwell._worker.envs.exits import note_interrupt
 
 if TYPE_CHECKING:
     from stepwell._pool.worker_group import WorkerGroup

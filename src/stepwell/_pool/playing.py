@@ -9,15 +9,15 @@ from stepwell._backends.handle import Future
 from stepwell._backends.subworkers.labels import call_policy
 from stepwell._buffers.agents import Agents
 from stepwell._buffers.tree import Tree
-from stepwell._envs.whole_games import NEW_LIFE
 from stepwell._pool.batch import Batch
 from stepwell._pool.partition import EnvSubset
 from stepwell._pool.rollouts.sources import policy_sources
 from stepwell._pool.worker_group import WorkerGroup
 from stepwell._protocol.commands import Play, PolicySource
 from stepwell._protocol.replies import Played
-from stepwell._rollouts.chunks import Chunks
-from stepwell._rollouts.success import success_in
+from stepwell._worker.envs.whole_games import NEW_LIFE
+from stepwell._worker.rollouts.chunks import Chunks
+from stepwell._worker.rollouts.success import success_in
 
 
 class Progress(NamedTuple):

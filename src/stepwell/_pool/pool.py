@@ -42,7 +42,7 @@ from stepwell._pool.storage.archive import File, name_of
 from stepwell._protocol.commands import Play
 from stepwell._protocol.settings import call_arguments
 from stepwell._protocol.state import EnvState
-from stepwell._rollouts.actors import actions_of
+from stepwell._worker.rollouts.actors import actions_of
 
 EnvFactory = Callable[[], Any]
 """A function that builds one environment."""

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell._backends.base import CUT_SHORT
 from stepwell._backends.handle import Future
-from stepwell._policies.failures import FailureAction
 from stepwell._pool.rollouts.future import RolloutFuture
 from stepwell._protocol.commands import Reset, Restore
+from stepwell._protocol.failures import FailureAction
 from stepwell._protocol.replies import (
     CarriedState,
     Event,

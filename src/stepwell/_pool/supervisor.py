@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from stepwell._backends import losses
 from stepwell._backends.handle import Future
 from stepwell._errors import EnvTimeoutError
-from stepwell._policies.deadlines import Stage
-from stepwell._policies.failures import FailureAction, FailureState
 from stepwell._pool.rollouts.future import RolloutFuture
 from stepwell._protocol.commands import Attach, Reset, Restore, Wait
+from stepwell._protocol.deadlines import Stage
+from stepwell._protocol.failures import FailureAction, FailureState
 from stepwell._protocol.replies import Failure
 from stepwell._protocol.status import BACKED_UP
-from stepwell._recovery.failure_states import FailureStates
-from stepwell._recovery.handler import was_killed
+from stepwell._worker.recovery.failure_states import FailureStates
+from stepwell._worker.recovery.handler import was_killed
 
 if TYPE_CHECKING:
     from stepwell._pool.worker_group import WorkerGroup

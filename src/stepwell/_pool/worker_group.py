@@ -17,7 +17,6 @@ from stepwell._backends.process.allowance import available_memory
 from stepwell._backends.process.backend import ProcessBackend
 from stepwell._backends.wakeup import Wakeup
 from stepwell._buffers.table import Schema
-from stepwell._envs.sharing.check import check_room, no_room_error
 from stepwell._errors import log
 from stepwell._pool.background import Background
 from stepwell._pool.carry_log import CarryLog
@@ -32,6 +31,7 @@ from stepwell._protocol.commands import Attach, Build, Command, Reset
 from stepwell._protocol.config import WorkerConfig, WorkerSpec
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.replies import Description, SharingProblem
+from stepwell._worker.envs.sharing.check import check_room, no_room_error
 
 if TYPE_CHECKING:
     from stepwell._backends.subworkers.backend import SubworkerBackend

@@ -1,1 +1,1 @@
-"""The typed values that a pool and its workers exchange."""
+"""What a pool and its workers agree on: their messages, and the rules for failures."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 Values: TypeAlias = dict[str, Any]
-"""Attributes by label, each as `_envs.carry.values.flatten` returns it. Never changed in place."""
+"""Attributes by label, each as `envs.carry.values.flatten` returns it. Never changed in place."""
 
 
 class Log(NamedTuple):

@@ -12,7 +12,7 @@ from stepwell._buffers.actions import PackedActions
 from stepwell._buffers.agents import Agents
 from stepwell._buffers.columns import Rows
 from stepwell._buffers.table import Schema
-from stepwell._policies.deadlines import Stage
+from stepwell._protocol.deadlines import Stage
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.settings import Setting
 from stepwell._protocol.state import EnvState

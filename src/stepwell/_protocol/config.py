@@ -5,8 +5,8 @@ from typing import Literal
 
 from gymnasium.vector import AutoresetMode
 
-from stepwell._policies.deadlines import Deadlines
-from stepwell._policies.failures import FailurePolicy
+from stepwell._protocol.deadlines import Deadlines
+from stepwell._protocol.failures import FailurePolicy
 from stepwell._protocol.payloads import Payload
 
 

@@ -17,9 +17,9 @@ from stepwell._buffers.observations import Observations
 from stepwell._buffers.packed_infos import PackedInfos
 from stepwell._buffers.store import PackedFrames
 from stepwell._errors import message_of
-from stepwell._policies.deadlines import Stage
-from stepwell._policies.failures import FailureAction
 from stepwell._protocol.carried import Carried
+from stepwell._protocol.deadlines import Stage
+from stepwell._protocol.failures import FailureAction
 from stepwell._protocol.state import Reproducer
 
 

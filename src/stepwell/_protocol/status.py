@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stepwell._policies.deadlines import Stage
+from stepwell._protocol.deadlines import Stage
 
 # The indices of the words: the current call; the number of the current command; the number of the
 # last command whose rows were backed up; whether the worker is to close; a signal for it to act on,

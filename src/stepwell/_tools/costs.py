@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from stepwell._policies.deadlines import Stage
+from stepwell._protocol.deadlines import Stage
 from stepwell._tools.guard import mark
 from stepwell._tools.workload import Workload
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 import stepwell
 from stepwell._errors import EnvExitError, EnvTimeoutError, WorkerDiedError
-from stepwell._policies.deadlines import Stage
+from stepwell._protocol.deadlines import Stage
 
 FAILED = 1
 """The environment failed. For `replay`, in the way that was recorded."""

@@ -19,13 +19,13 @@ from stepwell._backends.process.launch import Launcher
 from stepwell._backends.process.link import ServerEnd
 from stepwell._backends.process.serve import Handler
 from stepwell._backends.process.single_worker import SingleWorker
-from stepwell._envs.blocking import blocking
-from stepwell._envs.exits import Interrupted
-from stepwell._policies.deadlines import Deadlines, Stage
 from stepwell._protocol.commands import Close
+from stepwell._protocol.deadlines import Deadlines, Stage
 from stepwell._protocol.replies import Reply
 from stepwell._protocol.status import Status
 from stepwell._tools.errors import CannotRunError, CommandError, Fault, FaultError, fault_of
+from stepwell._worker.envs.blocking import blocking
+from stepwell._worker.envs.exits import Interrupted
 
 T = TypeVar("T")
 

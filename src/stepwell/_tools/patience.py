@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from stepwell._backends.process.allowance import usable_cores
-from stepwell._policies.deadlines import Deadlines
+from stepwell._protocol.deadlines import Deadlines
 from stepwell._tools.errors import Fault
 
 STEP_TIMEOUT = 10.0

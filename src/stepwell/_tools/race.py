@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from stepwell._backends import pickling
 from stepwell._backends.process import job_signals, maths_threads, serve
-from stepwell._policies.deadlines import Deadlines
+from stepwell._protocol.deadlines import Deadlines
 from stepwell._tools.contenders import Contender
 from stepwell._tools.errors import CannotRunError, Fault, FaultError
 from stepwell._tools.guard import LoopProcess, close_all

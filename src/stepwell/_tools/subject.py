@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from stepwell._policies.deadlines import Stage
+from stepwell._protocol.deadlines import Stage
 from stepwell._tools.contenders import RESTARTING
 from stepwell._tools.costs import Costs, costs_so_far
 from stepwell._tools.environments import Environment, advising, import_from_here, resolve, unusable

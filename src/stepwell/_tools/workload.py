@@ -10,9 +10,14 @@ import gymnasium
 import numpy as np
 from gymnasium.vector.utils import batch_space, iterate
 
-from stepwell._envs.agents import find_agent_spaces, is_multi_agent, is_pettingzoo, is_turn_based
-from stepwell._envs.blocking import blocking, has_own_event_loop
-from stepwell._envs.parallel_agents import ALL
+from stepwell._worker.envs.agents import (
+    find_agent_spaces,
+    is_multi_agent,
+    is_pettingzoo,
+    is_turn_based,
+)
+from stepwell._worker.envs.blocking import blocking, has_own_event_loop
+from stepwell._worker.envs.parallel_agents import ALL
 
 # Enough to look random, yet few enough that fetching an action does not miss the cache.
 SAMPLED_ACTIONS = 8192

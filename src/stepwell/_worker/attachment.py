@@ -1,24 +1,26 @@
 """The part of a worker that needs the table: its wrapped block, and restoring."""
 
-from stepwell._blocks.backed_up import BackedUpBlock
-from stepwell._blocks.base import Block
-from stepwell._blocks.episode_stats import EpisodeStatsBlock
-from stepwell._blocks.journaled import JournaledBlock
-from stepwell._blocks.profiled import ProfiledBlock
-from stepwell._blocks.serial import SerialBlock
-from stepwell._blocks.writer import BufferWriter
 from stepwell._buffers.actions import ActionCodec
 from stepwell._buffers.episode_totals import EpisodeTotals
 from stepwell._buffers.table import Schema, Table
-from stepwell._envs.managed import ManagedEnv
-from stepwell._policies.failures import FailureState
 from stepwell._protocol.commands import Restore
 from stepwell._protocol.config import WorkerSpec
+from stepwell._protocol.failures import FailureState
 from stepwell._protocol.replies import Event, Overflow, Replayed
 from stepwell._protocol.state import EnvState, Episode
 from stepwell._protocol.status import Status
-from stepwell._recovery.handler import FailureHandler
-from stepwell._recovery.journal import Journal
+from stepwell._worker.blocks.serial import SerialBlock
+from stepwell._worker.blocks.wrappers import (
+    BackedUpBlock,
+    Block,
+    EpisodeStatsBlock,
+    JournaledBlock,
+    ProfiledBlock,
+)
+from stepwell._worker.blocks.writer import BufferWriter
+from stepwell._worker.envs.managed import ManagedEnv
+from stepwell._worker.recovery.handler import FailureHandler
+from stepwell._worker.recovery.journal import Journal
 
 
 class Attachment:

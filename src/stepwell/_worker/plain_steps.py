@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence, Sized
 from functools import partial
 from typing import Any, NamedTuple
 
-from stepwell._blocks.serial import SerialBlock
 from stepwell._buffers.actions import PackedActions
 from stepwell._buffers.tree import Tree
 from stepwell._native import extension
 from stepwell._protocol.status import REQUEST, Status
 from stepwell._worker.attachment import Attachment
+from stepwell._worker.blocks.serial import SerialBlock
 
 
 class _Loop(NamedTuple):

@@ -7,17 +7,6 @@ from typing import Any, assert_never
 
 from stepwell._buffers.actions import PackedActions
 from stepwell._buffers.copying import copy_arrays
-from stepwell._envs.builder import NeedsEventLoopError
-from stepwell._envs.carry.carrier import Carrier
-from stepwell._envs.carry.files import Outputs
-from stepwell._envs.exits import Interrupted, as_failure, ended_its_process
-from stepwell._envs.global_generators import GlobalGenerators, Stream
-from stepwell._envs.instance import Instance
-from stepwell._envs.managed import ManagedEnv
-from stepwell._envs.prefetch import PrefetchingEnv
-from stepwell._envs.sharing.check import SharingCheck
-from stepwell._policies.deadlines import Stage
-from stepwell._policies.failures import FailureAction, FailureState
 from stepwell._protocol.commands import (
     Apply,
     Attach,
@@ -35,6 +24,8 @@ from stepwell._protocol.commands import (
     Wait,
 )
 from stepwell._protocol.config import WorkerSpec
+from stepwell._protocol.deadlines import Stage
+from stepwell._protocol.failures import FailureAction, FailureState
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.replies import (
     ANSWERED,
@@ -48,11 +39,20 @@ from stepwell._protocol.replies import (
 )
 from stepwell._protocol.settings import Setting
 from stepwell._protocol.status import Status
-from stepwell._rollouts.actors import lendable
 from stepwell._worker.attachment import Attachment
+from stepwell._worker.envs.builder import NeedsEventLoopError
+from stepwell._worker.envs.carry.carrier import Carrier
+from stepwell._worker.envs.carry.files import Outputs
+from stepwell._worker.envs.exits import Interrupted, as_failure, ended_its_process
+from stepwell._worker.envs.global_generators import GlobalGenerators, Stream
+from stepwell._worker.envs.instance import Instance
+from stepwell._worker.envs.managed import ManagedEnv
+from stepwell._worker.envs.prefetch import PrefetchingEnv
+from stepwell._worker.envs.sharing.check import SharingCheck
 from stepwell._worker.plain_steps import PlainSteps
-from stepwell._worker.play import Player
-from stepwell._worker.rollout import RolloutRun
+from stepwell._worker.rollouts.actors import lendable
+from stepwell._worker.rollouts.collect import RolloutRun
+from stepwell._worker.rollouts.play import Player
 
 
 @dataclass(frozen=True)

@@ -385,7 +385,7 @@ def test_nothing_is_left_of_the_check_after_the_first_step():
         frame, files = sys._getframe(), []
         while frame := frame.f_back:
             files.append(frame.f_code.co_filename)
-        return any(f"_envs{os.sep}sharing" in file for file in files)
+        return any(f"envs{os.sep}sharing" in file for file in files)
 
     with Pool(counters(2, 9, pay=is_watched)) as pool:
         assert rewards_of(pool, 2) == [[1, 1], [0, 0]]

@@ -17,8 +17,8 @@ from stepwell._adapters.evaluation.run import Method, Policy, Run
 from stepwell._adapters.evaluation.schedule import Schedule
 from stepwell._adapters.fixed_options import for_trainer
 from stepwell._adapters.logs import log
-from stepwell._envs.whole_games import WholeGamesFactory
 from stepwell._pool.rollouts.collector import PolicyIn, check_policy_in, whole_number
+from stepwell._worker.envs.whole_games import WholeGamesFactory
 from stepwell.adapting import EnvFactory, resolve
 
 

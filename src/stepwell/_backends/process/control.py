@@ -11,7 +11,7 @@ from stepwell._backends.process.launch import Launcher
 from stepwell._backends.process.link import ServerEnd
 from stepwell._backends.process.serve import Handler
 from stepwell._backends.process.single_worker import SingleWorker
-from stepwell._policies.deadlines import Deadlines
+from stepwell._protocol.deadlines import Deadlines
 from stepwell._protocol.replies import Reply
 from stepwell._protocol.status import Status
 

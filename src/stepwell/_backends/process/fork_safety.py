@@ -18,8 +18,8 @@ from typing import Any
 
 from stepwell._backends.process import descriptors
 from stepwell._backends.process.features import has_fast_link
-from stepwell._envs.sharing.module_values import namespace_of, own_modules
-from stepwell._envs.sharing.reach import held_by
+from stepwell._worker.envs.sharing.module_values import namespace_of, own_modules
+from stepwell._worker.envs.sharing.reach import held_by
 
 _DEVICES = re.compile(r"/dev/(nvidia|dri/|kfd|dxg|accel|vfio|nvhost|nvgpu)\S*")
 _DRIVERS_AND_RUNTIMES = re.compile(

@@ -21,8 +21,8 @@ import numpy as np
 from stepwell._backends import factories
 from stepwell._backends.context import logs
 from stepwell._backends.process import descriptors, maths_threads
-from stepwell._envs.sharing.module_values import values_of, watched_namespaces
-from stepwell._envs.sharing.reach import held_by
+from stepwell._worker.envs.sharing.module_values import values_of, watched_namespaces
+from stepwell._worker.envs.sharing.reach import held_by
 
 _TRACKERS = "multiprocessing.resource_tracker", "joblib.externals.loky.backend.resource_tracker"
 _EXECUTOR_MODULES = "concurrent.futures.process", "joblib.externals.loky.process_executor"

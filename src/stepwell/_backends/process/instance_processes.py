@@ -20,17 +20,17 @@ from stepwell._backends.process.launch import Launcher
 from stepwell._backends.process.link import ServerEnd
 from stepwell._backends.process.serve import Handler
 from stepwell._backends.process.single_worker import SingleWorker
-from stepwell._envs.builder import Builder
-from stepwell._envs.carry.files import Outputs
-from stepwell._envs.global_generators import GlobalGenerators
-from stepwell._envs.remote import InstanceServer, RemoteInstance
 from stepwell._errors import EnvTimeoutError, log
-from stepwell._policies.shutdown import GRACE, SHORT_GRACE
 from stepwell._protocol.commands import Close, InstanceCall
 from stepwell._protocol.config import WorkerConfig
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.replies import Reply
+from stepwell._protocol.shutdown import GRACE, SHORT_GRACE
 from stepwell._protocol.status import Status
+from stepwell._worker.envs.builder import Builder
+from stepwell._worker.envs.carry.files import Outputs
+from stepwell._worker.envs.global_generators import GlobalGenerators
+from stepwell._worker.envs.remote import InstanceServer, RemoteInstance
 
 _LONGEST_UNWANTED_RESET = 1.0
 

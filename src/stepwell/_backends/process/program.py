@@ -13,12 +13,12 @@ from stepwell._backends.process.launch import Launcher
 from stepwell._backends.process.link import ServerEnd
 from stepwell._backends.process.serve import Handler
 from stepwell._backends.wakeup import Wakeup
-from stepwell._envs.builder import Builder
-from stepwell._envs.global_generators import GlobalGenerators
-from stepwell._envs.sharing.check import SharingCheck
 from stepwell._protocol.config import WorkerConfig, WorkerSpec
 from stepwell._protocol.replies import Reply
 from stepwell._protocol.status import NEXT_REQUEST, REQUEST, Status
+from stepwell._worker.envs.builder import Builder
+from stepwell._worker.envs.global_generators import GlobalGenerators
+from stepwell._worker.envs.sharing.check import SharingCheck
 from stepwell._worker.worker import Worker, WorkerHost
 
 

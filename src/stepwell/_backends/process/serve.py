@@ -24,9 +24,8 @@ from stepwell._backends.main_thread import MainThread
 from stepwell._backends.process import descriptors, job_signals, maths_threads, process_tree
 from stepwell._backends.process.link import ServerEnd
 from stepwell._backends.process.notice_queue import NoticeQueue
-from stepwell._envs.exits import Interrupted, as_failure
-from stepwell._policies.deadlines import Stage
 from stepwell._protocol.commands import Close
+from stepwell._protocol.deadlines import Stage
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.replies import ANSWERED, Failure, Notices, Reply
 from stepwell._protocol.status import (
@@ -38,6 +37,7 @@ from stepwell._protocol.status import (
     STOP_ROLLOUTS,
     Status,
 )
+from stepwell._worker.envs.exits import Interrupted, as_failure
 
 HAS_SIGNALS = hasattr(signal, "SIGUSR2")
 """On Windows, sending a signal ends the process. There a thread looks for one in `SIGNAL`."""

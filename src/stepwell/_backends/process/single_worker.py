@@ -11,7 +11,7 @@ from stepwell._backends.process.launch import Launcher
 from stepwell._backends.process.link import Spin, sleep_until_reply
 from stepwell._backends.process.serve import Program
 from stepwell._backends.process.worker_process import WorkerProcess
-from stepwell._policies.deadlines import Deadlines, Stopwatch
+from stepwell._protocol.deadlines import Deadlines, Stopwatch
 from stepwell._protocol.replies import Failure, Notices
 
 

@@ -23,7 +23,7 @@ from stepwell._backends.process import fork_safety, job_signals, process_tree, s
 from stepwell._backends.process.descriptors import make_private, open_now, read_only
 from stepwell._backends.process.inheritance import Inheritance
 from stepwell._backends.process.link import readable
-from stepwell._policies.shutdown import GRACE
+from stepwell._protocol.shutdown import GRACE
 
 _LONGEST_START_SECONDS = 60
 _SET_NAME, _SET_CHILD_SUBREAPER = 15, 36

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from stepwell._backends.process import interpreter, process_tree
-from stepwell._policies.shutdown import GRACE
+from stepwell._protocol.shutdown import GRACE
 
 _PROGRAM = """\
 import sys

@@ -11,7 +11,7 @@ from stepwell._backends.process import process_tree, serve
 from stepwell._backends.process.launch import Launcher
 from stepwell._backends.process.link import Spin
 from stepwell._backends.process.notice_queue import NoticeQueue
-from stepwell._policies.deadlines import Deadlines, Stopwatch
+from stepwell._protocol.deadlines import Deadlines, Stopwatch
 from stepwell._protocol.status import CLOSING, NEXT_REQUEST, SIGNAL, STOP_ROLLOUTS, Activity, Status
 
 _DUMP_PATIENCE = 0.5

@@ -6,18 +6,18 @@ from typing import Any
 
 from stepwell._backends.instance_threads import on_thread
 from stepwell._backends.subworkers.labels import LabelledInstance, labelled
-from stepwell._envs.builder import Builder, NeedsEventLoopError
-from stepwell._envs.carry.files import Outputs
-from stepwell._envs.global_generators import GlobalGenerators
-from stepwell._envs.instance import Instance
-from stepwell._envs.sharing.check import problem_of
-from stepwell._envs.sharing.process_wide import ProcessWideCheck
-from stepwell._envs.thread_generators import ThreadGenerators
-from stepwell._policies.deadlines import Stage
 from stepwell._protocol.config import WorkerConfig
+from stepwell._protocol.deadlines import Stage
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.replies import SharingProblem
 from stepwell._protocol.status import Status
+from stepwell._worker.envs.builder import Builder, NeedsEventLoopError
+from stepwell._worker.envs.carry.files import Outputs
+from stepwell._worker.envs.global_generators import GlobalGenerators
+from stepwell._worker.envs.instance import Instance
+from stepwell._worker.envs.sharing.check import problem_of
+from stepwell._worker.envs.sharing.process_wide import ProcessWideCheck
+from stepwell._worker.envs.thread_generators import ThreadGenerators
 
 _INSPECTED_BUILDS = 8
 _LOOK_SECONDS = 0.1
@@ -35,7 +35,7 @@ class SubworkerBuilder:
         self._on_threads = config.subworkers == "threads"
         kind = Builder
         if not self._on_threads:
-            from stepwell._envs.async_envs import AsyncBuilder as kind
+            from stepwell._worker.envs.async_envs import AsyncBuilder as kind
         self.streams: GlobalGenerators | None = None
         if owns_process:
             self.streams = (

@@ -12,10 +12,10 @@ from stepwell._backends.subworkers.subworker import AS_BYTES, AS_THEY_ARE, Subwo
 from stepwell._backends.subworkers.threads import Threads
 from stepwell._backends.wakeup import Wakeup
 from stepwell._buffers.table import Schema
-from stepwell._policies.deadlines import Stage, Stopwatch
 from stepwell._protocol import exchange
 from stepwell._protocol.commands import Attach, Close
 from stepwell._protocol.config import WorkerSpec
+from stepwell._protocol.deadlines import Stage, Stopwatch
 from stepwell._protocol.exchange import Exchange, Item
 from stepwell._protocol.replies import Reply
 from stepwell._protocol.status import Activity

@@ -10,9 +10,9 @@ from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
-from stepwell._envs import alarms
-from stepwell._envs.instance import Instance
-from stepwell._policies.deadlines import Stage
+from stepwell._protocol.deadlines import Stage
+from stepwell._worker.envs import alarms
+from stepwell._worker.envs.instance import Instance
 
 _LABEL = re.compile(r'File "<(\w+) of environment (\d+)>"')
 

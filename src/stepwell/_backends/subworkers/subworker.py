@@ -6,17 +6,17 @@ from functools import partial
 from typing import Any, NamedTuple, get_args
 
 from stepwell._backends import wire
-from stepwell._envs.carry.files import Outputs
-from stepwell._envs.exits import Interrupted, as_exit_error
-from stepwell._envs.global_generators import GlobalGenerators
-from stepwell._envs.instance import Instance
-from stepwell._policies.deadlines import Stage
 from stepwell._protocol.commands import Attach, Close, PolicySource, WritesRows
 from stepwell._protocol.config import WorkerSpec
+from stepwell._protocol.deadlines import Stage
 from stepwell._protocol.exchange import PARTIAL_REPLY, REPLY, Item
 from stepwell._protocol.payloads import ByReference, Payload
 from stepwell._protocol.replies import Failure, Reply
 from stepwell._protocol.status import ACTIVITY, IDLE, REQUEST, STOP_ROLLOUTS, Status
+from stepwell._worker.envs.carry.files import Outputs
+from stepwell._worker.envs.exits import Interrupted, as_exit_error
+from stepwell._worker.envs.global_generators import GlobalGenerators
+from stepwell._worker.envs.instance import Instance
 from stepwell._worker.worker import Worker, WorkerHost
 
 

@@ -14,8 +14,8 @@ from typing import Any
 from stepwell._backends.main_thread import MainThread
 from stepwell._backends.subworkers.scheduler import frames_up_to
 from stepwell._backends.subworkers.subworker import Subworker
-from stepwell._envs import alarms
-from stepwell._envs.awaiting import PlainCall, wait_for
+from stepwell._worker.envs import alarms
+from stepwell._worker.envs.awaiting import PlainCall, wait_for
 
 
 class _TaskRunner:

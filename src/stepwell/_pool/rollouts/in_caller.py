@@ -13,7 +13,7 @@ from stepwell._pool.rollouts.steps import BlockSteps, RunningRollout
 from stepwell._pool.worker_group import WorkerGroup
 from stepwell._protocol.commands import Collect, PolicySource, Step
 from stepwell._protocol.replies import Overflow, Segment
-from stepwell._rollouts.actors import actor_for, lendable
+from stepwell._worker.rollouts.actors import actor_for, lendable
 
 
 class _GroupRun:

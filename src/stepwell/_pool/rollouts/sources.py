@@ -16,8 +16,8 @@ from stepwell._buffers.tree import Tree
 from stepwell._pool.partition import EnvSubset
 from stepwell._protocol.commands import PolicySource
 from stepwell._protocol.payloads import ByReference, Payload
-from stepwell._rollouts import generators
-from stepwell._rollouts.nested import checked, map_leaves, without_tensor
+from stepwell._worker.rollouts import generators
+from stepwell._worker.rollouts.nested import checked, map_leaves, without_tensor
 
 
 def policy_sources(

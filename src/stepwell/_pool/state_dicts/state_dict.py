@@ -7,13 +7,13 @@ from typing import Any
 from gymnasium.vector import VectorWrapper
 
 from stepwell._backends import signals
-from stepwell._envs.attributes import own_attribute
 from stepwell._errors import ReplayError, StateWarning, log, warn_user
 from stepwell._pool.pool import Pool
 from stepwell._pool.state_dicts.sb3_learn import ResetOfResumed
 from stepwell._pool.state_dicts.wrappers import KnownWrapper
 from stepwell._pool.storage import archive
 from stepwell._pool.storage.plain_data import typed
+from stepwell._worker.envs.attributes import own_attribute
 
 _NAME = "the state"
 _PARTS = "pool", "wrappers"

@@ -14,12 +14,12 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.vector import VectorObservationWrapper
 
-from stepwell._envs.attributes import own_attribute
-from stepwell._envs.carry import files, layers, values
-from stepwell._envs.carry.known import library_of
 from stepwell._pool.storage import carried
 from stepwell._pool.storage.plain_data import typed
 from stepwell._protocol.carried import Log, Values
+from stepwell._worker.envs.attributes import own_attribute
+from stepwell._worker.envs.carry import files, layers, values
+from stepwell._worker.envs.carry.known import library_of
 
 _START_TIMES = "episode_start_times"
 _SETTINGS = "training", "norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon"

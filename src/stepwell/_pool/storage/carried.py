@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from stepwell._envs.carry import values
-from stepwell._envs.carry.known import ESSENTIAL, KNOWN_VALUES
 from stepwell._pool.storage.plain_data import typed, whole
 from stepwell._protocol.carried import Carried, Log, Values, attribute_of, carry_remedy
+from stepwell._worker.envs.carry import values
+from stepwell._worker.envs.carry.known import ESSENTIAL, KNOWN_VALUES
 
 _NUMBERS = int, float, np.generic, np.ndarray
 _OF_FIXED_FORM = re.compile(

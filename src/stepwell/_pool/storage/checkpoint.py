@@ -19,8 +19,8 @@ from stepwell._protocol.payloads import ByReference
 from stepwell._protocol.replies import Description
 from stepwell._protocol.settings import Settings, reset_options_setting
 from stepwell._protocol.state import EnvState, Episode, History
-from stepwell._recovery.journal import NO_EPISODE
-from stepwell._recovery.replayer import Replayer
+from stepwell._worker.recovery.journal import NO_EPISODE
+from stepwell._worker.recovery.replayer import Replayer
 
 
 def save(file: archive.File, group: WorkerGroup, schema: Schema) -> None:

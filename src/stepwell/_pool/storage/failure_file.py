@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from stepwell._errors import EnvExitError, EnvTimeoutError, WorkerDiedError
-from stepwell._policies.deadlines import Deadlines
 from stepwell._pool.options import PoolOptions
 from stepwell._pool.storage import archive, carried, episodes
 from stepwell._pool.storage.plain_data import NotPlainError, typed
 from stepwell._pool.storage.replay_command import NamedCall, command_for, named_call
+from stepwell._protocol.deadlines import Deadlines
 from stepwell._protocol.payloads import ByReference
 from stepwell._protocol.replies import Description, Failure
 from stepwell._protocol.state import Reproducer

@@ -15,9 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stepwell._envs.builder import Copies
 from stepwell._pool.storage.plain_data import Encoder, NotPlainError
 from stepwell._protocol.replies import Description
+from stepwell._worker.envs.builder import Copies
 
 PLACEHOLDER = "MODULE:FACTORY"
 

@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 import stepwell
 from stepwell._errors import log
-from stepwell._policies.deadlines import Stage
+from stepwell._protocol.deadlines import Stage
 from stepwell._tools.check import probes
 from stepwell._tools.check.difference import Difference, differences
 from stepwell._tools.check.probes import Call, Record

@@ -13,9 +13,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from stepwell._policies.deadlines import Deadlines, Stage
 from stepwell._pool.storage import failure_file
 from stepwell._pool.storage.failure_file import FailureFile
+from stepwell._protocol.deadlines import Deadlines, Stage
 from stepwell._tools.environments import parse_env_kwargs
 from stepwell._tools.errors import (
     FAILED,

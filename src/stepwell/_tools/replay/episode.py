@@ -11,16 +11,16 @@ from typing import Any
 
 import typer
 
-from stepwell._adapters.replay import Rerun
-from stepwell._envs.attributes import call_attribute
-from stepwell._envs.instance import LocalInstance
-from stepwell._policies.deadlines import Deadlines, Stage
 from stepwell._pool.storage.failure_file import FailureFile
+from stepwell._pool.storage.replay import Rerun
+from stepwell._protocol.deadlines import Deadlines, Stage
 from stepwell._protocol.payloads import ByReference
 from stepwell._tools.environments import advising
 from stepwell._tools.errors import FAILED, CommandError, one_line
 from stepwell._tools.guard import mark, watched
 from stepwell._tools.replay.building import Naming, build
+from stepwell._worker.envs.attributes import call_attribute
+from stepwell._worker.envs.instance import LocalInstance
 
 _DEFAULT_FPS = 30
 

@@ -1,0 +1,140 @@
+"""Gives environments their own streams of the global generators, side by side on threads or tasks.
+
+Another may run at any moment there. So each use of a generator takes a lock, and first puts the
+stream of the environment that is calling into the generators.
+"""
+
+import os
+import random
+import threading
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+import numpy as np
+
+from stepwell._worker.envs.global_generators import TORCH, GlobalGenerators, Stream, imported_torch
+from stepwell._worker.envs.sharing.module_values import watched_namespaces
+
+_current: ContextVar[Stream | None] = ContextVar("stream", default=None)
+
+
+class ThreadGenerators(GlobalGenerators):
+    """Owns this process's global generators, for environments that run side by side."""
+
+    def __init__(self) -> None:
+        turn = _Turn()
+
+        class MT19937(np.random.MT19937):
+            lock: Any = turn  # NumPy enters this around every draw, as for `scipy.stats`.
+
+            def __reduce__(self) -> Any:
+                return np.random.MT19937, (), self.state
+
+        np.random.set_bit_generator(MT19937())  # type: ignore[attr-defined]
+        self._has_torch = False
+        super().__init__()
+        self._switch.awaited = None
+        turn.take = lambda: self._switch.activate((_current.get() or self.spare).state)
+        _replace(np.random, ["seed", "get_state", "set_state"], turn)
+        _replace(random, [it for it in random.__all__ if hasattr(random.Random, it)], turn)
+        # The other methods draw through these, also where a library has imported them by name.
+        vars(random._inst).update(random=random.random, getrandbits=random.getrandbits)
+        self.spare = self.new()  # The first was seeded before the turns began.
+
+    def activate(self, stream: Stream) -> None:
+        _current.set(stream)
+        if not self._has_torch and (torch := imported_torch()):
+            self._has_torch = True
+            _give_turns_with(torch)
+
+    def bind(self, stream: Stream, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def call(argument: Any) -> Any:
+            _current.set(stream)
+            return function(argument)
+
+        return call
+
+    def seed(self, index: int, word: int) -> None:
+        if index != TORCH:
+            super().seed(index, word)
+
+
+class _Turn:
+    """A lock that calls `take` whenever it is entered."""
+
+    def __init__(self, take: Callable[[], None] = lambda: None) -> None:
+        self.take = take
+        self._renew()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._renew)
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        try:
+            self.take()
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.release()
+
+    def _renew(self) -> None:
+        self._lock = threading.RLock()
+
+
+def _give_turns_with(torch: Any) -> None:
+    """Give a stream of torch's generator to each environment that calls `torch.manual_seed`.
+
+    torch has no hook for its draws alone, so all operations of such environments take turns.
+    """
+    generator, on_thread = torch.default_generator, threading.local()
+    states: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+    active: Stream | None = None
+
+    def take() -> None:
+        nonlocal active
+        if (stream := _current.get()) is not active:
+            if active:
+                states[active] = generator.get_state()
+            if stream in states:
+                generator.set_state(states[stream])
+            active = stream
+
+    class TakingTurns(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(
+            self, call: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            with turn:
+                return call(*args, **kwargs or {})
+
+    def begin_turns() -> None:
+        if not hasattr(on_thread, "mode"):
+            on_thread.mode = TakingTurns().__enter__()
+        take()
+
+    turn = _Turn(begin_turns)
+    generator.seed()  # A fork starts with its parent's state.
+    _replace(torch, ["manual_seed"], turn)
+
+
+def _replace(module: Any, names: list[str], turn: _Turn) -> None:
+    """Have a module's functions take the turn, also where the user has imported them by name."""
+
+    def in_turn(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(original, assigned=("__name__", "__doc__"))
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with turn:
+                return original(*args, **kwargs)
+
+        call.__module__, call.__qualname__ = module.__name__, name  # So that it pickles.
+        return call
+
+    replacements = {id(getattr(module, it)): in_turn(it, getattr(module, it)) for it in names}
+    for namespace in (vars(module), *watched_namespaces()):
+        for name, value in list(namespace.items()):
+            if id(value) in replacements:
+                namespace[name] = replacements[id(value)]
