@@ -19,7 +19,7 @@ from stepwell._buffers.table import Schema, Table
 from stepwell._native import fastest
 
 _FLAGS = "episode_start", "terminated", "truncated", "invalid", "has_final"
-_RESULTS = "observation", "reward", *_FLAGS
+_RESULT_PREFIXES = "observation", "reward", *_FLAGS
 _SPARSE = "final", "info", "final_info"
 _CACHE_LINE = 64
 _copy_frame = fastest(copy_frame)
@@ -78,7 +78,7 @@ class Store:
         types = tuple([(name, (it.shape[2:], it.dtype)) for name, it in self.columns.items()])
         dense = np.frombuffer(frames.dense, _packed_type(types, count))
         for name in dense.dtype.names or ():
-            if name.startswith(_RESULTS):
+            if name.startswith(_RESULT_PREFIXES):
                 self.columns[name][stop + 1 - len(dense) : stop + 1, positions] = dense[name]
             else:
                 self.columns[name][stop % 2, positions] = dense[name][-1]
@@ -145,7 +145,7 @@ def _gates(table: Table) -> dict[str, NDArray[Any]]:
 @lru_cache(16)
 def _layout(types: _FrameTypes, steps: int, width: int) -> Layout:
     def framed(name: str, row: RowType) -> tuple[str, RowType]:
-        depth = steps + 1 if name.startswith(_RESULTS) or name in _SPARSE else 2
+        depth = steps + 1 if name.startswith(_RESULT_PREFIXES) or name in _SPARSE else 2
         return name, ((depth, width, *row[0]), row[1])
 
     dense = [framed(*it) for it in types if it[0] not in _SPARSE]

@@ -66,7 +66,8 @@ class Schema:
         return sum(map(self.padded_size, self.row_types().values()))
 
     # Four columns count things: `steps` the actions in the running episode's journal, `length` its
-    # real steps, `step_count` the profiler's estimate of all steps, and `episode` resets.
+    # real steps (only with `EpisodeTotals`), `step_count` the profiler's estimate of all steps, and
+    # `episode` resets.
     def row_types(self) -> dict[str, RowType]:
         """Return the shape and dtype of one row of each column, in the order of their memory."""
         state = self.state_types()
@@ -105,7 +106,7 @@ class Schema:
         types = self.row_types()
         names = [*self.state_types(), "reward", "failure_streak", "replayed", "has_final"]
         names += ["invalid", "info", "final_info", "final"]
-        return tuple([(name, types[name]) for name in names if name in types])
+        return tuple([(name, types[name]) for name in dict.fromkeys(names) if name in types])
 
     @property
     def _reward_type(self) -> RowType:

@@ -35,7 +35,7 @@ _ONLY_REPORTING = (
 _STEPPING = "step", "step_async", "step_wait"
 
 _BYTES_AT_ONCE, _MOST_PARTS = 1 << 20, 32
-"""The engine holds several copies of the observations, so a large rollout is taken in parts."""
+"""A rollout's observations are copied into SB3's buffer, so a large one is taken in parts."""
 _LEAST_STEPS = 16
 """With fewer at once, sending the policy costs more than the waits of lock step do."""
 

@@ -83,7 +83,7 @@ class Worker:
         self._host = host
         self._events: list[Event] = []
         self._check = host.sharing_check
-        self._step = self._first_step if self._check else self._plain_step
+        self._step = self._first_step if self._check else self._general_step
         self._seeded_reset: tuple[int, int] | None = None
         """The seed and the environment of a reset that the policy's stream has yet to follow."""
         self._plain_steps: PlainSteps | None = None
@@ -125,7 +125,7 @@ class Worker:
         return None if result is None else Reply(result)
 
     def _first_step(self, command: Step) -> Overflow | None:
-        overflow = self._plain_step(command)
+        overflow = self._general_step(command)
         if self._check:
             self._conclude(self._check)
         return overflow
@@ -133,9 +133,9 @@ class Worker:
     def _conclude(self, check: SharingCheck) -> None:
         self._events += check.after_command()
         if check.is_over:
-            self._check, self._step = None, self._plain_step
+            self._check, self._step = None, self._general_step
 
-    def _plain_step(self, command: Step) -> Overflow | None:
+    def _general_step(self, command: Step) -> Overflow | None:
         self.attachment.block.step(command, self.attachment.out, None)
         return self._finish_step(command.rows)
 

@@ -27,7 +27,7 @@ USES = {
     "reset": lambda pool, ids: pool.reset(ids(), seed=[5, 6]).obs,
     "step": lambda pool, ids: pool.step([1, 2], ids()).obs,
     "send and recv": sent,
-    "send_reset": lambda pool, ids: (pool.send_reset(ids()), pool.recv().obs),
+    "send_reset": lambda pool, ids: (pool.send_reset(ids()), pool.recv().obs)[1],
     "discard": discarded,
     "rebuild": rebuilt,
     "observe": lambda pool, ids: pool.observe(ids()),
