@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stepwell._training.worker_actor import FrameStack
+from stepwell._training.on_policy.worker_actor import FrameStack
 
 
 @pytest.mark.parametrize("order", "CF")

@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from stepwell._training.vec_envs import Replacements
-from stepwell._training.workers import is_in_workers
+from stepwell._training.vec_envs import Replacements, is_in_workers
 
 _SOFT_PAUSE = 1
 

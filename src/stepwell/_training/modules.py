@@ -12,7 +12,7 @@ from torch import nn
 from stepwell._training.features import Flattened, Joined
 from stepwell._training.kernels.network import MOST_LAYERS, Activation, Floats, Layer, Network
 from stepwell._training.known import UnknownError, require
-from stepwell._training.tensors import Arrays
+from stepwell._training.tensors import Arrays, Parameters
 
 _ACTIVATIONS = {
     nn.Identity: (Activation.IDENTITY, ""),
@@ -24,18 +24,20 @@ _ACTIVATIONS = {
     nn.SiLU: (Activation.SILU, ""),
 }
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_LARGEST_OFF_THE_GPU = 1_000_000
+"""The most parameters for which the CPU is taken to beat a GPU."""
 
 
 class Weights(Arrays):
     """Holds the parameters of a module as arrays.
 
     Attributes:
-        parameters: Each one that has been read, with its array and an array for its gradients.
+        parameters: Those that have been read.
     """
 
     def __init__(self, root: nn.Module) -> None:
         super().__init__()
-        self.parameters: list[tuple[nn.Parameter, Floats, Floats]] = []
+        self.parameters: Parameters = []
         self._namespaces: list[dict[str, Any]] = []
         self._root = root
 
@@ -53,6 +55,12 @@ class Weights(Arrays):
             raise UnknownError("a module of the policy has hooks")
         for each in hooks:
             self.watch.add(each)
+
+    def require_small_or_on_cpu(self, size: int) -> None:
+        """Raise `UnknownError` if a GPU is likely to train this many parameters faster."""
+        device = self.parameters[0][0].device
+        if device.type != "cpu" and size > _LARGEST_OFF_THE_GPU:
+            raise UnknownError(f"the policy is large, and on {device}")
 
     def set_training(self, is_training: bool) -> None:
         """Do as the module's `train`, in a fiftieth of the time."""

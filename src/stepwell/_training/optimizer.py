@@ -8,8 +8,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from stepwell._training.kernels.optimizer import Rates, Trained
 from stepwell._training.known import UnknownError, require
-from stepwell._training.modules import Weights
-from stepwell._training.tensors import Arrays
+from stepwell._training.tensors import Arrays, Parameters
 
 _STATE = {Adam: ("exp_avg", "exp_avg_sq"), RMSprop: (None, "square_avg")}
 _UNDERSTOOD = {"params", "param_names", "lr", "initial_lr", "foreach"}
@@ -17,12 +16,12 @@ _UNDERSTOOD |= {"betas", "alpha", "eps", "weight_decay"}
 """Any other setting of an optimiser must be off."""
 
 
-def require_known(optimizer: Any, weights: Weights) -> None:
-    """Raise `UnknownError` if the kernels might not step these weights as this optimiser does."""
+def require_known(optimizer: Any, parameters: Parameters) -> None:
+    """Raise `UnknownError` if the kernels might not step these as this optimiser does."""
     if type(optimizer) not in _STATE:
         raise UnknownError(f"the optimiser is {type(optimizer).__name__}")
     require(optimizer, type(optimizer), "step", "zero_grad")
-    tensors = [tensor for tensor, _, _ in weights.parameters]
+    tensors = [tensor for tensor, _, _ in parameters]
     if any(_hooks_of(optimizer)) or any(map(_has_hooks, tensors)):
         raise UnknownError("the optimiser or a parameter has hooks")
     if len(optimizer.param_groups) != 1:
@@ -43,11 +42,12 @@ class FusedOptimizer:
         trained: What `kernels.descend` takes.
     """
 
-    def __init__(self, optimizer: Any, weights: Weights) -> None:
-        require_known(optimizer, weights)
-        self._optimizer, self._weights, self._arrays = optimizer, weights, Arrays()
-        self._tensors = [tensor for tensor, _, _ in weights.parameters]
-        self.trained = tuple(self._read(*it) for it in weights.parameters if it[0].requires_grad)
+    def __init__(self, optimizer: Any, holder: Arrays, parameters: Parameters) -> None:
+        """`holder` has made the arrays of `parameters`."""
+        require_known(optimizer, parameters)
+        self._optimizer, self._holder, self._arrays = optimizer, holder, Arrays()
+        self._parameters, self._tensors = parameters, [tensor for tensor, _, _ in parameters]
+        self.trained = tuple(self._read(*it) for it in parameters if it[0].requires_grad)
         self._outline = self._present_outline()
         watch = self._arrays.watch
         watch.add_object(optimizer)
@@ -55,9 +55,9 @@ class FusedOptimizer:
         for namespace in *_hooks_of(optimizer), optimizer.state, *optimizer.state.values():
             watch.add(namespace)
 
-    def serves(self, optimizer: Any, weights: Weights) -> bool:
+    def serves(self, optimizer: Any, holder: Arrays) -> bool:
         """Return whether nothing has changed but numbers."""
-        is_same = optimizer is self._optimizer and weights is self._weights
+        is_same = optimizer is self._optimizer and holder is self._holder
         return is_same and self._arrays.watch.holds() and self._present_outline() == self._outline
 
     def begin(self, most_norm: float) -> Rates:
@@ -71,9 +71,9 @@ class FusedOptimizer:
     def end(self) -> None:
         """Leave the tensors as torch's steps would have, with the last gradients."""
         self._arrays.write()
-        self._weights.write()
-        has_moved = not self._weights.watch.tensors_hold()  # See `hold_memory`.
-        for tensor, array, gradients in self._weights.parameters:
+        self._holder.write()
+        has_moved = not self._holder.watch.tensors_hold()  # See `hold_memory`.
+        for tensor, array, gradients in self._parameters:
             if has_moved:
                 tensor.data.copy_(torch.from_numpy(array))
             new = torch.from_numpy(gradients.copy()) if tensor.requires_grad else None

@@ -1,16 +1,16 @@
 """Chooses, before each rollout and update of a model, between the fused way and SB3's own."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import stepwell
-from stepwell._training import optimizer, versions
-from stepwell._training.known import UnknownError, is_unchanged, require
+from stepwell._training import versions
+from stepwell._training.known import UnknownError, is_unchanged
 from stepwell._training.optimizer import FusedOptimizer
-from stepwell._training.policy import FusedPolicy, TorchPolicy
-from stepwell._training.rollout import base_of_buffer
+from stepwell._training.tensors import Arrays, Parameters
 
 _USES_TO_REPAY_A_READING, _MOST_CREDIT = 4, 40
 
@@ -18,7 +18,7 @@ _log = logging.getLogger("stepwell")
 
 
 class Routes:
-    """Keeps one model's fused policy and optimiser while they serve, and logs changes of route.
+    """Keeps one model's fused policy and optimisers while they serve, and logs changes of route.
 
     Its methods raise `UnknownError` for what must take SB3's own code. A copy of it is `()`.
 
@@ -27,12 +27,13 @@ class Routes:
         memory: What keeps the memory of the model's first parameters.
     """
 
-    def __init__(self, ours: type, theirs: type) -> None:
+    def __init__(self, ours: type, theirs: type, fuse: Callable[[Any, int], Any]) -> None:
+        """`fuse` makes the fused form of a policy, for a number of cores."""
         self.latest: dict[str, tuple[str, str]] = {}
         self.memory: list[Any] = []
-        self._ours, self._theirs = ours, theirs
-        self._policy: FusedPolicy | None = None
-        self._optimizer: FusedOptimizer | None = None
+        self._ours, self._theirs, self._fuse = ours, theirs, fuse
+        self._policy: Any = None
+        self._optimizers: dict[str, FusedOptimizer] = {}
         self._cores = stepwell.usable_cores()
         self._refused: Any = None
         """A policy that was unknown when it was last read."""
@@ -42,11 +43,11 @@ class Routes:
     def __reduce__(self) -> Any:
         return tuple, ()
 
-    def policy(self, module: Any) -> FusedPolicy:
+    def policy(self, module: Any) -> Any:
         """Return the fused form of a policy as it is now."""
         return self._if_unchanged(module) or self._read(module)
 
-    def policy_for_a_step(self, module: Any) -> FusedPolicy | None:
+    def policy_for_a_step(self, module: Any) -> Any:
         """Do as `policy`, or return `None` if that raised before, or would not pay."""
         if policy := self._if_unchanged(module):
             self._credit += self._credit < _MOST_CREDIT
@@ -62,30 +63,28 @@ class Routes:
         except UnknownError:
             return None
 
-    def any_policy(self, model: Any) -> TorchPolicy:
-        return self.policy_for_a_step(model.policy) or TorchPolicy(model.policy)
-
-    def for_rollout(self, model: Any, inherited: Any) -> FusedPolicy:
+    def for_rollout(self, model: Any, inherited: Any) -> Any:
         """Return the policy for a rollout. `inherited` is the method that ours stands before."""
         self._require_inherited(inherited, "collect_rollouts")
         if model._last_obs is None:
             raise UnknownError("there is no observation yet")
         return self.policy(model.policy)
 
-    def for_update(self, model: Any, inherited: Any) -> tuple[FusedPolicy, FusedOptimizer]:
-        """Return the policy and the optimiser for an update."""
-        policy, theirs = self._policy_to_update(model, inherited), model.policy.optimizer
-        if not (self._optimizer and self._optimizer.serves(theirs, policy.weights)):
-            self._optimizer = FusedOptimizer(theirs, policy.weights)
-        return policy, self._optimizer
+    def for_update(self, model: Any, inherited: Any) -> Any:
+        """Return the policy for an update."""
+        self._require_inherited(inherited, "train")
+        if torch.is_anomaly_enabled() or not torch.is_grad_enabled():
+            raise UnknownError("autograd is off, or is looking for anomalies")
+        return self.policy(model.policy)
 
-    def would_fuse_update(self, model: Any, inherited: Any) -> bool:
-        try:
-            policy = self._policy_to_update(model, inherited)
-            optimizer.require_known(model.policy.optimizer, policy.weights)
-        except UnknownError:
-            return False
-        return True
+    def optimizer(
+        self, name: str, theirs: Any, holder: Arrays, parameters: Parameters
+    ) -> FusedOptimizer:
+        """Return the fused form of one of the model's optimisers, as it is now."""
+        kept = self._optimizers.get(name)
+        if not (kept and kept.serves(theirs, holder)):
+            kept = self._optimizers[name] = FusedOptimizer(theirs, holder, parameters)
+        return kept
 
     def note(self, part: str, route: str, reason: str, how: str = "") -> None:
         """Record the route of `"Rollouts"` or `"Updates"`, and log it if it is new."""
@@ -93,7 +92,7 @@ class Routes:
             self.latest[part] = route, reason
             _log.info('%s take the route "%s"%s: %s.', part, route, how, reason)
 
-    def _if_unchanged(self, module: Any) -> FusedPolicy | None:
+    def _if_unchanged(self, module: Any) -> Any:
         policy = self._policy
         if policy is None or policy.module is not module or torch._C._is_any_autocast_enabled():
             return None
@@ -102,23 +101,15 @@ class Routes:
         policy.weights.read()
         return policy
 
-    def _read(self, module: Any) -> FusedPolicy:
+    def _read(self, module: Any) -> Any:
         self._policy, self._refused = None, module
         if torch._C._is_any_autocast_enabled():
             raise UnknownError("autocast is on")
-        policy = FusedPolicy(module, self._cores)
+        policy = self._fuse(module, self._cores)
         if obstacle := versions.obstacle(self._ours, self._theirs):
             raise UnknownError(obstacle)
         self._policy, self._refused = policy, None
         return policy
-
-    def _policy_to_update(self, model: Any, inherited: Any) -> FusedPolicy:
-        self._require_inherited(inherited, "train")
-        buffer = model.rollout_buffer
-        require(buffer, base_of_buffer(buffer.__class__), "get", "_get_samples", "to_torch")
-        if torch.is_anomaly_enabled() or not torch.is_grad_enabled():
-            raise UnknownError("autograd is off, or is looking for anomalies")
-        return self.policy(model.policy)
 
     def _require_inherited(self, method: Any, name: str) -> None:
         if not is_unchanged(method, getattr(self._theirs, name)):

@@ -1,11 +1,14 @@
 """Gives torch's tensors to the kernels as arrays."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from stepwell._training.kernels.network import Floats
 from stepwell._training.known import UnknownError, Watch
+
+Parameters: TypeAlias = list[tuple[Any, Floats, Floats]]
+"""Tensors, each with its array and an array for its gradients."""
 
 
 class Arrays:

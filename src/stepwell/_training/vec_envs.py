@@ -68,6 +68,21 @@ def layers_of(env: Any) -> list[Any]:
     return layers
 
 
+def our_vec_env() -> Any:
+    """Return `stepwell.sb3.SubprocVecEnv`, whose module imports this one."""
+    from stepwell.sb3 import SubprocVecEnv
+
+    return SubprocVecEnv
+
+
+def is_in_workers(base: Any) -> bool:
+    return (
+        "pool" in vars(base)
+        and isinstance(base, our_vec_env())
+        and base.pool.options["workers"] != 0
+    )
+
+
 def faster_steps(layers: list[Any], learners: dict[int, Any] | None = None) -> Replacements:
     """Return a faster `step_wait` for each layer that is known.
 

@@ -32,7 +32,7 @@ from stable_baselines3.common import callbacks, vec_env
 from stable_baselines3.common.monitor import Monitor
 
 import stepwell.sb3
-from stepwell._training import workers
+from stepwell._training.on_policy import workers
 from stepwell.sb3 import PPO, SubprocVecEnv
 from tests.support.envs import when
 from tests.support.faults import kill, once

@@ -6,13 +6,14 @@ import sb3_contrib
 from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
 from sb3_contrib.common.maskable.utils import is_masking_supported
 
-from stepwell._training.algorithms import Fused
+from stepwell._training.algorithm import Fused
+from stepwell._training.on_policy.algorithms import OnPolicy
+from stepwell._training.on_policy.policy import FusedPolicy
+from stepwell._training.on_policy.update import Update, train_ppo
 from stepwell._training.optimizer import FusedOptimizer
-from stepwell._training.policy import FusedPolicy
-from stepwell._training.update import Update, train_ppo
 
 
-class MaskablePPO(Fused, sb3_contrib.MaskablePPO, replaces=sb3_contrib.MaskablePPO):
+class MaskablePPO(OnPolicy, sb3_contrib.MaskablePPO, replaces=sb3_contrib.MaskablePPO):
     """sb3-contrib's MaskablePPO, with the same run many times as fast. It needs that package."""
 
     __module__ = "stepwell.sb3"
@@ -31,7 +32,7 @@ class MaskablePPO(Fused, sb3_contrib.MaskablePPO, replaces=sb3_contrib.MaskableP
         holds_masks = isinstance(rollout_buffer, MaskableRolloutBuffer | MaskableDictRolloutBuffer)
         if holds_masks and (not use_masking or is_masking_supported(env)):
             return self._collect(*arguments)
-        return super(Fused, self).collect_rollouts(*arguments)  # It has the errors.
+        return super(OnPolicy, self).collect_rollouts(*arguments)  # It has the errors.
 
     def predict(
         self,

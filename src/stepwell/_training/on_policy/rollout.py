@@ -14,7 +14,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 
 from stepwell._training import kernels
 from stepwell._training.known import changed_method
-from stepwell._training.policy import TorchPolicy
+from stepwell._training.on_policy.policy import TorchPolicy
 from stepwell._training.vec_envs import Replacements
 
 

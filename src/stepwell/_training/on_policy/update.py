@@ -11,8 +11,8 @@ from stable_baselines3.common.utils import obs_as_tensor
 
 from stepwell._training import kernels
 from stepwell._training.features import map_arrays
+from stepwell._training.on_policy.policy import FusedPolicy
 from stepwell._training.optimizer import FusedOptimizer
-from stepwell._training.policy import FusedPolicy
 
 _COLUMNS = "values", "log_probs", "advantages", "returns"
 

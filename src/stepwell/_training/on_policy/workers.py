@@ -14,14 +14,21 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 import stepwell
-from stepwell._training import worker_actor
 from stepwell._training.features import map_arrays
 from stepwell._training.kernels.network import Layer
 from stepwell._training.known import UnknownError, changed_method, require
-from stepwell._training.policy import FusedPolicy
-from stepwell._training.rollout import Collection
-from stepwell._training.vec_envs import NORMALIZING, by_key, faster_steps, layers_of
-from stepwell._training.worker_actor import Stacks, View, WorkerActor
+from stepwell._training.on_policy import worker_actor
+from stepwell._training.on_policy.policy import FusedPolicy
+from stepwell._training.on_policy.rollout import Collection
+from stepwell._training.on_policy.worker_actor import Stacks, View, WorkerActor
+from stepwell._training.vec_envs import (
+    NORMALIZING,
+    by_key,
+    faster_steps,
+    is_in_workers,
+    layers_of,
+    our_vec_env,
+)
 
 _WRAPPERS = (
     *(vec_env.VecCheckNan, vec_env.VecExtractDictObs, vec_env.VecFrameStack),
@@ -222,21 +229,6 @@ def _watching(callback: Any, base: Any) -> Iterator[Any]:
         kind is not callbacks.ConvertCallback or callback.callback
     ):
         yield callback
-
-
-def our_vec_env() -> Any:
-    """Return `stepwell.sb3.SubprocVecEnv`, whose module imports this one."""
-    from stepwell.sb3 import SubprocVecEnv
-
-    return SubprocVecEnv
-
-
-def is_in_workers(base: Any) -> bool:
-    return (
-        "pool" in vars(base)
-        and isinstance(base, our_vec_env())
-        and base.pool.options["workers"] != 0
-    )
 
 
 def _learning(layers: list[Any]) -> list[Any]:

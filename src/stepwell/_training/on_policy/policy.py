@@ -26,12 +26,7 @@ from stepwell._training.distributions import (
 from stepwell._training.kernels.network import Floats
 from stepwell._training.known import UnknownError, require
 from stepwell._training.modules import Weights, features_of
-
-_LARGEST_OFF_THE_GPU = 1_000_000
-"""The most parameters for which the CPU is taken to beat a GPU."""
-_WORK_FOR_A_THREAD = 250_000
-"""The multiplications of a forward pass that repay one more thread, if that is awake."""
-_WORK_TO_WAKE_A_THREAD = 10_000_000
+from stepwell._training.threads import for_many_passes, for_one_pass
 
 _POLICY_METHODS = (
     *("__call__", "forward", "extract_features", "_get_action_dist_from_latent"),
@@ -106,8 +101,7 @@ class FusedPolicy(TorchPolicy):
         self.distribution = self._read_distribution(module)
         super().__init__(module)
         self._size = sum(array.size for _, array, _ in self.weights.parameters)
-        if not self.is_on_cpu and self._size > _LARGEST_OFF_THE_GPU:
-            raise UnknownError(f"the policy is large, and on {self.device}")
+        self.weights.require_small_or_on_cpu(self._size)
         self.weights.watch_modules()
         self.weights.watch.add_object(module.action_dist, latest.SET_BY_USE)
         self.action_shape = (-1, *module.action_space.shape)
@@ -145,7 +139,7 @@ class FusedPolicy(TorchPolicy):
         batched = self.features.batched(obs)
         return self.values(batched[0])[0] if batched else super().value_of_one(obs)
 
-    def predict(self, given: Any, deterministic: bool, masks: Any) -> Any:
+    def predict(self, given: Any, deterministic: bool, masks: Any = None) -> Any:
         """Return the actions of the policy's `predict`, or `None` if the input is anything odd."""
         if (batched := self.features.batched(given)) is None:
             return None
@@ -195,8 +189,7 @@ class FusedPolicy(TorchPolicy):
 
     def threads(self, rows: int) -> int:
         """Return how many threads should work on batches of this size, one after another."""
-        wanted = rows * self._size // _WORK_FOR_A_THREAD
-        return max(1, min(wanted, torch.get_num_threads(), self._cores))
+        return for_many_passes(rows * self._size, self._cores)
 
     def _outputs(self, inputs: Floats, threads: int) -> tuple[Floats, Any]:
         """Return the actor's outputs, and what `hidden` does."""
@@ -213,7 +206,7 @@ class FusedPolicy(TorchPolicy):
         latest.show(self.module.action_dist, self.device, masks, *arguments)
 
     def _waking_threads(self, rows: int) -> int:
-        return 1 if rows * self._size < _WORK_TO_WAKE_A_THREAD else self.threads(rows)
+        return for_one_pass(rows * self._size, self._cores)
 
     def _read_distribution(self, module: Any) -> Distribution:
         held = module.action_dist

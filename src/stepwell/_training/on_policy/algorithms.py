@@ -1,38 +1,35 @@
 """Subclasses of SB3's on-policy algorithms, which give the same run with the kernels."""
 
 import inspect
-from functools import partial
 from typing import Any, ClassVar, Literal
 
 import stable_baselines3
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from stepwell._training import workers
+from stepwell._training.algorithm import Fused
 from stepwell._training.idle_threads import steps_without_idle_threads
-from stepwell._training.known import UnknownError, is_unchanged
-from stepwell._training.optimizer import FusedOptimizer
-from stepwell._training.policy import FusedPolicy
-from stepwell._training.rollout import Collection
-from stepwell._training.routes import Routes
-from stepwell._training.tensors import hold_memory
-from stepwell._training.update import Update, train_a2c, train_ppo
-from stepwell._training.vec_envs import faster_steps, layers_of
+from stepwell._training.known import UnknownError, require
+from stepwell._training.on_policy import workers
+from stepwell._training.on_policy.policy import FusedPolicy, TorchPolicy
+from stepwell._training.on_policy.rollout import Collection, base_of_buffer
+from stepwell._training.on_policy.update import Update, train_a2c, train_ppo
+from stepwell._training.optimizer import FusedOptimizer, require_known
+from stepwell._training.vec_envs import faster_steps, layers_of, our_vec_env
 
 Rollouts = Literal["auto", "workers"]
 
 
-class Fused(OnPolicyAlgorithm):
-    """Stands before one of SB3's algorithms among the bases of a class."""
+class OnPolicy(Fused, OnPolicyAlgorithm):
+    """Stands before one of SB3's on-policy algorithms among the bases of a class."""
 
     rollouts: Rollouts = "auto"
     _has_masks: ClassVar[bool] = False
-    _classes: ClassVar[tuple[type, Any]]
-    """Our class, and the library's that it replaces."""
+    _fused_policy = FusedPolicy
 
     def __init_subclass__(cls, replaces: Any = None, **keywords: Any) -> None:
         """Give a class that `replaces` one of the library's its constructor, with `rollouts`."""
-        super().__init_subclass__(**keywords)
+        super().__init_subclass__(replaces, **keywords)
         if replaces is None:
             return
 
@@ -48,14 +45,7 @@ class Fused(OnPolicyAlgorithm):
         signature = theirs.replace(parameters=[*theirs.parameters.values(), added])
         vars(construct)["__signature__"] = signature
         construct.__name__, construct.__qualname__ = "__init__", f"{cls.__name__}.__init__"
-        cls.__init__, cls._classes = construct, (cls, replaces)  # type: ignore[method-assign]
-
-    @property
-    def _routes(self) -> Routes:
-        routes: Routes | None = vars(self).get("_routes")
-        if not routes:
-            routes = vars(self)["_routes"] = Routes(*self._classes)
-        return routes
+        cls.__init__ = construct  # type: ignore[method-assign]
 
     @property
     def rollout_route(self) -> str:
@@ -68,21 +58,9 @@ class Fused(OnPolicyAlgorithm):
         if self.env is None:
             return "lock step"
         arguments = self.env, ConvertCallback(None), self.rollout_buffer, self.n_steps
-        refresh = partial(self._routes.any_policy, self)
+        refresh = self._any_policy
         collection = Collection(self, *arguments, self._has_masks, refresh(), refresh)
         return workers.route_of(collection, layers_of(self.env))[0]
-
-    @property
-    def update_route(self) -> str:
-        """How the latest update was made: `"fused"`, or by `"torch"` in SB3's own `train`.
-
-        Before the first, it is how that would be. The log says why.
-        """
-        if latest := self._routes.latest.get("Updates"):
-            return latest[0]
-        if type(self).train is not Fused.train:
-            return "torch"
-        return "fused" if self._routes.would_fuse_update(self, super().train) else "torch"
 
     def collect_rollouts(
         self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int
@@ -93,7 +71,9 @@ class Fused(OnPolicyAlgorithm):
     def train(self) -> None:
         """Update the policy from the buffer, as SB3 does."""
         try:
-            fused = self._routes.for_update(self, super().train)
+            policy = self._policy_to_update()
+            weights, theirs = policy.weights, self.policy.optimizer
+            fused = policy, self._routes.optimizer("policy", theirs, weights, weights.parameters)
         except UnknownError as error:
             self._routes.note("Updates", "torch", str(error))
             fused = None
@@ -102,19 +82,6 @@ class Fused(OnPolicyAlgorithm):
             return
         self._routes.note("Updates", "fused", "the policy and its optimiser are known")
         self._train(*fused)
-
-    def predict(
-        self,
-        observation: Any,
-        state: Any = None,
-        episode_start: Any = None,
-        deterministic: bool = False,
-    ) -> Any:
-        """Return the policy's actions for one observation or a batch, and `state`, as SB3 does."""
-        actions = self._fused_actions(observation, deterministic)
-        if actions is None:
-            return super().predict(observation, state, episode_start, deterministic)
-        return actions, state
 
     def _train(self, policy: FusedPolicy, optimizer: FusedOptimizer) -> None:
         raise NotImplementedError
@@ -134,9 +101,9 @@ class Fused(OnPolicyAlgorithm):
                 return inherited(env, callback, buffer, steps, *masking)
 
         if not routes.latest:
-            workers.our_vec_env().warns_of_spinning = False
+            our_vec_env().warns_of_spinning = False
         policy.weights.set_training(False)
-        refresh = partial(routes.any_policy, self)
+        refresh = self._any_policy
         collection = Collection(self, env, callback, buffer, steps, use_masking, policy, refresh)
         collection.begin()
         route, reason = workers.route_of(collection, layers := layers_of(env))
@@ -149,22 +116,20 @@ class Fused(OnPolicyAlgorithm):
             collection.end()
         return goes_on
 
-    def _fused_actions(self, observation: Any, deterministic: bool, masks: Any = None) -> Any:
-        """Return what `predict` would, or `None` to leave that to SB3."""
-        policy = self._routes.policy_for_a_step(self.policy)
-        if policy is None or not is_unchanged(super().predict, self._classes[1].predict):
-            return None
-        return policy.predict(observation, deterministic, masks)
+    def _any_policy(self) -> TorchPolicy:
+        return self._routes.policy_for_a_step(self.policy) or TorchPolicy(self.policy)
 
-    def _setup_model(self) -> None:
-        super()._setup_model()
-        self._routes.memory = hold_memory(self.policy)
+    def _policy_to_update(self) -> FusedPolicy:
+        buffer = self.rollout_buffer
+        require(buffer, base_of_buffer(buffer.__class__), "get", "_get_samples", "to_torch")
+        policy: FusedPolicy = self._routes.for_update(self, super().train)
+        return policy
 
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_routes"]
+    def _require_fused_update(self) -> None:
+        require_known(self.policy.optimizer, self._policy_to_update().weights.parameters)
 
 
-class PPO(Fused, stable_baselines3.PPO, replaces=stable_baselines3.PPO):
+class PPO(OnPolicy, stable_baselines3.PPO, replaces=stable_baselines3.PPO):
     """SB3's PPO, with the same run many times as fast.
 
         from stepwell.sb3 import PPO
@@ -185,7 +150,7 @@ class PPO(Fused, stable_baselines3.PPO, replaces=stable_baselines3.PPO):
             train_ppo(self, update, least_to_normalize=2)
 
 
-class A2C(Fused, stable_baselines3.A2C, replaces=stable_baselines3.A2C):
+class A2C(OnPolicy, stable_baselines3.A2C, replaces=stable_baselines3.A2C):
     """SB3's A2C, with the same run many times as fast. All that is said of `PPO` holds."""
 
     __module__ = "stepwell.sb3"

@@ -1,0 +1,79 @@
+"""What all our subclasses of SB3's algorithms share."""
+
+from typing import Any, ClassVar
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from stepwell._training.known import UnknownError, is_unchanged
+from stepwell._training.routes import Routes
+from stepwell._training.tensors import hold_memory
+
+
+class Fused(BaseAlgorithm):
+    """Stands before one of SB3's algorithms among the bases of a class."""
+
+    _classes: ClassVar[tuple[type, Any]]
+    """Our class, and the library's that it replaces."""
+    _fused_policy: ClassVar[type]
+    """The class that reads a policy, given that and the number of cores."""
+
+    def __init_subclass__(cls, replaces: Any = None, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if replaces is not None:
+            cls._classes = cls, replaces
+
+    @property
+    def _routes(self) -> Routes:
+        routes: Routes | None = vars(self).get("_routes")
+        if not routes:
+            routes = vars(self)["_routes"] = Routes(*self._classes, type(self)._fused_policy)
+        return routes
+
+    @property
+    def update_route(self) -> str:
+        """How the latest update was made: `"fused"`, or by `"torch"` in SB3's own `train`.
+
+        Before the first, it is how that would be. The log says why.
+        """
+        if latest := self._routes.latest.get("Updates"):
+            return latest[0]
+        if type(self).train is not self._classes[0].train:  # type: ignore[attr-defined]
+            return "torch"
+        try:
+            self._require_fused_update()
+        except UnknownError:
+            return "torch"
+        return "fused"
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+    ) -> Any:
+        """Return the policy's actions for one observation or a batch, and `state`, as SB3 does."""
+        actions = self._fused_actions(observation, deterministic)
+        if actions is None:
+            return super().predict(observation, state, episode_start, deterministic)
+        return actions, state
+
+    def _require_fused_update(self) -> None:
+        """Raise `UnknownError` if an update would take SB3's own code. Nothing is changed."""
+        raise NotImplementedError
+
+    def _fused_actions(self, observation: Any, deterministic: bool, *masks: Any) -> Any:
+        """Return what `predict` would, or `None` to leave that to SB3."""
+        policy = self._policy_to_predict()
+        return policy and policy.predict(observation, deterministic, *masks)
+
+    def _policy_to_predict(self) -> Any:
+        policy = self._routes.policy_for_a_step(self.policy)
+        return policy if is_unchanged(super().predict, self._classes[1].predict) else None
+
+    def _setup_model(self) -> None:
+        super()._setup_model()  # type: ignore[safe-super]
+        self._routes.memory = hold_memory(self.policy)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_routes"]

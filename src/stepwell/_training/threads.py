@@ -1,0 +1,16 @@
+"""Chooses how many threads the kernels use. That changes no result."""
+
+import torch
+
+_WORK_FOR_A_THREAD = 250_000
+"""The multiplications of a forward pass that repay one more thread, if that is awake."""
+_WORK_TO_WAKE_A_THREAD = 10_000_000
+
+
+def for_many_passes(work: int, cores: int) -> int:
+    """Return the threads for passes that follow each other, each of this many multiplications."""
+    return max(1, min(work // _WORK_FOR_A_THREAD, torch.get_num_threads(), cores))
+
+
+def for_one_pass(work: int, cores: int) -> int:
+    return 1 if work < _WORK_TO_WAKE_A_THREAD else for_many_passes(work, cores)
