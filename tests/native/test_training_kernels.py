@@ -168,6 +168,45 @@ def test_a_fork_starts_helpers_of_its_own():
     assert os.waitpid(child, 0)[1] == 0
 
 
+@each_instruction_set
+@pytest.mark.parametrize("activation", Activation, ids=lambda it: it.name)
+def test_the_gradients_of_inputs_agree_whichever_layers_learn(activation):
+    chance = np.random.default_rng(activation)
+
+    def varied(layer):
+        none = dict.fromkeys(Layer._fields[4:] * (chance.random() < 0.5))
+        return layer._replace(activation=activation, **none)
+
+    for _ in range(12):
+        networks, inputs = some_networks(chance, activation)
+        networks = tuple(tuple(map(varied, it)) for it in networks * 3)
+        last, results = int(chance.integers(inputs.shape[1])) + 1, []
+        for module, threads in (network, 1), (kernels, 1), (kernels, 3):
+            own = tuple(map(copy.deepcopy, networks))
+            memory = module.reserve(own, len(inputs))
+            gradients = tuple(map(np.cos, module.forward(own, inputs, memory, threads)))
+            of_inputs = module.backward(own, gradients, memory, threads, last)
+            results.append([of_inputs, [layer[4:] for each in own for layer in each]])
+            kernels.rest_threads()
+        assert [it.shape for it in of_inputs] == [(len(inputs), last)] * 6
+        assert_agree(results[1], results[0], 1e-4, 1e-4)
+        assert_agree(results[2], results[1], 0, 0)
+
+
+@each_instruction_set
+@pytest.mark.parametrize("share", [0, 0.005, 1])
+def test_blending_agrees(share):
+    chance = np.random.default_rng(0)
+    sizes = 1, 7, 8193, 20_001
+    pairs = tuple(tuple(with_odd_values(chance, floats(chance, 2, it))) for it in sizes)
+    each = [copy.deepcopy(pairs) for _ in range(3)]
+    optimizer.blend(each[0], share)
+    kernels.blend(each[1], share)
+    kernels.blend(each[2], share, 3)
+    assert_agree(each[1], each[0], 1e-6, 1e-6)
+    assert_agree(each[2], each[1], 0, 0)
+
+
 def some_trained(chance, is_adam, scale):
     return tuple(
         Trained(
@@ -183,7 +222,8 @@ def some_trained(chance, is_adam, scale):
 @pytest.mark.parametrize("is_adam", [True, False], ids=["Adam", "RMSprop"])
 @pytest.mark.parametrize("scale", [0, 1e-30, 1e-4, 1, 1e25, np.inf, np.nan])
 def test_a_step_of_the_optimiser_agrees(is_adam, scale):
-    for rates in Rates(0.01, 0.9, 0.999, 1e-5, 0, 0.5), Rates(0.1, 0.5, 0.99, 1e-8, 0.1, np.inf):
+    others = [Rates(0.1, 0.5, 0.99, 1e-8, 0.1, it) for it in (np.inf, None)]
+    for rates in Rates(0.01, 0.9, 0.999, 1e-5, 0, 0.5), *others:
         each = [some_trained(np.random.default_rng(0), is_adam, scale) for _ in range(3)]
         optimizer.descend(each[0], rates)
         kernels.descend(each[1], rates)

@@ -17,6 +17,7 @@ from stepwell._training.kernels import (
     normalizing,
     optimizer,
     steps,
+    threads,
     watch,
 )
 
@@ -50,6 +51,7 @@ reserve = _fastest(network.reserve)
 forward = _fastest(network.forward)
 backward = _fastest(network.backward)
 descend = _fastest(optimizer.descend)
+blend = _fastest(optimizer.blend)
 gaussian_sample = _fastest(distributions.gaussian_sample)
 gaussian_evaluate = _fastest(distributions.gaussian_evaluate)
 gaussian_gradients = _fastest(distributions.gaussian_gradients)
@@ -66,4 +68,5 @@ normalized = _fastest_if_usual(normalizing.normalized)
 store_step = _fastest(steps.store_step)
 step_each = _fastest(steps.step_each)
 clipped = _fastest_if_usual(steps.clipped)
+rest_threads = _fastest(threads.rest_threads)
 still_hold = _fastest(watch.still_hold)

@@ -21,7 +21,7 @@ typedef struct {
     float parameter; /* The slope of LEAKY_RELU, or the alpha of ELU. */
 
     /* The rest is set only in training. `capacity` is the rows of all panels. */
-    float *weight_gradients, *bias_gradients;
+    float *weight_gradients, *bias_gradients; /* NULL for a layer that does not learn. */
     ptrdiff_t capacity;
     float *kept_inputs; /* [inputs / width, capacity, width] */
     int shares_inputs;  /* Whether those are another network's, which writes them. */
@@ -57,13 +57,15 @@ typedef struct {
     const char *name;
     ptrdiff_t width;
     Forward *infer, *forward; /* The second keeps what `backward` needs. */
-    /* Takes those rows of `gradients` [all rows, outputs] back to every layer's deltas. */
+    /* Takes those rows of `gradients` [all rows, outputs] back to every layer's deltas, and to those
+     * of `of_inputs` [all rows, last_inputs]. */
     void (*backward)(const Layer *layers, ptrdiff_t depth, ptrdiff_t first, ptrdiff_t rows,
-                     const float *gradients);
+                     const float *gradients, float *of_inputs, ptrdiff_t last_inputs);
     /* Sums over all `rows` the gradients of the weights and biases of outputs `start` to `stop`. */
     void (*sum_gradients)(const Layer *layer, ptrdiff_t start, ptrdiff_t stop, ptrdiff_t rows);
     double (*sum_squares)(const float *values, ptrdiff_t count);
     void (*descend)(const Slice *slice, const Rates *rates);
+    void (*blend)(float *targets, const float *sources, ptrdiff_t count, float kept, float taken);
 } Dense;
 
 extern const Dense dense_baseline, dense_avx2, dense_avx512;

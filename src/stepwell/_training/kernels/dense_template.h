@@ -139,7 +139,8 @@ forward(const Layer *layers, ptrdiff_t depth, ptrdiff_t first, ptrdiff_t rows, c
     float *in = scratch, *out = scratch + widest * WIDTH;
     load_panel(inputs + first * layers->inputs, rows, layers->inputs, in);
     for (const Layer *layer = layers; layer < layers + depth; layer++) {
-        for (ptrdiff_t i = 0; !layer->shares_inputs && i < layer->inputs; i += WIDTH) {
+        int keeps_inputs = layer->weight_gradients && !layer->shares_inputs;
+        for (ptrdiff_t i = 0; keeps_inputs && i < layer->inputs; i += WIDTH) {
             float *kept = layer->kept_inputs + i * layer->capacity + first * WIDTH;
             transpose(in + i * WIDTH, WIDTH, kept, WIDTH, LEAST(WIDTH, layer->inputs - i), rows);
         }
@@ -167,17 +168,45 @@ backward_tile(int height, const Layer *layer, ptrdiff_t at, const float *above, 
     }
 }
 
+/* out[r, i] = sum over o of weights[o, at + i] * above[o, r], for a tile of inputs from `at` on. */
+INLINE void
+input_tile(int height, const Layer *layer, ptrdiff_t at, const float *above, ptrdiff_t rows,
+           float *out, ptrdiff_t out_down)
+{
+    Vector sums[TILE][VECTORS], panel[TILE][VECTORS];
+    fill(height, VECTORS, sums, NULL);
+    accumulate(height, VECTORS, sums, layer->weights + at, 1, layer->inputs, above, layer->outputs);
+    UNROLLED for (int i = 0; i < height; i++) {
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+            panel[i][v] = sums[i][v];
+        }
+    }
+    transpose((const float *)panel, WIDTH, out, out_down, height, rows);
+}
+
 TARGET static void
 backward(const Layer *layers, ptrdiff_t depth, ptrdiff_t first, ptrdiff_t rows,
-         const float *gradients)
+         const float *gradients, float *of_inputs, ptrdiff_t last_inputs)
 {
     const Layer *layer = layers + depth - 1;
+    float *last = deltas_of(layer, first);
     gradients += first * layer->outputs;
-    load_panel(gradients, rows, layer->outputs, deltas_of(layer, first));
+    if (layer->activation == IDENTITY) {
+        load_panel(gradients, rows, layer->outputs, last);
+    } else {
+        for (ptrdiff_t o = 0; o < layer->outputs; o++) {
+            for (ptrdiff_t r = 0; r < rows; r++) {
+                last[o * WIDTH + r] *= gradients[r * layer->outputs + o];
+            }
+        }
+    }
     for (; layer > layers; layer--) {
         float *above = deltas_of(layer, first), *below = deltas_of(layer - 1, first);
         FOR_TILES(i, 0, layer->inputs, backward_tile(height, layer, i, above, below));
     }
+    FOR_TILES(i, 0, last_inputs,
+              input_tile(height, layer, layer->inputs - last_inputs + i, deltas_of(layer, first),
+                         rows, of_inputs + first * last_inputs + i, last_inputs));
 }
 
 /* weight_gradients[o, i] = sum over rows of deltas[o] * inputs[i], for a tile from `o` and `at`. */
@@ -354,4 +383,14 @@ descend(const Slice *slice, const Rates *rates)
     }
 }
 
-const Dense DENSE = {NAME, WIDTH, infer, forward, backward, sum_gradients, sum_squares, descend};
+TARGET static void
+blend(float *targets, const float *sources, ptrdiff_t count, float kept, float taken)
+{
+    for (ptrdiff_t i = 0; i < count; i++) {
+        targets[i] = targets[i] * kept + taken * sources[i];
+    }
+}
+
+const Dense DENSE = {
+    NAME, WIDTH, infer, forward, backward, sum_gradients, sum_squares, descend, blend,
+};

@@ -20,7 +20,7 @@ Softmax: TypeAlias = tuple[Floats, Floats, Integers, Masks]
 Sample: TypeAlias = tuple[Any, Floats] | None
 """Actions and their log-probabilities, or `None` if one is NaN. Without noise, the likeliest."""
 
-_LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 _MASKED_LOGIT = np.float32(-1e8)  # As in sb3-contrib.
 
 
@@ -36,7 +36,7 @@ def gaussian_sample(means: Floats, log_std: Floats, noise: Floats | None, /) -> 
 
 def gaussian_evaluate(means: Floats, log_std: Floats, actions: Floats, /) -> tuple[Any, Any]:
     z = (actions - means) / np.exp(log_std)
-    spread = log_std + _LOG_ROOT_TWO_PI
+    spread = log_std + LOG_ROOT_TWO_PI
     entropies = (0.5 + spread).sum(1)
     return -(0.5 * z * z + spread).sum(1), entropies.repeat(len(means) // len(log_std))
 

@@ -137,7 +137,7 @@ PyInit__extension(void)
     find_instruction_sets();
     PyMethodDef *parts[] = {
         network_functions,     optimizer_functions, distribution_functions, loss_functions,
-        normalizing_functions, step_functions,      watch_functions,
+        normalizing_functions, step_functions,      thread_functions,       watch_functions,
     };
     PyObject *module = intern_names() < 0 ? NULL : PyModule_Create(&definition);
     for (size_t index = 0; module && index < sizeof parts / sizeof *parts; index++) {

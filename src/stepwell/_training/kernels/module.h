@@ -18,7 +18,8 @@
 extern const Dense *dense; /* The best that this processor can run. */
 
 extern PyMethodDef network_functions[], optimizer_functions[], distribution_functions[],
-    loss_functions[], normalizing_functions[], step_functions[], watch_functions[];
+    loss_functions[], normalizing_functions[], step_functions[], thread_functions[],
+    watch_functions[];
 
 int intern_names(void); /* For steps.c. */
 
@@ -49,6 +50,12 @@ static inline float *
 floats_to_write(PyObject *array, npy_intp count)
 {
     return items_of(array, NPY_FLOAT32, 1, &count);
+}
+
+static inline ptrdiff_t
+parts_in(ptrdiff_t count, ptrdiff_t part)
+{
+    return (count + part - 1) / part;
 }
 
 /* Passes a NaN on. */

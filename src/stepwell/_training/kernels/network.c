@@ -2,8 +2,8 @@
 
 #include "module.h"
 
-#define MOST_NETWORKS 4
-#define MOST_LAYERS 128 /* In all, as in network.py. */
+#define MOST_NETWORKS 32 /* As in network.py. */
+#define MOST_LAYERS 128
 #define OUTPUTS_IN_A_TASK 24
 #define ALIGNMENT 64
 #define LONG_WORK 10000000 /* Multiplications, for which other threads of Python may run. */
@@ -18,14 +18,10 @@ typedef struct {
     ptrdiff_t starts[MOST_NETWORKS + 1]; /* Where each network's layers begin. */
     const float *inputs;
     float *results[MOST_NETWORKS]; /* The outputs, or their gradients. */
+    float *of_inputs[MOST_NETWORKS]; /* The gradients of the last inputs. */
+    ptrdiff_t last_inputs;
     float *scratch;
 } Pass;
-
-static ptrdiff_t
-parts_in(ptrdiff_t count, ptrdiff_t part)
-{
-    return (count + part - 1) / part;
-}
 
 static float *
 aligned(void *memory)
@@ -43,7 +39,7 @@ refuse(const char *message)
 }
 
 static int
-read_layer(PyObject *fields, npy_intp inputs, int has_gradients, Layer *layer)
+read_layer(PyObject *fields, npy_intp inputs, int is_training, Layer *layer)
 {
     if (!PyTuple_Check(fields) || PyTuple_GET_SIZE(fields) != LAYER_FIELDS) {
         return refuse("expected a Layer");
@@ -53,8 +49,8 @@ read_layer(PyObject *fields, npy_intp inputs, int has_gradients, Layer *layer)
     layer->inputs = inputs;
     layer->outputs = outputs;
     layer->biases = floats_of(PyTuple_GET_ITEM(fields, BIASES), outputs);
-    if (has_gradients) {
-        PyObject *of_weights = PyTuple_GET_ITEM(fields, WEIGHT_GRADIENTS);
+    PyObject *of_weights = PyTuple_GET_ITEM(fields, WEIGHT_GRADIENTS);
+    if (is_training && of_weights != Py_None) {
         layer->weight_gradients = floats_to_write(of_weights, outputs * inputs);
         layer->bias_gradients = floats_to_write(PyTuple_GET_ITEM(fields, BIAS_GRADIENTS), outputs);
     }
@@ -72,7 +68,7 @@ read_layer(PyObject *fields, npy_intp inputs, int has_gradients, Layer *layer)
 
 /* Reads a tuple of networks, whose first layers have this many inputs, or any if it is negative. */
 static int
-read_networks(PyObject *networks, npy_intp rows, npy_intp inputs, int has_gradients, Pass *pass)
+read_networks(PyObject *networks, npy_intp rows, npy_intp inputs, int is_training, Pass *pass)
 {
     pass->dense = dense;
     pass->networks = PyTuple_GET_SIZE(networks);
@@ -91,10 +87,10 @@ read_networks(PyObject *networks, npy_intp rows, npy_intp inputs, int has_gradie
         Layer *layer = pass->layers + pass->starts[network];
         for (ptrdiff_t at = 0; at < depth; at++, layer++) {
             npy_intp width = at ? layer[-1].outputs : network ? pass->layers->inputs : inputs;
-            if (read_layer(PyTuple_GET_ITEM(layers, at), width, has_gradients, layer) < 0) {
+            if (read_layer(PyTuple_GET_ITEM(layers, at), width, is_training, layer) < 0) {
                 return -1;
             }
-            layer->shares_inputs = network && !at;
+            layer->shares_inputs = network && !at && pass->layers->weight_gradients;
             pass->widest = Py_MAX(pass->widest, padded(Py_MAX(layer->inputs, layer->outputs)));
             pass->weights += layer->inputs * layer->outputs;
         }
@@ -115,7 +111,7 @@ divide_memory(Pass *pass, float *memory)
     ptrdiff_t width = pass->dense->width, capacity = pass->panels * width, used = 0;
     for (Layer *layer = pass->layers; layer < pass->layers + pass->starts[pass->networks]; layer++) {
         ptrdiff_t of_inputs = parts_in(layer->inputs, width) * width * capacity;
-        of_inputs *= !layer->shares_inputs;
+        of_inputs *= layer->weight_gradients && !layer->shares_inputs;
         if (memory) {
             layer->capacity = capacity;
             layer->kept_inputs = aligned(memory) + (layer->shares_inputs ? 0 : used);
@@ -155,7 +151,7 @@ reserve(PyObject *Py_UNUSED(module), PyObject *arguments)
     npy_intp rows;
     Pass pass;
     if (!PyArg_ParseTuple(arguments, "O!n", &PyTuple_Type, &networks, &rows) ||
-        read_networks(networks, rows, -1, 0, &pass) < 0) {
+        read_networks(networks, rows, -1, 1, &pass) < 0) {
         return NULL;
     }
     npy_intp count = divide_memory(&pass, NULL);
@@ -186,7 +182,7 @@ forward(PyObject *Py_UNUSED(module), PyObject *arguments)
         return NULL;
     }
     pass.inputs = matrix_of(inputs, &rows, &features);
-    if (read_networks(networks, rows, features, 0, &pass) < 0 ||
+    if (read_networks(networks, rows, features, memory != Py_None, &pass) < 0 ||
         (memory != Py_None && use_memory(&pass, memory) < 0)) {
         return NULL;
     }
@@ -217,7 +213,14 @@ backward_task(void *context, ptrdiff_t index, int Py_UNUSED(thread))
     ptrdiff_t width = pass->dense->width, network = index / pass->panels;
     ptrdiff_t first = index % pass->panels * width, start = pass->starts[network];
     pass->dense->backward(pass->layers + start, pass->starts[network + 1] - start, first,
-                          Py_MIN(width, pass->rows - first), pass->results[network]);
+                          Py_MIN(width, pass->rows - first), pass->results[network],
+                          pass->of_inputs[network], pass->last_inputs);
+}
+
+static ptrdiff_t
+gradient_tasks_of(const Layer *layer)
+{
+    return layer->weight_gradients ? parts_in(layer->outputs, OUTPUTS_IN_A_TASK) : 0;
 }
 
 static void
@@ -225,8 +228,8 @@ gradient_task(void *context, ptrdiff_t index, int Py_UNUSED(thread))
 {
     Pass *pass = context;
     const Layer *layer = pass->layers;
-    for (; index * OUTPUTS_IN_A_TASK >= layer->outputs; layer++) {
-        index -= parts_in(layer->outputs, OUTPUTS_IN_A_TASK);
+    for (; index >= gradient_tasks_of(layer); layer++) {
+        index -= gradient_tasks_of(layer);
     }
     ptrdiff_t start = index * OUTPUTS_IN_A_TASK;
     pass->dense->sum_gradients(layer, start, Py_MIN(start + OUTPUTS_IN_A_TASK, layer->outputs),
@@ -237,11 +240,11 @@ static PyObject *
 backward(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     PyObject *networks, *gradients, *memory;
-    npy_intp rows = -1, any = -1;
+    npy_intp rows = -1, any = -1, last_inputs = 0;
     int threads = 1;
     Pass pass;
-    if (!PyArg_ParseTuple(arguments, "O!O!O|i", &PyTuple_Type, &networks, &PyTuple_Type, &gradients,
-                          &memory, &threads)) {
+    if (!PyArg_ParseTuple(arguments, "O!O!O|in", &PyTuple_Type, &networks, &PyTuple_Type, &gradients,
+                          &memory, &threads, &last_inputs)) {
         return NULL;
     }
     if (PyTuple_GET_SIZE(gradients) != PyTuple_GET_SIZE(networks) || !PyTuple_GET_SIZE(networks)) {
@@ -251,20 +254,32 @@ backward(PyObject *Py_UNUSED(module), PyObject *arguments)
     if (read_networks(networks, rows, -1, 1, &pass) < 0 || use_memory(&pass, memory) < 0) {
         return NULL;
     }
-    for (ptrdiff_t network = 0; network < pass.networks; network++) {
+    if (last_inputs < 0 || last_inputs > pass.layers->inputs) {
+        return PyErr_Format(PyExc_ValueError, "there are not %zd inputs", last_inputs);
+    }
+    pass.last_inputs = last_inputs;
+    PyObject *of_inputs = PyTuple_New(last_inputs ? pass.networks : 0);
+    for (ptrdiff_t network = 0; of_inputs && network < pass.networks; network++) {
         npy_intp columns = last_layer(&pass, network)->outputs;
         pass.results[network] = matrix_of(PyTuple_GET_ITEM(gradients, network), &rows, &columns);
+        pass.of_inputs[network] = NULL;
+        if (last_inputs) {
+            PyObject *array;
+            pass.of_inputs[network] = new_array(&array, NPY_FLOAT32, rows, last_inputs);
+            PyTuple_SET_ITEM(of_inputs, network, array);
+        }
     }
     if (PyErr_Occurred()) {
+        Py_XDECREF(of_inputs);
         return NULL;
     }
     ptrdiff_t tasks = 0;
     for (ptrdiff_t at = 0; at < pass.starts[pass.networks]; at++) {
-        tasks += parts_in(pass.layers[at].outputs, OUTPUTS_IN_A_TASK);
+        tasks += gradient_tasks_of(pass.layers + at);
     }
     run_pass(backward_task, &pass, pass.networks * pass.panels, threads);
     run_pass(gradient_task, &pass, tasks, threads);
-    Py_RETURN_NONE;
+    return of_inputs;
 }
 
 PyMethodDef network_functions[] = {

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 Floats: TypeAlias = NDArray[np.float32]
 
-MOST_LAYERS = 128
-"""In all the networks of one pass."""
+MOST_NETWORKS, MOST_LAYERS = 32, 128
+"""In one pass."""
 
 
 class Activation(IntEnum):
@@ -23,7 +23,7 @@ class Activation(IntEnum):
 
 
 class Layer(NamedTuple):
-    """Computes `activation(inputs @ weights.T + biases)`. Only `backward` needs the gradients."""
+    """Computes `activation(inputs @ weights.T + biases)`. `backward` writes any gradients."""
 
     weights: Floats
     biases: Floats
@@ -68,22 +68,33 @@ def forward(
 
 
 def backward(
-    networks: tuple[Network, ...], gradients: tuple[Floats, ...], memory: Any, threads: int = 1, /
-) -> None:
-    """Write every layer's gradients, given those of the outputs of the latest `forward`.
+    networks: tuple[Network, ...],
+    gradients: tuple[Floats, ...],
+    memory: Any,
+    threads: int = 1,
+    last_inputs: int = 0,
+    /,
+) -> tuple[Floats, ...]:
+    """Write the layers' gradients, given those of the outputs of the latest `forward`.
 
-    A network's last layer must have no activation. Each `forward` allows one `backward`.
+    Returns each network's gradients of so many last inputs, if any. A `forward` allows one call.
     """
     ones = np.ones(len(gradients[0]), np.float32)  # A product with them is the fastest sum.
+    of_inputs = []
     for layers, deltas, kept in zip(networks, gradients, memory, strict=True):
         for depth in reversed(range(len(layers))):
-            layer = layers[depth]
-            deltas.T.dot(kept[depth][0], layer.weight_gradients)
-            ones.dot(deltas, layer.bias_gradients)
+            layer, (inputs, before, after) = layers[depth], kept[depth]
+            if layer.activation:
+                slopes = _SLOPES[layer.activation](before, after, layer.parameter)
+                deltas = np.multiply(deltas, slopes, dtype=np.float32)
+            if layer.weight_gradients is not None:
+                deltas.T.dot(inputs, layer.weight_gradients)
+                ones.dot(deltas, layer.bias_gradients)
             if depth:
-                below, (_, before, after) = layers[depth - 1], kept[depth - 1]
                 deltas = deltas.dot(layer.weights)
-                deltas *= _SLOPES[below.activation](before, after, below.parameter)
+            elif last_inputs:
+                of_inputs.append(deltas.dot(layer.weights[:, -last_inputs:]))
+    return tuple(of_inputs)
 
 
 def sigmoid(x: Floats) -> Any:
@@ -100,7 +111,6 @@ _ACTIVATIONS: dict[Activation, Any] = {
     Activation.SILU: lambda x, _: x * sigmoid(x),
 }
 _SLOPES: dict[Activation, Any] = {
-    Activation.IDENTITY: lambda x, y, _: 1,
     Activation.TANH: lambda x, y, _: 1 - y * y,
     Activation.RELU: lambda x, y, _: x > 0,
     Activation.LEAKY_RELU: lambda x, y, slope: np.where(x > 0, 1, slope),

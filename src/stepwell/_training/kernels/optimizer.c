@@ -1,4 +1,4 @@
-/* Clips the gradients and takes a step of Adam or RMSprop. See optimizer.py. */
+/* Takes a step of Adam or RMSprop, and of a target network. See optimizer.py. */
 
 #include "module.h"
 
@@ -62,11 +62,15 @@ slice_of(Slice whole, ptrdiff_t start)
 static PyObject *
 descend(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
-    PyObject *trained;
-    double learning_rate, beta1, beta2, epsilon, weight_decay, most_norm;
+    PyObject *trained, *limit;
+    double learning_rate, beta1, beta2, epsilon, weight_decay;
     int threads = 1;
-    if (!PyArg_ParseTuple(arguments, "O!(dddddd)|i", &PyTuple_Type, &trained, &learning_rate, &beta1,
-                          &beta2, &epsilon, &weight_decay, &most_norm, &threads)) {
+    if (!PyArg_ParseTuple(arguments, "O!(dddddO)|i", &PyTuple_Type, &trained, &learning_rate, &beta1,
+                          &beta2, &epsilon, &weight_decay, &limit, &threads)) {
+        return NULL;
+    }
+    double most_norm = limit == Py_None ? 0 : PyFloat_AsDouble(limit);
+    if (PyErr_Occurred()) {
         return NULL;
     }
     Slice whole;
@@ -75,7 +79,7 @@ descend(PyObject *Py_UNUSED(module), PyObject *arguments)
         if (read_trained(PyTuple_GET_ITEM(trained, at), &whole) == NULL) {
             return NULL;
         }
-        count += (whole.count + PARAMETERS_IN_A_TASK - 1) / PARAMETERS_IN_A_TASK;
+        count += parts_in(whole.count, PARAMETERS_IN_A_TASK);
     }
     Part *parts = PyMem_Malloc(count * sizeof(Part)), *part = parts;
     if (parts == NULL) {
@@ -95,16 +99,71 @@ descend(PyObject *Py_UNUSED(module), PyObject *arguments)
         }
     }
     Descent descent = {parts, {1, weight_decay, 1 - beta1, beta2, 1 - beta2, epsilon}};
-    run_tasks(measure_task, &descent, count, threads);
-    double sum = 0;
-    for (ptrdiff_t index = 0; index < count; index++) {
-        sum += parts[index].sum_of_squares;
+    if (limit != Py_None) {
+        run_tasks(measure_task, &descent, count, threads);
+        double sum = 0;
+        for (ptrdiff_t index = 0; index < count; index++) {
+            sum += parts[index].sum_of_squares;
+        }
+        float scale = (float)most_norm / (sqrtf((float)sum) + 1e-6f);
+        descent.rates.scale = scale > 1 ? 1 : scale;
     }
-    float scale = (float)most_norm / (sqrtf((float)sum) + 1e-6f);
-    descent.rates.scale = scale > 1 ? 1 : scale;
     run_tasks(descend_task, &descent, count, threads);
     PyMem_Free(parts);
     Py_RETURN_NONE;
 }
 
-PyMethodDef optimizer_functions[] = {FUNCTION(descend), NO_MORE_FUNCTIONS};
+typedef struct {
+    float *targets;
+    const float *sources;
+    npy_intp count;
+} Pair;
+
+typedef struct {
+    Pair *pairs;
+    float kept, taken;
+} Blending;
+
+static void
+blend_task(void *context, ptrdiff_t index, int Py_UNUSED(thread))
+{
+    Blending *blending = context;
+    Pair *pair = blending->pairs;
+    for (; index >= parts_in(pair->count, PARAMETERS_IN_A_TASK); pair++) {
+        index -= parts_in(pair->count, PARAMETERS_IN_A_TASK);
+    }
+    ptrdiff_t start = index * PARAMETERS_IN_A_TASK;
+    dense->blend(pair->targets + start, pair->sources + start,
+                 Py_MIN(PARAMETERS_IN_A_TASK, pair->count - start), blending->kept, blending->taken);
+}
+
+static PyObject *
+blend(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    PyObject *given, *targets, *sources;
+    double share;
+    int threads = 1;
+    if (!PyArg_ParseTuple(arguments, "O!d|i", &PyTuple_Type, &given, &share, &threads)) {
+        return NULL;
+    }
+    Pair *pairs = PyMem_Malloc(PyTuple_GET_SIZE(given) * sizeof(Pair));
+    if (pairs == NULL) {
+        return PyErr_NoMemory();
+    }
+    ptrdiff_t tasks = 0;
+    for (ptrdiff_t at = 0; at < PyTuple_GET_SIZE(given) && !PyErr_Occurred(); at++) {
+        if (PyArg_UnpackTuple(PyTuple_GET_ITEM(given, at), "a pair", 2, 2, &targets, &sources)) {
+            pairs[at].count = -1;
+            pairs[at].targets = items_of(targets, NPY_FLOAT32, 1, &pairs[at].count);
+            pairs[at].sources = floats_of(sources, pairs[at].count);
+            tasks += parts_in(pairs[at].count, PARAMETERS_IN_A_TASK);
+        }
+    }
+    if (!PyErr_Occurred()) {
+        run_tasks(blend_task, &(Blending){pairs, 1 - share, share}, tasks, threads);
+    }
+    PyMem_Free(pairs);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+PyMethodDef optimizer_functions[] = {FUNCTION(descend), FUNCTION(blend), NO_MORE_FUNCTIONS};

@@ -1,4 +1,4 @@
-"""One step of torch's Adam or RMSprop, after `clip_grad_norm_`."""
+"""One step of torch's Adam or RMSprop, after `clip_grad_norm_`, and one of a target network."""
 
 import itertools
 import math
@@ -28,16 +28,18 @@ class Rates(NamedTuple):
     """For RMSprop, its alpha."""
     epsilon: float
     weight_decay: float
-    most_norm: float
+    most_norm: float | None
 
 
 def descend(trained: tuple[Trained, ...], rates: Rates, threads: int = 1, /) -> None:
-    """Scale the gradients down to a joint norm of `most_norm`, and take a step. All is in place."""
+    """Scale the gradients down to a joint norm of any `most_norm`, and take a step, in place."""
     # Tensors are joined, since a call of NumPy costs more than a small tensor's arithmetic.
     groups = [(kind, [*zip(*it, strict=True)]) for kind, it in itertools.groupby(trained, _kind_of)]
     joined = [np.concatenate(fields[1]) for _, fields in groups]
-    norm = np.sqrt(sum([it.dot(it) for it in joined]))
-    scale = min(np.float32(rates.most_norm) / (norm + np.float32(1e-6)), 1)
+    scale = 1
+    if rates.most_norm is not None:
+        norm = np.sqrt(sum([it.dot(it) for it in joined]))
+        scale = min(np.float32(rates.most_norm) / (norm + np.float32(1e-6)), 1)
     for ((steps, is_adam), fields), direction in zip(groups, joined, strict=True):
         parameters, gradients, averages, squares, counts = fields
         if scale != 1:
@@ -65,6 +67,13 @@ def descend(trained: tuple[Trained, ...], rates: Rates, threads: int = 1, /) -> 
         _scatter(new_squares, squares)
         for count in counts:
             count[0] = steps
+
+
+def blend(pairs: tuple[tuple[Floats, Floats], ...], share: float, threads: int = 1, /) -> None:
+    """Move the first array of each pair by this share of the way to the second."""
+    for target, source in pairs:
+        target *= 1 - share
+        target += share * source
 
 
 def _kind_of(it: Trained) -> tuple[float, bool]:

@@ -2,7 +2,7 @@
  *
  * Each thread has a share of the tasks, so that the same weights stay in its cache. When that is
  * done it takes from the others' shares. The caller thus never waits for a helper that has no core,
- * unless that one has begun a task. A helper spins only between the calls of one update.
+ * unless that one has begun a task. A helper spins briefly between calls, or until `rest_threads`.
  */
 
 #include "module.h"
@@ -45,6 +45,7 @@ static struct {
     int threads;
 } job;
 static atomic_flag is_in_use = ATOMIC_FLAG_INIT;
+static atomic_int is_resting;
 static int started = 1;
 
 static long long
@@ -66,7 +67,7 @@ wait_for(Helper *helper, int state)
         }
         long long now = nanoseconds();
         began = began ? began : now;
-        if (now - began < SPIN_NANOSECONDS) {
+        if (now - began < SPIN_NANOSECONDS && !is_resting) {
             sched_yield();
             continue;
         }
@@ -168,6 +169,7 @@ run_tasks(Task *task, void *context, ptrdiff_t count, int threads)
         }
         return;
     }
+    is_resting = 0;
     job.task = task;
     job.context = context;
     job.threads = threads = start_helpers(threads);
@@ -186,3 +188,12 @@ run_tasks(Task *task, void *context, ptrdiff_t count, int threads)
     }
     atomic_flag_clear(&is_in_use);
 }
+
+static PyObject *
+rest_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments))
+{
+    is_resting = 1;
+    Py_RETURN_NONE;
+}
+
+PyMethodDef thread_functions[] = {FUNCTION(rest_threads), NO_MORE_FUNCTIONS};
