@@ -1,9 +1,10 @@
-"""A drop-in replacement for Stable-Baselines3's `make_vec_env`."""
+"""Drop-in replacements for Stable-Baselines3's `make_vec_env` and `make_atari_env`."""
 
 from collections.abc import Callable
 from typing import Any
 
 from stable_baselines3.common import env_util
+from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.vec_env import VecEnv
 
 from stepwell._adapters.make_vec import find_spec
@@ -40,5 +41,24 @@ def make_vec_env(
     vec_env_cls = vec_env_cls or SubprocVecEnv
     return env_util.make_vec_env(
         *(env_id, n_envs, seed, start_index, monitor_dir, wrapper_class, env_kwargs),
+        *(vec_env_cls, vec_env_kwargs, monitor_kwargs, wrapper_kwargs),
+    )
+
+
+def make_atari_env(
+    env_id: str | Callable[..., Any],
+    n_envs: int = 1,
+    seed: int | None = None,
+    start_index: int = 0,
+    monitor_dir: str | None = None,
+    wrapper_kwargs: dict[str, Any] | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    vec_env_cls: Any = None,
+    vec_env_kwargs: dict[str, Any] | None = None,
+    monitor_kwargs: dict[str, Any] | None = None,
+) -> VecEnv:
+    """Do as SB3's `make_atari_env`: call `make_vec_env` with its `AtariWrapper`."""
+    return make_vec_env(
+        *(env_id, n_envs, seed, start_index, monitor_dir, AtariWrapper, env_kwargs),
         *(vec_env_cls, vec_env_kwargs, monitor_kwargs, wrapper_kwargs),
     )

@@ -214,6 +214,7 @@ class SubprocVecEnv(ClosingVecEnv):
             after = infos[row]
             if "env_failure" in after and not batch.valid[row]:
                 after["final_info"] = answering_none(after["final_info"])
+                after["final_info"]["episode_lost"] = True
             last = infos[row] = after.pop("final_info")
             del after["TimeLimit.truncated"]
             last["TimeLimit.truncated"] = not batch.terminated[row]

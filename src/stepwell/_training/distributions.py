@@ -13,7 +13,7 @@ from stepwell._training.kernels.network import Activation, Floats, Layer, sigmoi
 Draws: TypeAlias = list[tuple[str, int]]
 """The methods of a tensor with which torch draws a step's noise, and each one's columns."""
 
-_NEARLY_ONE = 1 - np.finfo(np.float32).eps
+NEARLY_ONE = 1 - np.finfo(np.float32).eps
 
 
 class Distribution(Protocol):
@@ -131,6 +131,12 @@ class StateDependent:
         above = np.log1p(np.maximum(self.log_std, 0) + self.epsilon) + 1
         return np.where(self.log_std > 0, above, np.exp(self.log_std))
 
+    def slope_of(self, std: Any) -> Any:
+        """Return the derivative of what `std` has returned by `log_std`."""
+        if not self.uses_expln:
+            return std
+        return np.where(self.log_std > 0, 1 / (1 + self.epsilon + abs(self.log_std)), std)
+
     def sample(self, outputs: Floats, noise: Any, masks: Masks, hidden: Any) -> Sample:
         actions, log_std = kernels.state_dependent(outputs, hidden, self.std(), noise, self.epsilon)
         if self.squash_epsilon is not None:
@@ -158,16 +164,14 @@ class StateDependent:
         if variance.shape != of_logs.shape:
             of_logs = of_logs.sum(1, keepdims=True)
         kernels.backward(((layer,),), (of_logs / variance,), memory)
-        slope = std
-        if self.uses_expln:
-            slope = np.where(self.log_std > 0, 1 / (1 + self.epsilon + abs(self.log_std)), std)
+        slope = self.slope_of(std)
         # The half of log(variance) / 2 and the two of std ** 2 cancel.
         np.multiply(layer.weight_gradients.T, std * slope, out=self.log_std_gradients)
         return of_means
 
     def _evaluate(self, means: Floats, log_std: Any, actions: Any) -> Any:
         if self.squash_epsilon is not None:
-            squashed = np.minimum(np.maximum(actions, -_NEARLY_ONE), _NEARLY_ONE)
+            squashed = np.minimum(np.maximum(actions, -NEARLY_ONE), NEARLY_ONE)
             actions = np.arctanh(squashed)
         log_probs, entropies = kernels.gaussian_evaluate(means, log_std, actions)
         if self.squash_epsilon is not None:

@@ -4,6 +4,8 @@ import operator
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from stable_baselines3.common.callbacks import ConvertCallback
+
 from stepwell._training import kernels
 
 _LIBRARIES = "stable_baselines3.", "sb3_contrib.", "torch."
@@ -34,6 +36,11 @@ def require(value: object, base: type, *methods: str) -> None:
         raise UnknownError(f"there is a {type(value).__name__} in place of a {base.__name__}")
     if name := changed_method(value, base, methods):
         raise UnknownError(f"{type(value).__name__} has its own {name}")
+
+
+def is_silent(callback: Any) -> bool:
+    """Return whether this is the callback that SB3 makes when it is given none."""
+    return type(callback) is ConvertCallback and callback.callback is None
 
 
 class Watch:

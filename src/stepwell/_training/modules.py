@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
@@ -41,12 +42,13 @@ class Weights(Arrays):
         self._namespaces: list[dict[str, Any]] = []
         self._root = root
 
-    def watch_modules(self) -> None:
-        """Begin to watch all the modules, which must have no hooks."""
+    def watch_modules(self, targets: Iterable[nn.Module] = ()) -> None:
+        """Begin to watch all the modules, which must have no hooks. Targets keep their mode."""
+        of_targets = {module for target in targets for module in target.modules()}
         hooks = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
         for module in self._root.modules():
             require(module, nn.Module, "train")
-            self._namespaces.append(vars(module))
+            self._namespaces += [vars(module)] * (module not in of_targets)
             hooks += [getattr(module, name) for name in _HOOKS]
             self.watch.add_object(module, ignored={"training"})
             self.watch.add(module._modules)
@@ -61,6 +63,12 @@ class Weights(Arrays):
         device = self.parameters[0][0].device
         if device.type != "cpu" and size > _LARGEST_OFF_THE_GPU:
             raise UnknownError(f"the policy is large, and on {device}")
+
+    def write(self) -> None:
+        super().write()
+        if not self.watch.tensors_hold():  # See `hold_memory`.
+            for tensor, array, _ in self.parameters:
+                tensor.data.copy_(torch.from_numpy(array))
 
     def set_training(self, is_training: bool) -> None:
         """Do as the module's `train`, in a fiftieth of the time."""
@@ -77,12 +85,20 @@ class Weights(Arrays):
         self.parameters.append((tensor, array, gradients := np.zeros(array.shape, np.float32)))
         return array, gradients
 
-    def network(self, hidden: Any, last: nn.Module) -> Network:
-        """Return the layers of a `Sequential`, and after them one more `Linear`."""
-        require(hidden, nn.Sequential, "forward")
-        require(last, nn.Linear)
+    def parameters_of(self, module: nn.Module) -> Parameters:
+        """Return a module's parameters in its own order, all of which must have been read."""
+        by_id = {id(each[0]): each for each in self.parameters}
+        if any(id(it) not in by_id for it in module.parameters()):
+            raise UnknownError(f"{type(module).__name__} has parameters besides its networks'")
+        return [by_id[id(it)] for it in module.parameters()]
+
+    def network(self, first: Any, *more: nn.Module) -> Network:
+        """Return the layers of a `Sequential`, and after them those of any more `Linear`."""
+        require(first, nn.Sequential, "forward")
+        for module in more:
+            require(module, nn.Linear)
         layers: list[Layer] = []
-        for module in *hidden, last:
+        for module in *first, *more:
             if isinstance(module, nn.Linear) and module.bias is not None:
                 require(module, nn.Linear, "forward")
                 weights, of_weights = self.parameter(module.weight)
@@ -100,9 +116,9 @@ class Weights(Arrays):
         return tuple(layers)
 
 
-def features_of(policy: Any, extractors: Iterable[Any]) -> Flattened | Joined:
-    """Return what these features extractors of a policy do, which must be the same for all."""
-    first, *others = [_features_of(policy, it) for it in extractors]
+def features_of(extractors: Iterable[tuple[Any, Any]]) -> Flattened | Joined:
+    """Return what features extractors do, which must be the same. Each comes after its policy."""
+    first, *others = [_features_of(*it) for it in extractors]
     if any(repr(it) != repr(first) for it in others):  # Equal dicts may differ in their order.
         raise UnknownError("the actor and the critic have different features")
     return first

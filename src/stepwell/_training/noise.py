@@ -27,6 +27,10 @@ def drawing(draws: Draws, rows: int) -> Callable[[], Any]:
     return draw
 
 
+def normal(shape: tuple[int, ...], std: float = 1.0) -> Any:
+    return _empty(*shape).normal_(0, std).numpy()
+
+
 def draw_matrices(distribution: StateDependent, holder: Any, rows: int, device: Any) -> None:
     """Give SB3's distribution new matrices of gSDE, as its `sample_weights` does on the CPU."""
     std, shape = distribution.std(), (len(distribution.log_std), distribution.columns)

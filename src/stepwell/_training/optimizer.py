@@ -60,22 +60,19 @@ class FusedOptimizer:
         is_same = optimizer is self._optimizer and holder is self._holder
         return is_same and self._arrays.watch.holds() and self._present_outline() == self._outline
 
-    def begin(self, most_norm: float) -> Rates:
+    def begin(self, most_norm: float | None = None) -> Rates:
         """Bring the arrays up to date, and return the rates for `kernels.descend`."""
         self._arrays.read()
         (group,) = self._optimizer.param_groups
         betas = group["betas"] if "betas" in group else (0, group["alpha"])
-        rates = group["lr"], *betas, group["eps"], group["weight_decay"], most_norm
-        return Rates(*map(float, rates))
+        rates = group["lr"], *betas, group["eps"], group["weight_decay"]
+        return Rates(*map(float, rates), most_norm)  # type: ignore[call-arg]
 
     def end(self) -> None:
         """Leave the tensors as torch's steps would have, with the last gradients."""
         self._arrays.write()
         self._holder.write()
-        has_moved = not self._holder.watch.tensors_hold()  # See `hold_memory`.
-        for tensor, array, gradients in self._parameters:
-            if has_moved:
-                tensor.data.copy_(torch.from_numpy(array))
+        for tensor, _, gradients in self._parameters:
             new = torch.from_numpy(gradients.copy()) if tensor.requires_grad else None
             tensor.grad = new if new is None or tensor.is_cpu else new.to(tensor.device)
         torch.autograd.graph.increment_version([it for it in self._tensors if it.requires_grad])

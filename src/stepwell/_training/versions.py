@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 TESTED = {
@@ -62,11 +63,7 @@ def _series(version: str) -> str:
 
 def trial_agrees(ours: type, theirs: type) -> bool:
     """Return whether tiny runs of both end alike. The generators are left as they were."""
-    box = spaces.Box(-1, 1, (2,))
-    cases: list[tuple[Any, dict[str, Any]]] = [(spaces.MultiDiscrete([2, 3]), {})]
-    cases += [(spaces.MultiBinary(2), {})]
-    if theirs.__name__ != "MaskablePPO":
-        cases += [(box, {}), (box, {"use_sde": True, "sde_sample_freq": 4})]
+    cases = _cases_for(theirs)
     states = np.random.get_state(legacy=False), torch.get_rng_state()
     try:
         with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
@@ -81,18 +78,32 @@ def trial_agrees(ours: type, theirs: type) -> bool:
         torch.set_rng_state(states[1])
 
 
+def _cases_for(algorithm: Any) -> list[tuple[Any, dict[str, Any]]]:
+    """Return an action space and settings for each way in which an algorithm draws numbers."""
+    name, box = algorithm.__name__, spaces.Box(-1, 1, (2,))
+    with_sde = {"use_sde": True, "sde_sample_freq": 4}
+    if issubclass(algorithm, OffPolicyAlgorithm):
+        settings: dict[str, Any] = {"learning_starts": 8, "batch_size": 12, "buffer_size": 20}
+        if name == "DQN":
+            return [(spaces.Discrete(3), settings | {"train_freq": 1, "target_update_interval": 8})]
+        return [(box, settings), *[(box, settings | with_sde)] * (name == "SAC")]
+    settings = {"n_steps": 6, "ent_coef": 0.01}
+    settings |= {} if name == "A2C" else {"n_epochs": 2, "batch_size": 12}
+    cases = [(spaces.MultiDiscrete([2, 3]), settings), (spaces.MultiBinary(2), settings)]
+    return cases + [(box, settings), (box, settings | with_sde)] * (name != "MaskablePPO")
+
+
 def _outcome(algorithm: type, space: Any, settings: dict[str, Any]) -> Any:
-    """Return the weights after a tiny run, with its optimiser's state, log and next draws."""
+    """Return the weights after a tiny run, with its optimisers' state, log and next draws."""
     np.random.seed(0)
     torch.default_generator.manual_seed(0)
+    space.seed(0)
     envs = VecNormalize(DummyVecEnv([lambda: _TrialEnv(space)] * 2))
-    settings = {"n_steps": 6, "ent_coef": 0.01, "policy_kwargs": {"net_arch": [4]}, **settings}
-    if algorithm.__name__ != "A2C":
-        settings |= {"n_epochs": 2, "batch_size": 12}
-    model = algorithm("MlpPolicy", envs, device="cpu", **settings)
+    model = algorithm("MlpPolicy", envs, device="cpu", policy_kwargs={"net_arch": [4]}, **settings)
     model.set_logger(Logger(None, []))
     model.learn(24, log_interval=None)
-    states = [it[name] for it in model.policy.optimizer.state.values() for name in sorted(it)]
+    of_optimizers = [it.get("state", {}) for it in model.get_parameters().values()]
+    states = [it for each in of_optimizers for own in each.values() for it in own.values()]
     logged = [value for _, value in sorted(model.logger.name_to_value.items())]
     weights = model.policy.parameters_to_vector()
     draws = torch.rand(1, device="cpu").item(), np.random.random()
@@ -112,7 +123,7 @@ class _TrialEnv(gymnasium.Env[Any, Any]):
 
     def step(self, action: Any) -> Any:
         self._steps += 1
-        obs = np.sin(self._steps + action, dtype=np.float32)
+        obs = np.sin(np.full(2, self._steps) + action, dtype=np.float32)
         return obs, float(obs[0]), False, self._steps % 4 == 0, {}
 
     def action_masks(self) -> Any:

@@ -66,7 +66,7 @@ class OnPolicy(Fused, OnPolicyAlgorithm):
         self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int
     ) -> bool:
         """Fill the buffer as SB3 does, and return whether training is to go on."""
-        return self._collect(env, callback, rollout_buffer, n_rollout_steps, None)
+        return self._collect_fused(env, callback, rollout_buffer, n_rollout_steps, None)
 
     def train(self) -> None:
         """Update the policy from the buffer, as SB3 does."""
@@ -81,12 +81,12 @@ class OnPolicy(Fused, OnPolicyAlgorithm):
             super().train()
             return
         self._routes.note("Updates", "fused", "the policy and its optimiser are known")
-        self._train(*fused)
+        self._train_fused(*fused)
 
-    def _train(self, policy: FusedPolicy, optimizer: FusedOptimizer) -> None:
+    def _train_fused(self, policy: FusedPolicy, optimizer: FusedOptimizer) -> None:
         raise NotImplementedError
 
-    def _collect(
+    def _collect_fused(
         self, env: Any, callback: Any, buffer: Any, steps: int, use_masking: bool | None
     ) -> bool:
         routes, inherited = self._routes, super().collect_rollouts
@@ -145,7 +145,7 @@ class PPO(OnPolicy, stable_baselines3.PPO, replaces=stable_baselines3.PPO):
 
     __module__ = "stepwell.sb3"
 
-    def _train(self, policy: FusedPolicy, optimizer: FusedOptimizer) -> None:
+    def _train_fused(self, policy: FusedPolicy, optimizer: FusedOptimizer) -> None:
         with Update(self, policy, optimizer, self.batch_size) as update:
             train_ppo(self, update, least_to_normalize=2)
 
@@ -155,6 +155,6 @@ class A2C(OnPolicy, stable_baselines3.A2C, replaces=stable_baselines3.A2C):
 
     __module__ = "stepwell.sb3"
 
-    def _train(self, policy: FusedPolicy, optimizer: FusedOptimizer) -> None:
+    def _train_fused(self, policy: FusedPolicy, optimizer: FusedOptimizer) -> None:
         with Update(self, policy, optimizer, None) as update:
             train_a2c(self, update)

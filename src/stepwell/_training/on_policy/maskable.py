@@ -31,7 +31,7 @@ class MaskablePPO(OnPolicy, sb3_contrib.MaskablePPO, replaces=sb3_contrib.Maskab
         arguments = env, callback, rollout_buffer, n_rollout_steps, use_masking
         holds_masks = isinstance(rollout_buffer, MaskableRolloutBuffer | MaskableDictRolloutBuffer)
         if holds_masks and (not use_masking or is_masking_supported(env)):
-            return self._collect(*arguments)
+            return self._collect_fused(*arguments)
         return super(OnPolicy, self).collect_rollouts(*arguments)  # It has the errors.
 
     def predict(
@@ -49,6 +49,6 @@ class MaskablePPO(OnPolicy, sb3_contrib.MaskablePPO, replaces=sb3_contrib.Maskab
             return super(Fused, self).predict(*arguments)
         return actions, state
 
-    def _train(self, policy: FusedPolicy, optimizer: FusedOptimizer) -> None:
+    def _train_fused(self, policy: FusedPolicy, optimizer: FusedOptimizer) -> None:
         with Update(self, policy, optimizer, self.batch_size) as update:
             train_ppo(self, update, least_to_normalize=1)

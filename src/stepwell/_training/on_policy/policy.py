@@ -91,7 +91,7 @@ class FusedPolicy(TorchPolicy):
         require(module, _base_of(module), *_POLICY_METHODS)
         extractors = [module.pi_features_extractor, module.vf_features_extractor]
         extractors += [module.features_extractor] * module.share_features_extractor
-        self.features = features_of(module, extractors)
+        self.features = features_of([(module, it) for it in extractors])
         hidden, self.weights = module.mlp_extractor, Weights(module)
         require(hidden, MlpExtractor, "forward", "forward_actor", "forward_critic")
         self.networks = (

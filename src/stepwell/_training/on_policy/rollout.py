@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common import buffers
-from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.utils import obs_as_tensor
 
 from stepwell._training import kernels
-from stepwell._training.known import changed_method
+from stepwell._training.known import changed_method, is_silent
 from stepwell._training.on_policy.policy import TorchPolicy
 from stepwell._training.vec_envs import Replacements
 
@@ -45,8 +44,7 @@ class Collection:
         self.model, self.env, self.callback, self.buffer = model, env, callback, buffer
         self.step, self.steps, self.use_masking = 0, steps, use_masking
         self.policy, self._refresh = policy, refresh
-        is_empty = type(callback) is ConvertCallback and callback.callback is None
-        self.has_callback = not is_empty
+        self.has_callback = not is_silent(callback)
         self._locals = {"self": model, "env": env, "callback": callback}
         """The variables of SB3's loop, which callbacks are shown."""
         self._locals |= {"rollout_buffer": buffer, "n_rollout_steps": steps}

@@ -38,7 +38,7 @@ class Update:
         self._model, self._policy, self._optimizer = model, policy, optimizer
         policy.weights.set_training(True)
         model._update_learning_rate(model.policy.optimizer)
-        self._rates = optimizer.begin(model.max_grad_norm)
+        self._rates = optimizer.begin(float(model.max_grad_norm))
         self._buffer = buffer = _flattened(model.rollout_buffer)
         self._targets = np.concatenate(
             [getattr(buffer, it) for it in _COLUMNS], 1, dtype=np.float32

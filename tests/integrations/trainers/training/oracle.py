@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 from gymnasium import spaces
+from hypothesis import strategies as st
 
 pytest.importorskip("sb3_contrib")
 
@@ -17,15 +18,41 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.monitor import Monitor
+from torch import nn
 
 import stepwell.sb3
 from tests.support.envs import Counter
 
 STOCK = {"PPO": sb3.PPO, "A2C": sb3.A2C, "MaskablePPO": sb3_contrib.MaskablePPO}
+OFF_POLICY = {"SAC": sb3.SAC, "TD3": sb3.TD3, "DDPG": sb3.DDPG, "DQN": sb3.DQN}
 BOX, NARROW = spaces.Box(-3, 5, (3,), np.float64), spaces.Box(-0.5, 0.5, (2,))
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
 MIXED = spaces.Dict(a=BOX, b=spaces.Discrete(3), c=spaces.MultiDiscrete([2, 3]))
 STEPS = 20
+OBSERVATIONS = [
+    *(BOX, MIXED, spaces.Discrete(4), spaces.MultiDiscrete([3, 2]), spaces.MultiBinary([2, 2])),
+    *(spaces.Box(0, 1, (2, 9)), spaces.Box(0, 255, (5, 4, 1), np.uint8)),
+    spaces.Dict(z=spaces.Box(0, 9, (2,), np.int32), y=spaces.Box(-1, 1, (1, 2))),
+]
+CHOICES = [spaces.Discrete(3), spaces.MultiDiscrete([2, 4, 3]), spaces.MultiBinary(3)]
+BOXES = [NARROW, spaces.Box(-1, 2, (2, 3), np.float64), spaces.Box(-2, 2, (17,))]
+ACTIVATIONS = [nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Sigmoid, nn.SiLU]
+
+
+def one_of(*values):
+    return st.sampled_from(values)
+
+
+def wrappers_for(space):
+    boxes = space.values() if isinstance(space, spaces.Dict) else [space]
+    wrappers = [vec_env.VecCheckNan, partial(vec_env.VecNormalize, norm_obs=False, gamma=0.5)]
+    if all(isinstance(it, spaces.Box) for it in boxes):
+        wrappers += [partial(vec_env.VecFrameStack, n_stack=2)]
+        if all(it.dtype != np.uint8 for it in boxes) and all(it.dtype.kind == "f" for it in boxes):
+            wrappers[1] = partial(vec_env.VecNormalize, clip_obs=1.5, clip_reward=2.0)
+    elif space is MIXED:
+        wrappers[1] = partial(vec_env.VecNormalize, norm_obs_keys=["a"], norm_reward=False)
+    return wrappers
 
 
 class Task(Counter):
@@ -97,13 +124,21 @@ class Reading(BaseCallback):
 
     def _on_rollout_end(self):
         self._keep()
-        self.seen.append(self.model.rollout_buffer.returns.copy())
+        self.seen.append(copy.copy(getattr(buffer_of(self.model), "returns", None)))
 
     def _keep(self):
         values = {key: it for key, it in self.locals.items() if not _is_an_object(it)}
-        buffer = self.model.rollout_buffer
+        buffer = buffer_of(self.model)
         states = [self.num_timesteps, buffer.pos, buffer.full, self.model.policy.training]
         self.seen.append(copy.deepcopy([sorted(self.locals), states, values]))
+
+
+def is_off_policy(kind):
+    return issubclass(kind, tuple(OFF_POLICY.values()))
+
+
+def buffer_of(model):
+    return model.replay_buffer if is_off_policy(type(model)) else model.rollout_buffer
 
 
 def _is_an_object(value):
@@ -113,27 +148,32 @@ def _is_an_object(value):
 def build(kind, envs=None, **settings):
     envs = envs or vec_env.DummyVecEnv(tasks())
     policy = "MultiInputPolicy" if isinstance(envs.observation_space, spaces.Dict) else "MlpPolicy"
-    defaults = {"policy": policy, "n_steps": STEPS, "seed": 0, "device": "cpu"}
-    if not issubclass(kind, sb3.A2C):
-        defaults |= {"batch_size": 10, "n_epochs": 2}
+    defaults = {"policy": policy, "seed": 0, "device": "cpu"}
+    if is_off_policy(kind):
+        defaults |= {"learning_starts": 15, "batch_size": 10, "buffer_size": 200}
+        defaults |= {"policy_kwargs": {"net_arch": [9, 7]}}
+    else:
+        defaults |= {"n_steps": STEPS}
+        defaults |= {} if issubclass(kind, sb3.A2C) else {"batch_size": 10, "n_epochs": 2}
     model = kind(env=envs, **defaults | copy.deepcopy(settings))
     model.set_logger(Logger(None, [Rows()]))
     return model
 
 
 def learn(model, rollouts=3, callback=None, **keywords):
-    steps = rollouts * model.n_steps * model.n_envs
+    steps = rollouts * (8 if is_off_policy(type(model)) else model.n_steps) * model.n_envs
     return model.learn(steps, callback, log_interval=1, **keywords)
 
 
 def outcome(model):
     """Returns all that a run has left, in the model, its environments and the generators."""
-    buffer = vars(model.rollout_buffer)
+    buffer = vars(buffer_of(model))
+    # SB3 adds the actor's gradients to the critics' too, and never uses them.
+    learners = [it for name, it in model.policy.named_parameters() if "critic." not in name]
     left = {
-        "weights": model.policy.state_dict(),
-        "gradients": [it.grad for it in model.policy.parameters()],
+        "weights": model.get_parameters(),
+        "gradients": [it.grad for it in learners],
         "modes": [it.training for it in model.policy.modules()],
-        "optimiser": model.policy.optimizer.state_dict(),
         "buffer": {key: it for key, it in buffer.items() if not _is_an_object(it)},
         "log": [model.logger.output_formats[0].rows, list(model.logger.name_to_value.items())],
         "episodes": [list(model.ep_info_buffer), list(model.ep_success_buffer)],
@@ -141,6 +181,12 @@ def outcome(model):
         "place": [model.num_timesteps, model._n_updates, model._last_obs],
         "generators": [torch.get_rng_state(), np.random.get_state(), random.getstate()],
     }
+    if is_off_policy(type(model)):
+        names = "log_ent_coef", "exploration_rate", "_episode_num", "_last_original_obs"
+        left["own"] = [vars(model).get(name) for name in names]
+        left["generators"].append(
+            model.action_space.np_random.bit_generator.state["state"]["state"] % 2**60
+        )
     if normalizer := model.get_vec_normalize_env():
         held = vars(normalizer).get("obs_rms", {})
         statistics = [normalizer.ret_rms, *(held.values() if type(held) is dict else [held])]
@@ -155,7 +201,7 @@ def assert_same_run(name, run):
     It returns a model, or a model and something else to compare.
     """
     results = []
-    for kind in getattr(stepwell.sb3, name), STOCK[name]:
+    for kind in getattr(stepwell.sb3, name), (STOCK | OFF_POLICY)[name]:
         returned = run(kind)
         model, *more = returned if isinstance(returned, tuple) else [returned]
         results.append((model, [outcome(model), *more]))
@@ -178,7 +224,9 @@ def assert_close(actual, expected, where="outcome", rtol=1e-3, atol=2e-5):
     elif expected is None or isinstance(expected, str):
         assert actual == expected, where
     else:
-        actual, expected = np.asarray(actual), np.asarray(expected)
+        actual, expected = (
+            np.asarray(it.detach() if torch.is_tensor(it) else it) for it in (actual, expected)
+        )
         if expected.dtype.kind == "f":
             close = {"strict": True, "err_msg": where}
             scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)

@@ -16,10 +16,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.integrations.trainers.training.oracle import (
+    ACTIVATIONS,
     BOX,
+    BOXES,
+    CHOICES,
     IMAGE,
-    MIXED,
     NARROW,
+    OBSERVATIONS,
     STEPS,
     STOCK,
     Acting,
@@ -28,8 +31,10 @@ from tests.integrations.trainers.training.oracle import (
     assert_same_run,
     build,
     learn,
+    one_of,
     outcome,
     tasks,
+    wrappers_for,
 )
 
 # isort: split
@@ -45,31 +50,7 @@ from tests.support.scripts import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
 
-OBSERVATIONS = [
-    *(BOX, MIXED, spaces.Discrete(4), spaces.MultiDiscrete([3, 2]), spaces.MultiBinary([2, 2])),
-    *(spaces.Box(0, 1, (2, 9)), spaces.Box(0, 255, (5, 4, 1), np.uint8)),
-    spaces.Dict(z=spaces.Box(0, 9, (2,), np.int32), y=spaces.Box(-1, 1, (1, 2))),
-]
-CHOICES = [spaces.Discrete(3), spaces.MultiDiscrete([2, 4, 3]), spaces.MultiBinary(3)]
-BOXES = [NARROW, spaces.Box(-1, 2, (2, 3), np.float64), spaces.Box(-2, 2, (17,))]
-ACTIVATIONS = [nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Sigmoid, nn.SiLU]
 SCHEDULE = st.sampled_from([0.1, lambda left: 0.05 + 0.2 * left])
-
-
-def one_of(*values):
-    return st.sampled_from(values)
-
-
-def wrappers_for(space):
-    boxes = space.values() if isinstance(space, spaces.Dict) else [space]
-    wrappers = [vec_env.VecCheckNan, partial(vec_env.VecNormalize, norm_obs=False, gamma=0.5)]
-    if all(isinstance(it, spaces.Box) for it in boxes):
-        wrappers += [partial(vec_env.VecFrameStack, n_stack=2)]
-        if all(it.dtype != np.uint8 for it in boxes) and all(it.dtype.kind == "f" for it in boxes):
-            wrappers[1] = partial(vec_env.VecNormalize, clip_obs=1.5, clip_reward=2.0)
-    elif space is MIXED:
-        wrappers[1] = partial(vec_env.VecNormalize, norm_obs_keys=["a"], norm_reward=False)
-    return wrappers
 
 
 @st.composite
