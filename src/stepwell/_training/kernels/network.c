@@ -91,7 +91,8 @@ read_networks(PyObject *networks, npy_intp rows, npy_intp inputs, int is_trainin
                 return -1;
             }
             layer->shares_inputs = network && !at && pass->layers->weight_gradients;
-            pass->widest = Py_MAX(pass->widest, padded(Py_MAX(layer->inputs, layer->outputs)));
+            ptrdiff_t copied = is_training ? layer->inputs : 0; /* `infer` reads them in place. */
+            pass->widest = Py_MAX(pass->widest, padded(Py_MAX(copied, layer->outputs)));
             pass->weights += layer->inputs * layer->outputs;
         }
     }
