@@ -9,6 +9,7 @@ from gymnasium.vector import VectorWrapper
 from stepwell._backends import signals
 from stepwell._errors import ReplayError, StateWarning, log, warn_user
 from stepwell._pool.pool import Pool
+from stepwell._pool.state_dicts import between_episodes
 from stepwell._pool.state_dicts.sb3_learn import ResetOfResumed
 from stepwell._pool.state_dicts.wrappers import KnownWrapper
 from stepwell._pool.storage import archive
@@ -16,10 +17,9 @@ from stepwell._pool.storage.plain_data import typed
 from stepwell._worker.envs.attributes import own_attribute
 
 _NAME = "the state"
-_PARTS = "pool", "wrappers"
 
 
-def state_dict(envs: Any) -> dict[str, str]:
+def state_dict(envs: Any, *, episodes: bool = True) -> dict[str, str]:
     """Return all that `load_state_dict` needs to go on from here. Needs `journal=True`.
 
     That is what `Pool.save` writes, and the state of the vector wrappers, yours included. It
@@ -29,15 +29,23 @@ def state_dict(envs: Any) -> dict[str, str]:
 
     Args:
         envs: A `Pool` or any adapter, under any vector wrappers.
+        episodes: If false, it holds only what wrappers keep between episodes, such as normalisers
+            and `Monitor`'s rows. That needs no journal, and serves any library's vector env.
     """
-    wrappers, _, pool = _layers_of(envs, "state_dict")
-    files = {part: archive.in_memory(_NAME) for part in _PARTS}
-    pool.save(files["pool"])
-    stored = [[wrapper.name, wrapper.store()] for wrapper in wrappers if wrapper.has_state]
-    is_cut = bool(pool.in_flight) or signals.has_cut_into(pool._guard)
-    is_cut |= bool(pool._plan and pool._plan.is_in_call)
-    missed = is_cut and any(wrapper.follows_episodes for wrapper in wrappers)
-    content = {"wrappers": stored, "own": _own_values(wrappers, pool), "missed_a_step": missed}
+    wrappers, base, pool = _layers_of(envs)
+    files = {"wrappers": archive.in_memory(_NAME)}
+    content: dict[str, Any] = {}
+    if episodes:
+        pool = _with_journal(pool, base, "state_dict")
+        files = {"pool": archive.in_memory(_NAME), **files}
+        pool.save(files["pool"])
+        is_cut = bool(pool.in_flight) or signals.has_cut_into(pool._guard)
+        is_cut |= bool(pool._plan and pool._plan.is_in_call)
+        content["missed_a_step"] = is_cut and any(it.follows_episodes for it in wrappers)
+    else:
+        content["envs"] = between_episodes.store(base, pool)
+    content["wrappers"] = [[it.name, it.store()] for it in wrappers if it.has_state]
+    content["own"] = _own_values(wrappers, pool)
     archive.write(files["wrappers"], "wrappers", content)
     return {part: base64.b64encode(file.getvalue()).decode() for part, file in files.items()}
 
@@ -50,21 +58,28 @@ def load_state_dict(envs: Any, state: Mapping[str, Any]) -> Any:
 
     Returns:
         The observations to act on next, as `envs` shows them. `None` if a wrapper that is not
-        known stands in the way.
+        known stands in the way, or if the state has no episodes, after which `reset` is due.
 
     Raises:
         ValueError: The state is damaged, or is of other environments. Nothing has changed.
         ReplayError: Some environments did not repeat their episodes, and must be reset.
     """
-    wrappers, base, pool = _layers_of(envs, "load_state_dict")
-    with archive.blaming(_NAME, "is not what stepwell.state_dict returns, or is damaged"):
-        files = {part: base64.b64decode(state[part], validate=True) for part in _PARTS}
-    content = archive.read(archive.in_memory(_NAME, files["wrappers"]), "wrappers")
+    wrappers, base, pool = _layers_of(envs)
+    content = archive.read(_part(state, "wrappers"), "wrappers")
+    with archive.blaming(_NAME):
+        lacks_episodes = "envs" in content
+    if lacks_episodes:
+        loads = _prepare(wrappers, content)
+        with archive.blaming(_NAME, "does not fit these environments"):
+            loads.append(between_episodes.prepare(base, pool, typed(content["envs"], list)))
+        _run(loads)
+        return None
+    pool, of_pool = _with_journal(pool, base, "load_state_dict"), _part(state, "pool")
     loads = _prepare(wrappers, content)
     with archive.blaming(_NAME):
         missed_a_step = typed(content.get("missed_a_step", False), bool)
     try:
-        batch = pool.restore(archive.in_memory(_NAME, files["pool"]))
+        batch = pool.restore(of_pool)
     except ReplayError:
         _run(loads)  # Their statistics are still right for a run that resets and goes on.
         raise
@@ -84,21 +99,32 @@ def load_state_dict(envs: Any, state: Mapping[str, Any]) -> Any:
     return obs
 
 
-def _layers_of(envs: Any, function: str) -> tuple[list[KnownWrapper], Any, Pool]:
-    """Return the wrappers from the inside out, the adapter within them, and its pool."""
+def _part(state: Mapping[str, Any], name: str) -> Any:
+    with archive.blaming(_NAME, "is not what stepwell.state_dict returns, or is damaged"):
+        return archive.in_memory(_NAME, base64.b64decode(state[name], validate=True))
+
+
+def _layers_of(envs: Any) -> tuple[list[KnownWrapper], Any, Pool | None]:
+    """Return the wrappers from the inside out, the vector env within them, and any pool of that."""
     wrappers: list[KnownWrapper] = []
     layer = envs
     while (pool := _own_pool(layer)) is None:
         inner = own_attribute(layer, "venv") or own_attribute(layer, "env")
         if inner is None:
-            raise TypeError(
-                f"{function} needs a Stepwell pool or vector environment, under any wrappers, "
-                f"and found a {type(layer).__module__}.{type(layer).__name__}"
-            )
+            break
         wrappers.insert(0, KnownWrapper(layer))
         layer = inner
-    pool._require_journal(function)
     return wrappers, layer, pool
+
+
+def _with_journal(pool: Pool | None, base: Any, function: str) -> Pool:
+    if pool is None:
+        raise TypeError(
+            f"{function} needs a Stepwell pool or vector environment, under any wrappers, "
+            f"and found a {type(base).__module__}.{type(base).__name__}"
+        )
+    pool._require_journal(function)
+    return pool
 
 
 def _by_title(wrappers: list[KnownWrapper]) -> dict[tuple[str, int], KnownWrapper]:
@@ -107,14 +133,14 @@ def _by_title(wrappers: list[KnownWrapper]) -> dict[tuple[str, int], KnownWrappe
     return {(it.name, names[:index].count(it.name)): it for index, it in enumerate(wrappers)}
 
 
-def _own_values(wrappers: list[KnownWrapper], pool: Pool) -> dict[Any, Any]:
+def _own_values(wrappers: list[KnownWrapper], pool: Pool | None) -> dict[Any, Any]:
     """Return what the user's own wrappers keep, and warn once of what is no data."""
     stored: dict[Any, Any] = {}
     for title, wrapper in _by_title(wrappers).items():
         found, lacking = wrapper.own_values()
         stored |= {title: found} if found else {}
         names = ", ".join(f"{wrapper.name}.{name}" for name in lacking)
-        if names and pool._group.carry_log.is_new(names):
+        if names and (not pool or pool._group.carry_log.is_new(names)):
             message = (
                 f"The state leaves out {names}, which is not plain data, an array or an object "
                 "of such. If it changes as the run goes on, save it in your checkpoint."

@@ -109,7 +109,7 @@ def bring_back(monitor: Any, text: bytes) -> bytes | None:
     present = bytes(read_from(handle.name, 0).entries)
     if present.startswith(text):
         return present[len(text) :]
-    lines = present.splitlines(keepends=True)
+    lines = [] if text.startswith(present) else present.splitlines(keepends=True)
     if len(lines) > _HEADER_LINES and text.startswith(lines[0]):
         return None
     handle.seek(0)

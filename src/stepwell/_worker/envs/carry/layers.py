@@ -113,6 +113,16 @@ def put(env: Any, request: Put, originals: Originals) -> None:
             files.pass_written_videos(layer)
 
 
+def take_from(names: tuple[str, ...], env: Any) -> Carried:
+    """Return the whole state of an environment whose parts nobody has noted."""
+    return take(env, Take(names, {}), Originals(-1))[0]
+
+
+def put_into(carried: Carried, env: Any) -> None:
+    """Fill in what `take_from` has returned. The episodes that follow are new ones."""
+    put(env, Put(carried), Originals(-1))
+
+
 def refusal(label: str, problem: str) -> TypeError:
     return TypeError(f"{label} can't be carried, as it {problem}")
 
