@@ -2,6 +2,7 @@
 
 import io
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -35,18 +36,20 @@ def train(example, folder, updates, terminate_at=(), kill_at=(), seed=0):
     """Starts the example until it finishes. Returns its log, and how often it was started."""
     chance, log, starts = random.Random(seed), "", 0
     command = [sys.executable, ROOT / "examples" / f"{example}.py", "--steps", str(updates * 2048)]
-    command += ["--checkpoint", folder / "checkpoint.pt"]
+    command += ["--checkpoint", folder if example == "sb3_resume" else folder / "checkpoint.pt"]
     folder.mkdir(exist_ok=True)
+    variables = environment({"PYTHONUNBUFFERED": "1"})
     while True:
         starts += 1
         with (
             (folder / "log").open("w") as errors,
             subprocess.Popen(
-                command, env=environment(), stdout=subprocess.PIPE, stderr=errors, text=True
+                command, env=variables, stdout=subprocess.PIPE, stderr=errors, text=True
             ) as job,
         ):
             for line in job.stdout:
-                update = int(line.split()[1]) if line.startswith("update") else None
+                found = re.match(r"(?:update |\| +iterations +\| )(\d+)", line)
+                update = found and int(found[1])
                 if update in kill_at:
                     time.sleep(chance.uniform(0, 0.1))
                     kill_a_worker(job.pid, chance)
@@ -62,10 +65,13 @@ def train(example, folder, updates, terminate_at=(), kill_at=(), seed=0):
 def weights_in(folder):
     import torch
 
-    state = torch.load(folder / "checkpoint.pt", weights_only=True)
-    if "model" in state:
-        packed = zipfile.ZipFile(io.BytesIO(state["model"])).read("policy.pth")
-        state = {"weights": torch.load(io.BytesIO(packed), weights_only=True)}
+    if (path := folder / "checkpoint" / "model.zip").exists():
+        with zipfile.ZipFile(path) as packed:
+            state = {
+                "weights": torch.load(io.BytesIO(packed.read("policy.pth")), weights_only=True)
+            }
+    else:
+        state = torch.load(folder / "checkpoint.pt", weights_only=True)
     return {name: tensor.numpy() for name, tensor in state["weights"].items()}
 
 

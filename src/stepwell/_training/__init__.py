@@ -4,6 +4,7 @@
 |------------------------------------------|------------------------------------------------|
 | PPO, A2C and MaskablePPO                 | `on_policy`                                    |
 | SAC, TD3, DDPG and DQN                   | `off_policy`                                   |
+| Checkpoints of `learn`                   | `resuming`                                     |
 | The choice between our code and SB3's    | `algorithm`, `routes`                          |
 | What is known to be right                | `known`, `versions`                            |
 | torch's modules and optimisers as arrays | `tensors`, `modules`, `optimizer`              |

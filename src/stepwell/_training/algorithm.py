@@ -1,10 +1,13 @@
 """What all our subclasses of SB3's algorithms share."""
 
-from typing import Any, ClassVar
+import inspect
+import os
+from typing import Any, ClassVar, Self
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from stepwell._training.known import UnknownError, is_unchanged
+from stepwell._training.resuming import run
 from stepwell._training.routes import Routes
 from stepwell._training.tensors import hold_memory
 
@@ -37,13 +40,38 @@ class Fused(BaseAlgorithm):
         """
         if latest := self._routes.latest.get("Updates"):
             return latest[0]
-        if type(self).train is not self._classes[0].train:  # type: ignore[attr-defined]
+        if inspect.unwrap(type(self).train) is not self._classes[0].train:  # type: ignore[attr-defined]
             return "torch"
         try:
             self._require_fused_update()
         except UnknownError:
             return "torch"
         return "fused"
+
+    def learn(
+        self,
+        *args: Any,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: float | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Train as SB3's `learn` does, with its arguments, and return the model.
+
+        Args:
+            checkpoint: A folder in which the run is saved, and from which the same call goes on
+                with it. At SIGTERM it is saved too, and the process exits with status 143.
+            checkpoint_every: The seconds between two saves. By default 600.
+        """
+        inherited = super().learn  # type: ignore[safe-super]
+        if checkpoint is None:
+            if checkpoint_every is not None:
+                raise ValueError("checkpoint_every needs a folder: pass checkpoint too")
+            return inherited(*args, **kwargs)
+        call = inspect.signature(inherited).bind(*args, **kwargs)
+        run.learn(
+            self, inherited, call, checkpoint, 600 if checkpoint_every is None else checkpoint_every
+        )
+        return self
 
     def predict(
         self,
@@ -76,4 +104,4 @@ class Fused(BaseAlgorithm):
         self._routes.memory = hold_memory(self.policy)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_routes"]
+        return [*super()._excluded_save_params(), "_routes", *run.REPLACED]

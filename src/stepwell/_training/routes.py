@@ -24,12 +24,14 @@ class Routes:
 
     Attributes:
         latest: For `"Rollouts"` and `"Updates"`, the route last taken and the reason for it.
+        slow: Those of the two whose latest took SB3's own code.
         memory: What keeps the memory of the model's first parameters.
     """
 
     def __init__(self, ours: type, theirs: type, fuse: Callable[[Any, int], Any]) -> None:
         """`fuse` makes the fused form of a policy, for a number of cores."""
         self.latest: dict[str, tuple[str, str]] = {}
+        self.slow: set[str] = set()
         self.memory: list[Any] = []
         self._ours, self._theirs, self._fuse = ours, theirs, fuse
         self._policy: Any = None
@@ -86,10 +88,12 @@ class Routes:
             kept = self._optimizers[name] = FusedOptimizer(theirs, holder, parameters)
         return kept
 
-    def note(self, part: str, route: str, reason: str, how: str = "") -> None:
+    def note(self, part: str, route: str, reason: str, is_slow: bool = False) -> None:
         """Record the route of `"Rollouts"` or `"Updates"`, and log it if it is new."""
         if self.latest.get(part) != (route, reason):
             self.latest[part] = route, reason
+            self.slow = self.slow | {part} if is_slow else self.slow - {part}
+            how = " in SB3's own loop" * (is_slow and part == "Rollouts")
             _log.info('%s take the route "%s"%s: %s.', part, route, how, reason)
 
     def _if_unchanged(self, module: Any) -> Any:

@@ -98,7 +98,7 @@ def _outcome(algorithm: type, space: Any, settings: dict[str, Any]) -> Any:
     np.random.seed(0)
     torch.default_generator.manual_seed(0)
     space.seed(0)
-    envs = VecNormalize(DummyVecEnv([lambda: _TrialEnv(space)] * 2))
+    envs = VecNormalize(_TrialVecEnv([lambda: _TrialEnv(space)] * 2))
     model = algorithm("MlpPolicy", envs, device="cpu", policy_kwargs={"net_arch": [4]}, **settings)
     model.set_logger(Logger(None, []))
     model.learn(24, log_interval=None)
@@ -108,6 +108,10 @@ def _outcome(algorithm: type, space: Any, settings: dict[str, Any]) -> Any:
     weights = model.policy.parameters_to_vector()
     draws = torch.rand(1, device="cpu").item(), np.random.random()
     return np.hstack([weights, sorted(it.sum().item() for it in states), logged, draws])
+
+
+class _TrialVecEnv(DummyVecEnv):
+    """As a subclass, it stays in this process under `stepwell run --parallel`."""
 
 
 class _TrialEnv(gymnasium.Env[Any, Any]):

@@ -52,7 +52,7 @@ class OffPolicy(Fused, OffPolicyAlgorithm):
         try:
             policy = routes.for_rollout(self, inherited)
         except UnknownError as error:
-            routes.note("Rollouts", "lock step", str(error), " in SB3's own loop")
+            routes.note("Rollouts", "lock step", str(error), is_slow=True)
             with steps_without_idle_threads(base):
                 return inherited(*list(shown.values())[1:])
         if not routes.latest:
@@ -105,7 +105,7 @@ class OffPolicy(Fused, OffPolicyAlgorithm):
                 if self._is_stepped(name, steps)
             }
         except UnknownError as error:
-            routes.note("Updates", "torch", str(error))
+            routes.note("Updates", "torch", str(error), is_slow=True)
             super().train(steps, size)
             return
         routes.note("Updates", "fused", "the policy and its optimisers are known")

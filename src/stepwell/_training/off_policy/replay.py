@@ -1,5 +1,6 @@
 """Writes to SB3's replay buffers and samples from them."""
 
+from collections.abc import Iterable
 from operator import methodcaller
 from typing import Any, NamedTuple
 
@@ -99,10 +100,7 @@ class WithoutLostRows:
 
     def add(self, obs: Any, next_obs: Any, *others: Any) -> None:
         buffer, lost, (*columns, infos) = self._buffer, self._lost, others
-        is_plain_kind = type(buffer) in (ReplayBuffer, DictReplayBuffer)
-        reads_on = buffer.optimize_memory_usage or not is_plain_kind
-        if reads_on:
-            self._end_episodes()
+        end_episodes(buffer, lost)
         if not (real := [row for row in range(len(infos)) if row not in lost]):
             return
         rows = [real[row % len(real)] if row in lost else row for row in range(len(infos))]
@@ -111,15 +109,23 @@ class WithoutLostRows:
         )
         infos = [infos[row] for row in rows]
         for row in lost:
-            if reads_on and not dones[row]:
+            if _reads_on(buffer) and not dones[row]:
                 dones[row], infos[row] = True, infos[row] | {"TimeLimit.truncated": True}
         buffer.add(obs, next_obs, actions, rewards, dones, infos)
 
-    def _end_episodes(self) -> None:
-        buffer = self._buffer
-        for row in self._lost:
-            if buffer.size() and not buffer.dones[buffer.pos - 1, row]:
-                buffer.dones[buffer.pos - 1, row] = True
-                buffer.timeouts[buffer.pos - 1, row] = buffer.handle_timeout_termination
-                if isinstance(buffer, HerReplayBuffer):
-                    buffer._compute_episode_length(row)
+
+def end_episodes(buffer: Any, rows: Iterable[int]) -> None:
+    """Have these environments' last rows end as at a time limit, if the buffer reads on."""
+    if not (_reads_on(buffer) and buffer.size()):
+        return
+    for row in rows:
+        if not buffer.dones[buffer.pos - 1, row]:
+            buffer.dones[buffer.pos - 1, row] = True
+            buffer.timeouts[buffer.pos - 1, row] = buffer.handle_timeout_termination
+            if isinstance(buffer, HerReplayBuffer):
+                buffer._compute_episode_length(row)
+
+
+def _reads_on(buffer: Any) -> bool:
+    """Return whether a buffer may take consecutive rows for steps of one episode."""
+    return buffer.optimize_memory_usage or type(buffer) not in (ReplayBuffer, DictReplayBuffer)

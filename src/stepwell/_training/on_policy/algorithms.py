@@ -75,7 +75,7 @@ class OnPolicy(Fused, OnPolicyAlgorithm):
             weights, theirs = policy.weights, self.policy.optimizer
             fused = policy, self._routes.optimizer("policy", theirs, weights, weights.parameters)
         except UnknownError as error:
-            self._routes.note("Updates", "torch", str(error))
+            self._routes.note("Updates", "torch", str(error), is_slow=True)
             fused = None
         if fused is None or not self.rollout_buffer.full:  # For that, SB3 has an error.
             super().train()
@@ -93,7 +93,7 @@ class OnPolicy(Fused, OnPolicyAlgorithm):
         try:
             policy = routes.for_rollout(self, inherited)
         except UnknownError as error:
-            routes.note("Rollouts", "lock step", str(error), " in SB3's own loop")
+            routes.note("Rollouts", "lock step", str(error), is_slow=True)
             policy = None
         if policy is None:
             masking = [] if use_masking is None else [use_masking]
