@@ -11,6 +11,7 @@ from pathlib import Path
 import typer
 
 import stepwell
+from _stepwell_run.command import parser
 from stepwell._tools.cli import app
 
 SOURCE = Path(stepwell.__file__).parent
@@ -48,6 +49,14 @@ def command(name):
             names = (each.metavar or each.name).upper()
         rows.append((f"`{names}`", shown if isinstance(shown, str) else default, each.help or ""))
     return table(("Argument", "Default", "Meaning"), *rows)
+
+
+def run_options():
+    rows = [
+        (f"`{it.option_strings[0]}`", f"`{'`, `'.join(it.choices)}`" if it.choices else "", it.help)
+        for it in parser()._actions[1:]
+    ]
+    return table(("Option", "Values", "Meaning"), *rows)
 
 
 def call_of(node):
@@ -109,7 +118,8 @@ def filled(page):
     """Returns a page's text as it should be."""
 
     def fill(found):
-        write = {"options": options, "api": api}.get(found[2], lambda: command(found[2]))
+        special = {"options": options, "api": api, "run": run_options}
+        write = special.get(found[2], lambda: command(found[2]))
         return f"{found[1]}\n{write()}\n\n{found[3]}"
 
     return MARKED.sub(fill, page.read_text())

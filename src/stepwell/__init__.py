@@ -1,5 +1,6 @@
 """Step many reinforcement-learning environments in parallel, with the same numbers as a loop."""
 
+from _stepwell_run.hooks import install
 from stepwell._backends.process.allowance import usable_cores
 from stepwell._errors import (
     ContextError,
@@ -71,6 +72,7 @@ __all__ = [
     "WorkerDiedError",
     "accelerated",
     "evaluate",
+    "install",
     "load_state_dict",
     "make_vec",
     "replay",

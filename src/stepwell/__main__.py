@@ -1,4 +1,4 @@
-from stepwell._tools.cli import main
+from _stepwell_run.command import main
 
 if __name__ == "__main__":
     main()

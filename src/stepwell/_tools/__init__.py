@@ -1,1 +1,1 @@
-"""The commands `stepwell bench`, `tune`, `check` and `replay`. The library does not use them."""
+"""The commands `stepwell run`, `bench`, `tune`, `check` and `replay`. The engine uses none."""

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import typer
 from typer.core import TyperGroup
 
+from _stepwell_run import command as running
 from stepwell._tools.bench.command import bench
 from stepwell._tools.check.command import check
 from stepwell._tools.errors import MISUSED, CommandError
@@ -38,6 +39,18 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+
+
+@app.command(
+    help=running.parser().description,
+    add_help_option=False,
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)
+def run(context: typer.Context) -> None:
+    # The entry point takes this command first, to spare the script our imports.
+    running.run(context.args)
+
+
 for command in (bench, check, tune, replay):
     app.command()(command)
 

@@ -1,0 +1,1 @@
+"""Makes a script's models and vector environments under `stepwell run`. See `_stepwell_run`."""
