@@ -33,7 +33,7 @@ _MOST_COPIED_BYTES = 4 << 20
 # An `EzPickle` forgets all but its constructor's arguments.
 _NEVER_COPIED = type, ModuleType, EzPickle, ctypes.Array, ctypes.Structure, ctypes._SimpleCData
 
-never_copied = set(map(id, [random._inst, np.random.mtrand._rand, *RANDOM_FUNCTIONS.values()]))
+never_copied = set(map(id, [random._inst, np.random.mtrand._rand, *RANDOM_FUNCTIONS]))
 """The ids of further objects that the environments of a fork share."""
 inherited: "weakref.WeakValueDictionary[int, Inherited]" = weakref.WeakValueDictionary()
 """The factories that forks of this process can be given, by their ids."""

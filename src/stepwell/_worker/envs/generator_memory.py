@@ -22,19 +22,20 @@ _TORCH_BYTES = 2544  # A twister with its seed, then a spare normal float and a 
 _MARK = 0x5EED_5EED_0BAD_CAFE
 
 
-def _function_of_random(name: str) -> Any:
-    """Return a function of `random`, or the one that a wrapper in its place still calls."""
+def _functions_of_random(name: str) -> list[Any]:
+    """Return a function of `random`, or all that a wrapper in its place might still call."""
     method = getattr(random._inst, name)
     if (function := getattr(random, name)) == method:
-        return function
+        return [function]
     bound = [it for it in gc.get_referrers(random._inst) if type(it) is type(method)]
-    return next((it for it in bound if it == method and it is not method), method)
+    return [it for it in bound if it == method] or [method]
 
 
-RANDOM_FUNCTIONS = {
-    name: _function_of_random(name)
+RANDOM_FUNCTIONS = [
+    function
     for name in ("random", "getrandbits", "seed", "getstate", "setstate")
-}
+    for function in _functions_of_random(name)
+]
 """Those that touch the generator's state. They belong to no stream, and so are never copied."""
 
 
@@ -43,11 +44,12 @@ def of_random() -> list[memoryview]:
 
     So each stream has a generator of its own, whose 2.5 kB need no copying.
     """
-    vars(random._inst).update(RANDOM_FUNCTIONS)  # The module's other functions draw through these.
+    # The module's other functions draw through these.
+    vars(random._inst).update({it.__name__: it for it in RANDOM_FUNCTIONS})
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=random.seed)  # As `random` has it for its own generator.
     regions = []
-    for function in RANDOM_FUNCTIONS.values():
+    for function in RANDOM_FUNCTIONS:
         fields = bytes(_at(id(function), type(function).__basicsize__))
         pointer = struct.pack("P", id(function.__self__))
         regions.append(_at(id(function) + fields.index(pointer), len(pointer)))

@@ -54,7 +54,7 @@ class Digester:
         generators = random._inst, np.random.mtrand._rand, of_torch
         self._known = {id(it): (_name(type(it)), it) for it in generators if it is not None}
         """By id. The object is kept so that no other takes its id."""
-        self._known |= {id(it): (name.encode(), it) for name, it in RANDOM_FUNCTIONS.items()}
+        self._known |= {id(it): (it.__name__.encode(), it) for it in RANDOM_FUNCTIONS}
         self._open: set[int] = set()
         """The ids of the objects that are being digested."""
         self._in_cycles: dict[int, tuple[bytes, Any]] = {}
