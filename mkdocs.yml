@@ -46,6 +46,9 @@ nav:
       - getting-started/switching.md
   - Guides:
       - guides/sb3.md
+      - guides/run.md
+      - guides/resuming.md
+      - guides/batched-simulators.md
       - guides/own-loop.md
       - guides/rllib.md
       - guides/multi-agent.md

@@ -1,4 +1,4 @@
-"""Stepwell's PPO, A2C and MaskablePPO as a user gets them, beside stock SB3 at its best, and SBX.
+"""Stepwell's algorithms as a user gets them, beside stock SB3 at its best, and SBX.
 
 Each contender has a process of its own, and they take turns of the same steps of `learn`. Stock SB3
 is first tried with one torch thread and the default number, and with both of its vec envs if there
@@ -19,7 +19,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
+from timeit import timeit
 
 import claims
 import gymnasium
@@ -46,6 +46,7 @@ class Case:
 
 
 WIDE = {"n_steps": 64, "batch_size": 512, "policy_kwargs": {"net_arch": [256, 256]}}
+NARROW = {"policy_kwargs": {"net_arch": [64, 64]}}
 ATARI = {"policy": "CnnPolicy", "n_steps": 64, "batch_size": 256, "n_epochs": 1}
 CASES = {
     "CartPole": Case("CartPole-v1", target="15, 30; the twin 6, 12", has_sbx=True),
@@ -66,8 +67,15 @@ CASES = {
     "masks": Case("Taxi", algorithm="MaskablePPO"),
     "evaluated": Case("CartPole-v1", is_judged=True),
     "CNN": Case("Pong", 8, 512, settings=ATARI, target="1"),
+    "SAC": Case("HalfCheetah-v5", 1, 256, "SAC", target="2.5, 5", has_sbx=True),
+    "TD3": Case("HalfCheetah-v5", 1, 256, "TD3", target="2.5, 5", has_sbx=True),
+    "SAC 64": Case("Pendulum-v1", 1, 512, "SAC", False, NARROW, "8, 20", True),
+    "DQN": Case("CartPole-v1", 1, 4096, "DQN", target="7, 20", has_sbx=True),
+    "SAC x4": Case("HalfCheetah-v5", 4, 1024, "SAC"),
+    "DQN CNN": Case(
+        "Pong", 1, 128, "DQN", False, {"policy": "CnnPolicy", "buffer_size": 5000}, "1"
+    ),
 }
-PLOTTED = "CartPole", "Pendulum", "HalfCheetah", "CartPole x8", "HalfCheetah x8", "Humanoid x16"
 
 
 class MaskedTaxi(gymnasium.Wrapper):
@@ -200,63 +208,41 @@ def race(name, rounds):
 
 
 def speed(args):
-    gains = {}
     for name in args.cases.split(",") if args.cases else CASES:
         case, (best, seconds) = CASES[name], race(name, args.rounds)
         stock, bare = seconds.pop("stock"), seconds.pop("bare")
-        gains[name] = {key: paired_ratio(stock, own) for key, own in seconds.items()}
+        gains = {key: paired_ratio(stock, own) for key, own in seconds.items()}
         share = paired_ratio(bare, seconds["ours"]).median / min(case.count, usable_cores())
         print(
-            f"  {name}: {', '.join(f'{key} {it:.2f}' for key, it in gains[name].items())} times "
+            f"  {name}: {', '.join(f'{key} {it:.2f}' for key, it in gains.items())} times "
             f"{best}. {case.steps / statistics.median(seconds['ours']):,.0f} steps/s, of which the "
             f"environments alone take {share:.0%}. Floor, goal: {case.target or 'none'}.",
             flush=True,
         )
-    if args.plot:
-        plot({name: gains[name] for name in PLOTTED}, args.plot)
     return "as above."
 
 
-def plot(gains, path):
-    """Draws the README's chart."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 3), layout="constrained")
-    axes = figure.subplots()
-    for side, (key, label, colour) in enumerate(
-        [("ours", "Stepwell", "#0b6e8a"), ("SBX", "SBX", "#8fc3d1")]
-    ):
-        places = np.arange(len(gains)) + 0.38 * (side - 0.5)
-        heights = [each[key].median for each in gains.values()]
-        bars = axes.bar(places, heights, 0.36, label=label, color=colour)
-        axes.bar_label(bars, fmt="%.1f\N{MULTIPLICATION SIGN}")
-    axes.axhline(1, color="#444", linestyle="--", linewidth=1, label="Stock PPO at its best")
-    axes.set_xticks(range(len(gains)), list(gains))
-    axes.set_ylabel(f"Speed of learn, on {usable_cores()} cores")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(ncols=3, loc="outside upper center", frameon=False)
-    figure.savefig(path, dpi=110)
-
-
-def quick_start(args):
-    """Times whole programs, from the start of Python: the example, and it with SB3's import."""
-    ours = (Path(__file__).parents[1] / "examples/sb3_quick_start.py").read_text()
-    stock = ours.replace("from stepwell.sb3 import", "from stable_baselines3 import")
-    programs = [(ours, {}), (stock, {"OMP_NUM_THREADS": "1"})]  # As `speed` finds best.
-    seconds, returns = [[], []], [[], []]
-    with tempfile.TemporaryDirectory() as folder:
-        for round_index in range(args.runs):
-            for index in turn_order([0, 1], round_index):
-                (script := Path(folder, "train.py")).write_text(programs[index][0])
-                command, start = [sys.executable, script], time.perf_counter()
-                printed = subprocess.check_output(command, env=os.environ | programs[index][1])
-                seconds[index].append(time.perf_counter() - start)
-                returns[index].append(printed.splitlines()[-1].decode())
-    return (
-        f"It ends {paired_ratio(seconds[1], seconds[0]):.1f} times as soon, after "
-        f"{statistics.median(seconds[0]):.1f} s and not {statistics.median(seconds[1]):.0f}. "
-        f"It prints {returns}. Target: 5."
+def arithmetic(args):
+    """Compares the rate of SAC's products with that of one large product in NumPy."""
+    model = model_of(CASES["SAC"], "stepwell.sb3", "DummyVecEnv").learn(300)
+    actor, critics = (
+        [it.numel() for it in part.parameters() if it.ndim == 2]
+        for part in (model.actor, model.critic)
     )
+    # Forward, the actor goes twice and the critics three times. Each has gradients of its weights
+    # once. Those of the layers' inputs are needed once and twice, and not for the first layer.
+    later = sum(critics) - 2 * critics[0]
+    products = 3 * sum(actor) + sum(actor[1:]) + 4 * sum(critics) + 2 * later
+    square, rates = np.ones((2048, 2048), np.float32), []
+    for _ in range(args.rounds):
+        of_updates = (
+            200 * products * model.batch_size / timeit(partial(model.train, 200, 256), number=1)
+        )
+        rates.append([of_updates, 5 * 2048**3 / timeit(partial(np.dot, square, square), number=5)])
+        time.sleep(0.2)  # For NumPy's threads to stop spinning.
+    ours, best = 2e-9 * np.transpose(rates)
+    share = paired_ratio(ours, best)
+    return f"{np.median(ours):.0f} GFLOP/s, {share:.2f} of NumPy's {np.median(best):.0f}."
 
 
 def apart(function, *arguments, at_once=1):
@@ -305,9 +291,16 @@ def memory(args):
 
 
 SHORT_ROLLOUTS = {"n_steps": 256, "batch_size": 256}
+TUNED_DQN = {"learning_rate": 2.3e-3, "batch_size": 64, "buffer_size": 100_000}
+TUNED_DQN |= {"learning_starts": 1000, "target_update_interval": 10, "train_freq": 256}
+TUNED_DQN |= {"gradient_steps": 128, "exploration_fraction": 0.16, "exploration_final_eps": 0.04}
+TUNED_DQN |= {"policy_kwargs": {"net_arch": [256, 256]}}
 CURVES = [
     Case("LunarLander-v3", 8, 204_800, settings=SHORT_ROLLOUTS),
     Case("HalfCheetah-v5", 8, 204_800, is_normalized=True, settings=SHORT_ROLLOUTS),
+    # These two have the settings of rl-baselines3-zoo.
+    Case("Pendulum-v1", 1, 20_000, "SAC", settings={"learning_rate": 1e-3}),
+    Case("CartPole-v1", 1, 50_000, "DQN", settings=TUNED_DQN),
 ]
 
 
@@ -320,11 +313,12 @@ def final_return(case, library, seed):
 
 def learning(args):
     lines = []
-    for case in CURVES:
+    for case in [it for it in CURVES if not args.cases or it.algorithm in args.cases.split(",")]:
         for library in LIBRARIES:
             each = apart(partial(final_return, case, library), range(5), at_once=usable_cores())
             mean, error = np.mean(each), np.std(each, ddof=1) / np.sqrt(5)
-            lines.append(f"{case.env_id}, {library}: {mean:.0f} ± {error:.0f} {np.round(each)}")
+            title = f"{case.algorithm}, {case.env_id}, {library}"
+            lines.append(f"{title}: {mean:.0f} ± {error:.0f} {np.round(each)}")
     return "Final return ± standard error over 5 seeds:\n  " + "\n  ".join(lines)
 
 
@@ -332,5 +326,5 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--side"]:
         take_turns(*json.loads(sys.argv[2]))
     else:
-        each = speed, quick_start, predict, memory, learning
-        claims.run(__doc__, *each, rounds=7, runs=3, cases="", plot="")
+        each = speed, arithmetic, predict, memory, learning
+        claims.run(__doc__, *each, rounds=7, runs=3, cases="")

@@ -20,7 +20,7 @@ TROUBLESHOOTING = (ROOT / "docs/reference/troubleshooting.md").read_text()
 
 def with_its_needs(name):
     code = EXAMPLES[name].replace("stepwell.sb3", "stable_baselines3")
-    packages = re.findall(r"\b(ray|mpe2|pettingzoo|stable_baselines3)\b", code)
+    packages = re.findall(r"\b(ray|ale_py|mpe2|pettingzoo|stable_baselines3)\b", code)
     return pytest.param(name, marks=[pytest.mark.needs(package=each) for each in packages])
 
 

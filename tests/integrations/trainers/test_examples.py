@@ -15,6 +15,8 @@ NEEDS = {
     "self_play": "pettingzoo",
     "sb3_ppo": "stable_baselines3",
     "sb3_quick_start": "stable_baselines3",
+    "sb3_compare": "stable_baselines3",
+    "sb3_sac": "stable_baselines3",
     "sb3_resume": "stable_baselines3",
     "cleanrl_ppo": "torch",
     "collect_ppo": "torch",
@@ -27,6 +29,7 @@ STEPS = {
     "planner": 200,
     "sb3_ppo": 4096,
     "sb3_resume": 8192,
+    "sb3_sac": 300,
 }
 SIZES = {"grpo_collect": "--groups=40"}
 
