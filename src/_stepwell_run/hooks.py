@@ -5,6 +5,7 @@ and `super(PPO, self)`, a patch of `PPO` or a pickle of it mean what they did.
 """
 
 import atexit
+import os
 import sys
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -22,9 +23,9 @@ class Options(NamedTuple):
 
 options = Options()
 
-_VEC_ENVS = "stepwell._tools.run.vec_envs"
+_MODELS, _VEC_ENVS = "stepwell._tools.run.models", "stepwell._tools.run.vec_envs"
 _REPLACED = {
-    "stable_baselines3.common.base_class": ("BaseAlgorithm", "stepwell._tools.run.models"),
+    "stable_baselines3.common.base_class": ("BaseAlgorithm", _MODELS),
     "stable_baselines3.common.vec_env.dummy_vec_env": ("DummyVecEnv", _VEC_ENVS),
     "stable_baselines3.common.vec_env.subproc_vec_env": ("SubprocVecEnv", _VEC_ENVS),
     "gymnasium.vector.async_vector_env": ("AsyncVectorEnv", _VEC_ENVS),
@@ -57,14 +58,19 @@ def begin(chosen: Options) -> None:
         sys.meta_path.insert(0, _Finder)
         for name in _REPLACED.keys() & sys.modules.keys():
             _hook(sys.modules[name])
-        if chosen.reports and chosen.on_failure:
-            atexit.register(_say_if_unused)
+        if chosen.reports:
+            atexit.register(_say_what_had_no_effect, os.getpid())
 
 
-def _say_if_unused() -> None:
-    if not getattr(sys.modules.get(_VEC_ENVS), "has_moved_any", False):
+def _say_what_had_no_effect(pid: int) -> None:
+    if os.getpid() != pid:
+        return
+    if options.on_failure and not getattr(sys.modules.get(_VEC_ENVS), "has_moved_any", False):
         message = "--on-failure had no effect, since no vector environment was moved to workers"
         print(f"stepwell: {message}.", file=sys.stderr)
+    if ("stable_baselines3" in sys.modules or options.strict) and _MODELS not in sys.modules:
+        message = "this process made no model. If it starts others, they need stepwell.install()"
+        print(f"stepwell: {message}, unless they are forks.", file=sys.stderr)
 
 
 def _hook(module: ModuleType) -> None:

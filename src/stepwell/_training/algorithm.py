@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from functools import wraps
 from typing import Any, ClassVar, Self
 
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -24,6 +25,7 @@ class Fused(BaseAlgorithm):
         super().__init_subclass__(**keywords)
         if replaces is not None:
             cls._classes = cls, replaces
+            cls.learn = _with_arguments_of(replaces.learn, Fused.learn)  # type: ignore[method-assign]
 
     @property
     def _routes(self) -> Routes:
@@ -83,7 +85,10 @@ class Fused(BaseAlgorithm):
         """Return the policy's actions for one observation or a batch, and `state`, as SB3 does."""
         actions = self._fused_actions(observation, deterministic)
         if actions is None:
-            return super().predict(observation, state, episode_start, deterministic)
+            # As SB3 calls it, since a patch may not take the other arguments.
+            given = {"state": state, "episode_start": episode_start}
+            given = {name: it for name, it in given.items() if it is not None}
+            return super().predict(observation, **given, deterministic=deterministic)
         return actions, state
 
     def _require_fused_update(self) -> None:
@@ -105,3 +110,16 @@ class Fused(BaseAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_routes", *run.REPLACED]
+
+
+def _with_arguments_of(theirs: Any, ours: Any) -> Any:
+    """Return our method, whose signature shows their arguments and then its own keywords."""
+
+    @wraps(ours)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return ours(*args, **kwargs)
+
+    shown, own = inspect.signature(theirs), inspect.signature(ours).parameters.values()
+    added = [it for it in own if it.kind is it.KEYWORD_ONLY]
+    vars(method)["__signature__"] = shown.replace(parameters=[*shown.parameters.values(), *added])
+    return method

@@ -164,6 +164,9 @@ if __name__ == "__main__":
     models += [small(it, "Pendulum-v1", buffer_size=200) for it in (Skipping, TD3, DDPG, TQC)]
     models += [small(DQN, "CartPole-v1", buffer_size=200)]
     models += [small(MaskablePPO, "CartPole-v1", n_steps=64)]
+    models[0].__class__ = Beneath
+    assert isinstance(models[0], Beneath)
+    models[0].__class__ = PPO
     for model in models:
         model.set_random_seed(0)
         model.learn(110, **{"use_masking": False} if isinstance(model, MaskablePPO) else {})

@@ -38,4 +38,5 @@ def _take(base: Any, pool: Pool | None) -> list[Carried]:
     """Return the states, or none if the environments are in another library's processes."""
     if pool:
         return list(pool.map(partial(take_from, tuple(pool.options["carry"] or ()))))
-    return [take_from((), env) for env in own_attribute(base, "envs") or ()]
+    envs = own_attribute(base, "envs")
+    return [take_from((), env) for env in envs] if isinstance(envs, list) else []

@@ -30,7 +30,8 @@ def state_dict(envs: Any, *, episodes: bool = True) -> dict[str, str]:
     Args:
         envs: A `Pool` or any adapter, under any vector wrappers.
         episodes: If false, it holds only what wrappers keep between episodes, such as normalisers
-            and `Monitor`'s rows. That needs no journal, and serves any library's vector env.
+            and `Monitor`'s rows. That needs no journal. Of another library's vector env in other
+            processes, it has only the vector wrappers.
     """
     wrappers, base, pool = _layers_of(envs)
     files = {"wrappers": archive.in_memory(_NAME)}

@@ -23,8 +23,15 @@ def new(base: type, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     """Return a new model that passes for one of `kind`. Python then calls its `__init__`."""
     if kind.__abstractmethods__ or "_is_made" in vars(kind):  # type: ignore[attr-defined]
         return None
-    made = _classes.get(id(kind)) or _classes.setdefault(id(kind), _class_for(kind))
-    return object.__new__(made)
+    return object.__new__(_kept_class_for(kind))
+
+
+def _kept_class_for(kind: type) -> type:
+    return _classes.get(id(kind)) or _classes.setdefault(id(kind), _class_for(kind))
+
+
+def _change_class(model: Any, kind: type) -> None:
+    vars(object)["__class__"].__set__(model, _kept_class_for(kind))
 
 
 def _class_for(kind: type) -> type:
@@ -38,7 +45,7 @@ def _class_for(kind: type) -> type:
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
         "__doc__": kind.__doc__,
-        "__class__": property(lambda self: kind),
+        "__class__": property(lambda self: kind, _change_class),
         "__reduce_ex__": _reduce,
         "_is_made": True,
     }

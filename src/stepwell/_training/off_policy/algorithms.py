@@ -47,14 +47,14 @@ class OffPolicy(Fused, OffPolicyAlgorithm):
         shown |= {"learning_starts": learning_starts, "log_interval": log_interval}
         routes, inherited = self._routes, super().collect_rollouts
         if not _is_possible(env, train_freq):  # For that, SB3 has errors.
-            return inherited(*list(shown.values())[1:])
+            return inherited(env, **dict(list(shown.items())[2:]))
         base = layers_of(env)[0]
         try:
             policy = routes.for_rollout(self, inherited)
         except UnknownError as error:
             routes.note("Rollouts", "lock step", str(error), is_slow=True)
             with steps_without_idle_threads(base):
-                return inherited(*list(shown.values())[1:])
+                return inherited(env, **dict(list(shown.items())[2:]))
         if not routes.latest:
             our_vec_env().warns_of_spinning = False
         routes.note("Rollouts", "lock step", "the policy changes every few steps")
@@ -106,7 +106,7 @@ class OffPolicy(Fused, OffPolicyAlgorithm):
             }
         except UnknownError as error:
             routes.note("Updates", "torch", str(error), is_slow=True)
-            super().train(steps, size)
+            super().train(gradient_steps=steps, batch_size=size)
             return
         routes.note("Updates", "fused", "the policy and its optimisers are known")
         policy.weights.set_training(True)

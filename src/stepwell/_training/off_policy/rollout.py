@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFrequencyUnit
 
 from stepwell._training.known import is_silent
@@ -41,7 +42,7 @@ def collect(shown: dict[str, Any]) -> RolloutReturn:
                 may_write = model._may_write_buffer(buffer)
 
             model._update_info_buffer(infos, dones)
-            has_ended = any(dones.tolist())
+            has_ended = any(ends := np.asarray(dones).tolist())
             if may_write and not has_ended:
                 _store(model, buffer, buffer_actions, new_obs, rewards, dones, infos)
             else:
@@ -49,7 +50,7 @@ def collect(shown: dict[str, Any]) -> RolloutReturn:
             model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
             model._on_step()
 
-            for row in dones.nonzero()[0].tolist() if has_ended else ():
+            for row in np.flatnonzero(ends).tolist() if has_ended else ():
                 episodes += 1
                 model._episode_num += 1
                 if noise is not None:

@@ -4,6 +4,7 @@
 |--------------------------------------------------|--------------|
 | When a run is saved, and how it goes on          | `run`        |
 | The folder, its lock and its atomic replacement  | `folder`     |
+| The file of a replay buffer                      | `replay_file` |
 | What is kept of the model and the callbacks      | `attributes` |
 | What is kept of environments, generators and logs | `surroundings` |
 """

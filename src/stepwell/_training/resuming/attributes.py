@@ -6,7 +6,7 @@ The others stay as the script sets them, so a job may be started again with othe
 import hashlib
 import pickle
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,15 @@ _DEEPEST = 20
 class Changes:
     """Notes an object's attributes that are data, to tell later which have changed."""
 
-    def __init__(self, holder: Any, ignored: set[str], always: tuple[str, ...] = ()) -> None:
-        """Those in `always` are kept whatever they hold."""
-        self.holder, self._ignored, self._always = holder, ignored, always
+    def __init__(
+        self, holder: Any, policy: Any, ignored: set[str], always: tuple[str, ...] = ()
+    ) -> None:
+        """Those in `always` are kept whatever they hold. No view of the policy's tensors is."""
+        self.holder, self._policy, self._ignored, self._always = holder, policy, ignored, always
+        self._before: dict[str, bytes] = {}
+
+    def begin(self) -> None:
+        """Count the changes from now on."""
         self._before = {name: _digest(value) for name, value in self._data().items()}
 
     def store(self) -> dict[str, Any]:
@@ -52,22 +58,28 @@ class Changes:
                 held[name] = value
 
     def _data(self) -> dict[str, Any]:
+        tensors = *self._policy.parameters(), *self._policy.buffers()
+        taken = {it.untyped_storage().data_ptr() for it in tensors}
         items = vars(self.holder).items()
-        return {name: it for name, it in items if name not in self._ignored and is_data(it)}
+        return {name: it for name, it in items if name not in self._ignored and is_data(it, taken)}
 
 
-def is_data(value: Any, depth: int = 0) -> bool:
-    """Return whether a value holds only numbers, text, arrays and the usual containers."""
+def is_data(value: Any, taken: Collection[int] = (), depth: int = 0) -> bool:
+    """Return whether a value holds only numbers, text, arrays and the usual containers.
+
+    A tensor does not count if `taken` has the address of its memory.
+    """
     kind = type(value)
     if kind is np.ndarray:
         return not value.dtype.hasobject
     if kind is torch.Tensor:
-        return bool(value.is_cpu and not value.requires_grad)
+        is_plain = value.is_cpu and value.layout is torch.strided and not value.requires_grad
+        return is_plain and value.untyped_storage().data_ptr() not in taken
     if kind.__module__ in ("builtins", "collections") and depth < _DEEPEST:
         if isinstance(value, dict):
-            return all(is_data(it, depth + 1) for it in value.items())
+            return all(is_data(it, taken, depth + 1) for it in value.items())
         if isinstance(value, list | tuple | deque | set | frozenset):
-            return all(is_data(it, depth + 1) for it in value)
+            return all(is_data(it, taken, depth + 1) for it in value)
     return kind in _SIMPLE or kind is RunningMeanStd
 
 

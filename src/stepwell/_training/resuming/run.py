@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +23,14 @@ import numpy as np
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from stepwell._training.off_policy.replay import end_episodes
 from stepwell._training.resuming import surroundings
 from stepwell._training.resuming.attributes import Changes, callbacks_in
 from stepwell._training.resuming.folder import Folder
-from stepwell._training.vec_envs import Replacements
+from stepwell._training.resuming.replay_file import write_buffer
+from stepwell._training.vec_envs import layers_of
 
 REPLACED = "_setup_learn", "collect_rollouts", "dump_logs"
 _OF_A_RUN = (
@@ -37,6 +39,7 @@ _OF_A_RUN = (
     *("_last_obs", "_last_episode_starts", "_last_original_obs"),
 )
 _OF_A_CALL = {"start_time", "_total_timesteps", "_num_timesteps_at_start", "_custom_logger"}
+_PLAIN = bool, int, float, str, tuple
 _TERMINATED = 128 + signal.SIGTERM
 
 _log = logging.getLogger("stepwell")
@@ -78,12 +81,30 @@ def _noting_sigterm() -> Iterator[list[Any]]:
         yield frames
     except _Terminated:
         pass
+    except (EOFError, ConnectionError):  # The workers of SB3's SubprocVecEnv die of the signal.
+        if not frames:
+            raise
+        _log.warning("SIGTERM has ended the environments, so the last checkpoint stays as it is.")
     finally:
         signal.signal(signal.SIGTERM, before)
     if frames:
         if callable(before):
             before(signal.SIGTERM, frames[0])
         raise SystemExit(_TERMINATED)
+
+
+@contextmanager
+def _wrapping(model: Any, hooks: dict[str, Any]) -> Iterator[None]:
+    """Have each function serve as the method of its name, which it gets as its first argument."""
+    held = vars(model)
+    own = {name: held[name] for name in hooks if name in held}
+    held.update({name: partial(hook, getattr(model, name)) for name, hook in hooks.items()})
+    try:
+        yield
+    finally:
+        for name in hooks:
+            del held[name]
+        held.update(own)
 
 
 class _Terminated(BaseException):
@@ -110,9 +131,10 @@ class Run:
             name.partition(".")[0] for it in model._get_torch_save_params() for name in it
         }
         ignored = {*_OF_A_CALL, *in_model_file, *model._excluded_save_params()}
-        self._changes = Changes(model, ignored, _OF_A_RUN)
+        self._changes = Changes(model, model.policy, ignored, _OF_A_RUN)
+        self._changes.begin()
         self._callbacks = {
-            key: Changes(it, {"locals", "globals"}, ("n_calls", "num_timesteps"))
+            key: Changes(it, model.policy, {"locals", "globals"}, ("n_calls", "num_timesteps"))
             for key, it in callbacks_in(call.arguments["callback"]).items()
         }
         self._stored: Any = None
@@ -125,30 +147,43 @@ class Run:
 
     def learn(self, inherited: Callable[..., Any]) -> None:
         model, arguments = self._model, self._call.arguments
+        if type(layers_of(model.env)[0]) is SubprocVecEnv:
+            _log.warning(
+                "A checkpoint can't reach the Monitor files or normalisers within SB3's own "
+                "SubprocVecEnv. Use that of stepwell.sb3 to keep them."
+            )
         if found := self._folder.read(self._identity):
             self._load(found)
-            was_stopped = self._stored["is_stopped"] and self._stored["total"] == self._total
-            if was_stopped or model.num_timesteps >= self._total:
-                self._load_callbacks()
+            if ending := self._ending():
                 vars(model).setdefault("_logger", Logger(None, []))
-                _log.warning("The run in %s has finished, and is only loaded.", self._folder.path)
+                self._load_the_rest()
+                _log.warning("The run in %s is only loaded, since %s.", self._folder.path, ending)
                 return
-        hooks = Replacements()
-        hooks.add(model, "_setup_learn", self._set_up, model._setup_learn)
-        hooks.add(model, "collect_rollouts", self._collect, model.collect_rollouts)
+        hooks: dict[str, Any] = {"_setup_learn": self._set_up, "collect_rollouts": self._collect}
         if isinstance(model, OnPolicyAlgorithm) and (interval := arguments["log_interval"]):
             arguments["log_interval"] = 1  # SB3 counts rollouts from the start of its call.
-            hooks.add(model, "dump_logs", self._dump_logs, model.dump_logs, interval)
-        with hooks:
+            hooks["dump_logs"] = partial(self._dump_logs, interval)
+        with _wrapping(model, hooks):
             inherited(*self._call.args, **self._call.kwargs)
         self._save()
 
-    def _set_up(self, model: Any, inherited: Any, total: Any, callback: Any, *rest: Any) -> Any:
+    def _ending(self) -> str | None:
+        """Return why the run that was loaded takes no more steps, if it does not."""
+        steps = self._model.num_timesteps
+        if steps >= self._total:
+            return "it has taken all its steps"
+        if self._stored["is_stopped"] and self._stored["total"] == self._total:
+            return (
+                f"a callback stopped it at step {steps}. To go on, ask for more than {self._total}"
+            )
+        return None
+
+    def _set_up(self, inherited: Any, total: Any, callback: Any, *rest: Any) -> Any:
+        model = self._model
         if (stored := self._stored) is None:
             return inherited(total, callback, *rest)
         if self._why_anew:
             _log.warning("The run goes on with new episodes: %s.", self._why_anew.rstrip("."))
-            self._begin_new_episodes()
         else:
             _log.info("The run goes on after %d steps.", model.num_timesteps)
         if logger := surroundings.earlier_logger(model, stored["log"]):
@@ -157,10 +192,6 @@ class Run:
             results = inherited(self._total - model.num_timesteps, callback, False, *rest[1:])
         finally:
             model._custom_logger &= not logger
-        if stored["noise"] is not None and model.action_noise is not None:
-            self._changes.load({"action_noise": stored["noise"]})
-            if self._why_anew:
-                model.action_noise.reset()
         return results
 
     def _begin_new_episodes(self) -> None:
@@ -172,7 +203,7 @@ class Run:
         if (buffer := getattr(model, "replay_buffer", None)) is not None:
             end_episodes(buffer, range(model.n_envs))
 
-    def _collect(self, model: Any, inherited: Any, *args: Any, **kwargs: Any) -> Any:
+    def _collect(self, inherited: Any, *args: Any, **kwargs: Any) -> Any:
         if self._due == -np.inf:
             self._begin()
         elif self._signals or time.monotonic() >= self._due:
@@ -188,15 +219,15 @@ class Run:
         """Finish the start, now that the callbacks have done what they do at one."""
         model, stored = self._model, self._stored
         surroundings.discard_later_events(model.logger, model.num_timesteps)
+        for changes in self._callbacks.values():
+            changes.begin()  # What a callback sets at each start, such as a clock, is not kept.
         if stored is None:
             self._save()  # What can't be saved shows now, and not after the first interval.
             return
-        self._load_callbacks()
-        surroundings.load_log(model.logger, stored["log"])
-        surroundings.load_generators(model, stored["generators"])
+        self._load_the_rest()
         self._stored, self._due = None, time.monotonic() + self._every
 
-    def _dump_logs(self, model: Any, inherited: Any, interval: int, iteration: int = 0) -> None:
+    def _dump_logs(self, interval: int, inherited: Any, iteration: int = 0) -> None:
         if not iteration or self._rollouts % interval == 0:
             inherited(iteration and self._rollouts)
 
@@ -223,8 +254,7 @@ class Run:
                 model.save(file)
             (folder / "state.pkl").write_bytes(cloudpickle.dumps(state, 5))
             if (buffer := getattr(model, "replay_buffer", None)) is not None and buffer.size():
-                with (folder / "replay_buffer.pkl").open("wb") as file:
-                    model.save_replay_buffer(file)
+                write_buffer(buffer, folder / "replay_buffer.pkl")
 
         self._folder.write(self._identity, model.num_timesteps, fill)
         self._due = time.monotonic() + self._every
@@ -253,9 +283,18 @@ class Run:
             model.load_replay_buffer(folder / "replay_buffer.pkl", truncate_last_traj=False)
         elif (buffer := getattr(model, "replay_buffer", None)) is not None:
             buffer.reset()
+        if self._why_anew:
+            self._begin_new_episodes()
 
-    def _load_callbacks(self) -> None:
-        stored = self._stored
+    def _load_the_rest(self) -> None:
+        """Load what the start of `learn` would change."""
+        model, stored = self._model, self._stored
+        if stored["noise"] is not None and model.action_noise is not None:
+            self._changes.load({"action_noise": stored["noise"]})
+            if self._why_anew:
+                model.action_noise.reset()
+        surroundings.load_log(model.logger, stored["log"])
+        surroundings.load_generators(model, stored["generators"])
         for key in self._callbacks.keys() & stored["callbacks"].keys():
             self._callbacks[key].load(stored["callbacks"][key])
         for key, envs in self._evaluations().items():
@@ -288,11 +327,18 @@ def _identity_of(model: Any) -> dict[str, str]:
         "action space": _described(model.action_space),
         "network": " ".join(layers),
         "set of optimisers": ", ".join(sorted(_optimizers_of(model))),
+        "optimiser's options": _settings(policy.optimizer_kwargs),
+        "buffer's options": _settings(vars(model).get("replay_buffer_kwargs", {})),
         "shapes of parameters": str([list(it.shape) for it in policy.parameters()]),
         "replay buffer": "none"
         if buffer is None
         else f"{type(buffer).__name__} of {buffer.buffer_size}",
     }
+
+
+def _settings(options: dict[str, Any]) -> str:
+    """Return as text the options that loading would replace by the stored ones."""
+    return str({key: it for key, it in sorted(options.items()) if type(it) in _PLAIN})
 
 
 def _optimizers_of(model: Any) -> list[str]:

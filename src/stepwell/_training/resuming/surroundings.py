@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3.common import logger as loggers
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 import stepwell
 from stepwell._training.resuming.attributes import is_data
 from stepwell._training.vec_envs import layers_of, our_vec_env
 
 _PENDING = "name_to_value", "name_to_count", "name_to_excluded"
-_IN_A_FILE = loggers.CSVOutputFormat, loggers.JSONOutputFormat
 
 
 def store_envs(envs: Any, is_between_rollouts: bool) -> dict[str, Any]:
@@ -49,7 +49,8 @@ def load_envs(envs: Any, stored: dict[str, Any]) -> str | None:
 def store_evaluation(envs: Any) -> dict[str, Any]:
     """Return the state of a callback's vec env, whose episodes begin anew at each evaluation."""
     base = layers_of(envs)[0]
-    generators = base.get_attr("np_random") if base.has_attr("np_random") else []
+    is_known = isinstance(base, DummyVecEnv | SubprocVecEnv) and base.has_attr("np_random")
+    generators = base.get_attr("np_random") if is_known else []
     state = stepwell.state_dict(envs, episodes=False)
     return {"state": state, "generators": generators, "seeds": base._seeds}
 
@@ -93,8 +94,7 @@ def store_log(logger: Any) -> dict[str, Any]:
     pending = [{key: own[key] for key in names if key in own} for own in _pending_of(logger)]
     files = {
         type(it).__name__: (Path(it.file.name).read_bytes(), getattr(it, "keys", None))
-        for it in logger.output_formats
-        if type(it) in _IN_A_FILE
+        for it in _files_of(logger)
     }
     return {
         "folder": logger.dir and str(Path(logger.dir).absolute()),
@@ -118,8 +118,8 @@ def load_log(logger: Any, stored: dict[str, Any]) -> None:
     for own, pending in zip(_pending_of(logger), stored["pending"], strict=True):
         own.clear()
         own.update(pending)
-    for it in logger.output_formats:
-        if type(it) in _IN_A_FILE and (kept := stored["files"].get(type(it).__name__)):
+    for it in _files_of(logger):
+        if kept := stored["files"].get(type(it).__name__):
             it.file.seek(0)
             it.file.truncate()
             it.file.buffer.write(kept[0])
@@ -140,6 +140,16 @@ def discard_later_events(logger: Any, steps: int) -> None:
             notice = Event(session_log=SessionLog(status=SessionLog.START))
             it.writer._get_file_writer().add_event(notice, steps + 1)  # type: ignore[no-untyped-call]
             it.writer.flush()
+
+
+def _files_of(logger: Any) -> list[Any]:
+    """Return those of a logger's writers that empty a file of their own when they are made."""
+    return [
+        it
+        for it in logger.output_formats
+        if type(it) in (loggers.CSVOutputFormat, loggers.JSONOutputFormat)
+        or (type(it) is loggers.HumanOutputFormat and it.own_file)
+    ]
 
 
 def _pending_of(logger: Any) -> list[dict[str, Any]]:

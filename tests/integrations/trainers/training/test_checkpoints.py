@@ -32,6 +32,7 @@ import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common import callbacks, env_util, logger, vec_env
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
+from stable_baselines3.common.torch_layers import FlattenExtractor
 
 import stepwell
 import stepwell.sb3
@@ -242,6 +243,74 @@ def test_stages_have_a_folder_each(tmp_path):
         model.learn(120, reset_num_timesteps=False, checkpoint=tmp_path / "second")
 
 
+@pytest.mark.parametrize("vec_env_cls", [None, vec_env.DummyVecEnv])
+def test_training_goes_on_after_a_finished_run_and_its_logs_stay(vec_env_cls, tmp_path):
+    def job():
+        model = cart_poles(tmp_path, PPO, vec_env_cls)
+        model.set_logger(logger.configure(str(tmp_path), ["csv", "json", "log"]))
+        with closing(model.env), closing(model.logger):
+            model.learn(200, checkpoint=tmp_path)
+            logs = [
+                (tmp_path / it).read_text() for it in ("progress.csv", "progress.json", "log.txt")
+            ]
+            logs.append(episodes_in(tmp_path))
+            return logs, model.learn(100, reset_num_timesteps=False).get_parameters()
+
+    first, again = job(), job()
+    assert all(first[0])
+    assert again[0] == first[0]
+    if vec_env_cls is None:
+        assert_close(again[1], first[1], rtol=0, atol=0)
+
+
+class Normalizing(FlattenExtractor):
+    def __init__(self, space):
+        super().__init__(space)
+        self.flatten = torch.nn.BatchNorm1d(3)
+
+
+def test_views_of_the_policys_tensors_stay_views(tmp_path):
+    def job(ending):
+        envs = vec_env.DummyVecEnv(tasks(2, BOX, spaces.Discrete(3)))
+        settings = {"policy_kwargs": {"features_extractor_class": Normalizing}}
+        model = build(DQN, envs, target_update_interval=2, **settings)
+        return model.learn(80, ending, checkpoint=tmp_path)
+
+    model = in_jobs(job, (20, terminate))
+    target = model.q_net_target.features_extractor.flatten.running_mean
+    assert model.batch_norm_stats_target[0].data_ptr() == target.data_ptr()
+
+
+def test_a_callbacks_clock_starts_anew_and_a_method_of_the_instance_is_called(tmp_path):
+    class Timing(Acting):
+        def _on_training_start(self):
+            self.start = len(starts)
+            starts.append(self)
+
+    def job(ending):
+        model = build(PPO)
+        collect = model.collect_rollouts
+        model.collect_rollouts = lambda *all, **named: (
+            not calls.append(1) and collect(*all, **named)
+        )
+        model.learn(120, [Timing(0, None), ending], checkpoint=tmp_path)
+
+    starts, calls = [], []
+    in_jobs(job, (25, terminate))
+    assert ([it.start for it in starts], len(calls)) == ([0, 1], 3)
+
+
+def test_a_buffers_file_has_only_the_rows_that_were_reached(tmp_path):
+    first = build(SAC, buffer_size=10**6).learn(20, checkpoint=tmp_path).replay_buffer
+    path = tmp_path / "checkpoint/replay_buffer.pkl"
+    assert path.stat().st_size < 10_000
+    (stock := build(sb3.SAC)).load_replay_buffer(path)
+    for name in "observations", "next_observations", "actions", "rewards", "dones", "timeouts":
+        np.testing.assert_array_equal(
+            vars(stock.replay_buffer)[name], vars(first)[name], strict=True
+        )
+
+
 def test_a_second_job_on_a_folder_is_refused(tmp_path):
     def second_job(callback):
         with pytest.raises(stepwell.StepwellError, match="another job"):
@@ -289,6 +358,7 @@ def test_a_damaged_checkpoint_is_refused_and_left(damage, tmp_path):
 OTHERS = {
     "algorithm": lambda: build(stepwell.sb3.A2C),
     "network": lambda: build(PPO, policy_kwargs={"activation_fn": torch.nn.ReLU}),
+    "optimiser's options": lambda: build(PPO, policy_kwargs={"optimizer_kwargs": {"eps": 1}}),
     "number of environments": lambda: build(PPO, vec_env.DummyVecEnv(tasks(1))),
     "observation space": lambda: build(PPO, vec_env.DummyVecEnv(tasks(2, NARROW))),
     "vector wrappers": lambda: build(PPO, vec_env.VecNormalize(vec_env.DummyVecEnv(tasks()))),

@@ -342,6 +342,9 @@ def test_files_and_buffers_go_both_ways_and_need_no_stepwell(name, tmp_path):
 def test_the_arguments_are_sb3s(name):
     ours, stock = getattr(stepwell.sb3, name), OFF_POLICY[name]
     assert inspect.signature(ours) == inspect.signature(stock)
+    added = ["checkpoint", "checkpoint_every"]
+    names = [[*inspect.signature(it.learn).parameters] for it in (ours, stock)]
+    assert names[0] == names[1] + added
     assert issubclass(ours, stock)
     assert issubclass(ours, stepwell.sb3.TD3) == issubclass(stock, OFF_POLICY["TD3"])
 
