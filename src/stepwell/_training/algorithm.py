@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from typing import Any, ClassVar, Self
 
@@ -68,7 +69,8 @@ class Fused(BaseAlgorithm):
         if checkpoint is None:
             if checkpoint_every is not None:
                 raise ValueError("checkpoint_every needs a folder: pass checkpoint too")
-            return inherited(*args, **kwargs)
+            with self._learning(args[1] if len(args) > 1 else kwargs.get("callback")):
+                return inherited(*args, **kwargs)
         call = inspect.signature(inherited).bind(*args, **kwargs)
         run.learn(
             self, inherited, call, checkpoint, 600 if checkpoint_every is None else checkpoint_every
@@ -90,6 +92,10 @@ class Fused(BaseAlgorithm):
             given = {name: it for name, it in given.items() if it is not None}
             return super().predict(observation, **given, deterministic=deterministic)
         return actions, state
+
+    def _learning(self, callback: Any) -> AbstractContextManager[None]:
+        """Return the context for a call of `learn` with this callback."""
+        return nullcontext()
 
     def _require_fused_update(self) -> None:
         """Raise `UnknownError` if an update would take SB3's own code. Nothing is changed."""

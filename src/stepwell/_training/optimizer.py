@@ -48,6 +48,7 @@ class FusedOptimizer:
         self._optimizer, self._holder, self._arrays = optimizer, holder, Arrays()
         self._parameters, self._tensors = parameters, [tensor for tensor, _, _ in parameters]
         self.trained = tuple(self._read(*it) for it in parameters if it[0].requires_grad)
+        self._learners = [it for it in self._tensors if it.requires_grad]
         self._outline = self._present_outline()
         watch = self._arrays.watch
         watch.add_object(optimizer)
@@ -69,13 +70,15 @@ class FusedOptimizer:
         return Rates(*map(float, rates), most_norm)  # type: ignore[call-arg]
 
     def end(self) -> None:
-        """Leave the tensors as torch's steps would have, with the last gradients."""
+        """Leave the state as torch's steps would have. The parameters' holder must `write` too."""
         self._arrays.write()
-        self._holder.write()
+        torch.autograd.graph.increment_version(self._learners)
+
+    def show_gradients(self) -> None:
+        """Give each parameter's `grad` a copy of its last gradients."""
         for tensor, _, gradients in self._parameters:
             new = torch.from_numpy(gradients.copy()) if tensor.requires_grad else None
             tensor.grad = new if new is None or tensor.is_cpu else new.to(tensor.device)
-        torch.autograd.graph.increment_version([it for it in self._tensors if it.requires_grad])
 
     def _read(self, tensor: Any, array: Any, gradients: Any) -> Trained:
         state, names = self._optimizer.state[tensor], _STATE[type(self._optimizer)]

@@ -1,7 +1,8 @@
 """Chooses, before each rollout and update of a model, between the fused way and SB3's own."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ class Routes:
     Attributes:
         latest: For `"Rollouts"` and `"Updates"`, the route last taken and the reason for it.
         slow: Those of the two whose latest took SB3's own code.
+        unshown: While nobody can look at the model, the optimisers whose gradients are due.
         memory: What keeps the memory of the model's first parameters.
     """
 
@@ -32,6 +34,7 @@ class Routes:
         """`fuse` makes the fused form of a policy, for a number of cores."""
         self.latest: dict[str, tuple[str, str]] = {}
         self.slow: set[str] = set()
+        self.unshown: dict[str, FusedOptimizer] | None = None
         self.memory: list[Any] = []
         self._ours, self._theirs, self._fuse = ours, theirs, fuse
         self._policy: Any = None
@@ -45,13 +48,31 @@ class Routes:
     def __reduce__(self) -> Any:
         return tuple, ()
 
+    @contextmanager
+    def unobserved(self) -> Iterator[None]:
+        """Wrap a call of `learn` in which only the environments run code of the user's.
+
+        Gradients are then shown at its end, and the modules are checked only before each update.
+        """
+        self._policy = self._policy and self._if_unchanged(self._policy.module)
+        self.unshown = {}
+        try:
+            yield
+        finally:
+            self.show_gradients()
+            self.unshown = None
+
+    def show_gradients(self) -> None:
+        while self.unshown:
+            self.unshown.popitem()[1].show_gradients()
+
     def policy(self, module: Any) -> Any:
         """Return the fused form of a policy as it is now."""
         return self._if_unchanged(module) or self._read(module)
 
     def policy_for_a_step(self, module: Any) -> Any:
         """Do as `policy`, or return `None` if that raised before, or would not pay."""
-        if policy := self._if_unchanged(module):
+        if policy := self._if_unchanged(module, self.unshown is None):
             self._credit += self._credit < _MOST_CREDIT
             return policy
         if module is self._refused:
@@ -70,7 +91,7 @@ class Routes:
         self._require_inherited(inherited, "collect_rollouts")
         if model._last_obs is None:
             raise UnknownError("there is no observation yet")
-        return self.policy(model.policy)
+        return self._if_unchanged(model.policy, self.unshown is None) or self._read(model.policy)
 
     def for_update(self, model: Any, inherited: Any) -> Any:
         """Return the policy for an update."""
@@ -96,11 +117,12 @@ class Routes:
             how = " in SB3's own loop" * (is_slow and part == "Rollouts")
             _log.info('%s take the route "%s"%s: %s.', part, route, how, reason)
 
-    def _if_unchanged(self, module: Any) -> Any:
+    def _if_unchanged(self, module: Any, checks_modules: bool = True) -> Any:
         policy = self._policy
         if policy is None or policy.module is not module or torch._C._is_any_autocast_enabled():
             return None
-        if not policy.weights.watch.holds():
+        watch = policy.weights.watch
+        if not (watch.holds() if checks_modules else watch.tensors_hold()):
             return None
         policy.weights.read()
         return policy

@@ -13,7 +13,7 @@
 #include <stdatomic.h>
 #include <time.h>
 
-#define SPIN_NANOSECONDS 100000
+#define SPIN_NANOSECONDS 500000 /* Enough for a cheap environment's step between two updates. */
 #define SPINS_BETWEEN_YIELDS 256
 
 #if defined(__x86_64__)

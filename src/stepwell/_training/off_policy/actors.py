@@ -5,6 +5,7 @@ with their log-probabilities as `[rows]`, and `backward` takes a loss's gradient
 latest sample that `learns`.
 """
 
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ class GaussianActor:
         self._last = Layer(joined[0], joined[1], Activation.IDENTITY, 0, *joined[2:])
         self._network, self._columns = (*hidden, self._last), len(of_means.biases)
         self._passes = {it: Passes(self._network, learns=it) for it in (False, True)}
+        self._noise = lru_cache(1)(partial(noise.drawing, [("normal_", self._columns)]))
         self._kept: Any = None
 
     def act(self, inputs: Floats, deterministic: bool, threads: int) -> Any:
@@ -58,7 +60,7 @@ class GaussianActor:
         # As `[columns, rows]`, since NumPy is slow along a short last axis.
         outputs = self._passes[learns].forward(inputs, threads)[0].T.copy()
         means, unlimited = outputs[: self._columns], outputs[self._columns :]
-        log_std, z = _limited(unlimited), noise.normal(means.shape[::-1]).T.copy()
+        log_std, z = _limited(unlimited), self._noise(len(inputs))().T.copy()
         offsets = np.exp(log_std) * z
         actions = _rounded_tanh(means + offsets)
         slopes = 1 - actions * actions

@@ -1,6 +1,7 @@
 """Subclasses of SB3's off-policy algorithms, which give the same run with the kernels."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,14 @@ from stable_baselines3.common.vec_env import VecEnv
 from stepwell._training import kernels
 from stepwell._training.algorithm import Fused
 from stepwell._training.idle_threads import steps_without_idle_threads
-from stepwell._training.known import UnknownError, is_unchanged
+from stepwell._training.known import UnknownError, changed_method, is_unchanged
 from stepwell._training.off_policy import replay, rollout, updates
 from stepwell._training.off_policy.policies import DqnPolicy, FusedPolicy, SacPolicy, Td3Policy
 from stepwell._training.optimizer import require_known
 from stepwell._training.tensors import Arrays, Parameters
 from stepwell._training.vec_envs import is_in_workers, layers_of, our_vec_env
+
+_IN_A_STEP = "_on_step", "_sample_action", "_update_info_buffer", "dump_logs"
 
 Optimizers = dict[str, tuple[Any, Arrays, Parameters]]
 """By a name, one of torch's optimisers and what `FusedOptimizer` takes beside it."""
@@ -63,6 +66,15 @@ class OffPolicy(Fused, OffPolicyAlgorithm):
         policy.weights.set_training(False)
         return rollout.collect(shown)
 
+    def _learning(self, callback: Any) -> AbstractContextManager[None]:
+        """Spare each step some checks, unless a callback, a subclass or a patch may look at it."""
+        kind = type(self)
+        is_patched = any(callable(it) and hasattr(kind, name) for name, it in vars(self).items())
+        is_plain = self.__class__ in self._classes and not is_patched
+        if callback is None and is_plain and not changed_method(self, self._classes[1], _IN_A_STEP):
+            return self._routes.unobserved()
+        return nullcontext()
+
     def _store_transition(
         self,
         replay_buffer: Any,
@@ -106,6 +118,7 @@ class OffPolicy(Fused, OffPolicyAlgorithm):
             }
         except UnknownError as error:
             routes.note("Updates", "torch", str(error), is_slow=True)
+            routes.show_gradients()
             super().train(gradient_steps=steps, batch_size=size)
             return
         routes.note("Updates", "fused", "the policy and its optimisers are known")

@@ -80,6 +80,10 @@ class FusedPolicy:
         self.weights.set_training(False)
         return actions if is_batch else actions.squeeze(0)
 
+    def write(self) -> None:
+        """Put the arrays into the tensors, where they are not views of those."""
+        self.weights.write()
+
     def threads(self, rows: int) -> int:
         """Return how many threads should work on minibatches of this size."""
         return for_many_passes(rows * sum(self._sizes), self._cores)
@@ -162,6 +166,11 @@ class SacPolicy(ActorCriticPolicy):
         "critic_target": _CRITIC,
     }
     _entropy: tuple[Arrays, Parameters] | None = None
+
+    def write(self) -> None:
+        super().write()
+        if self._entropy:
+            self._entropy[0].write()
 
     def entropy(self, log_coefficient: Any) -> tuple[Arrays, Parameters]:
         """Return the model's `log_ent_coef` as the one parameter of an optimiser."""

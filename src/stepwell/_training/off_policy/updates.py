@@ -40,8 +40,14 @@ class Update:
         return self
 
     def __exit__(self, *error: object) -> None:
-        for optimizer in self._optimizers.values():
+        self.policy.write()
+        unshown = self.model._routes.unshown
+        for name, optimizer in self._optimizers.items():
             optimizer.end()
+            if unshown is None:
+                optimizer.show_gradients()
+            else:
+                unshown[name] = optimizer
 
     def sample(self) -> tuple[Floats, Floats]:
         """Draw the next minibatch, and return the networks' inputs for its two observations."""
@@ -57,7 +63,7 @@ class Update:
         """Return a loss. If that is not finite, first let torch refuse what it would have."""
         if not math.isfinite(loss):
             module = self.policy.module
-            self.policy.weights.write()
+            self.policy.write()
             with torch.no_grad():
                 for obs in self.batch.obs, self.batch.next_obs:
                     module._predict(obs_as_tensor(obs, module.device), deterministic=True)

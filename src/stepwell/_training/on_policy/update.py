@@ -52,7 +52,10 @@ class Update:
         return self
 
     def __exit__(self, *error: object) -> None:
+        kernels.rest_threads()
+        self._policy.weights.write()
         self._optimizer.end()
+        self._optimizer.show_gradients()
 
     def epoch(
         self, least_to_normalize: float, clip: Any = None, clip_values: Any = None
