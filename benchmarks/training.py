@@ -69,7 +69,7 @@ CASES = {
     "CNN": Case("Pong", 8, 512, settings=ATARI, target="1"),
     "SAC": Case("HalfCheetah-v5", 1, 256, "SAC", target="2.5, 5", has_sbx=True),
     "TD3": Case("HalfCheetah-v5", 1, 256, "TD3", target="2.5, 5", has_sbx=True),
-    "SAC 64": Case("Pendulum-v1", 1, 512, "SAC", False, NARROW, "8, 20", True),
+    "SAC 64": Case("Pendulum-v1", 1, 1024, "SAC", False, NARROW, "8, 20", True),
     "DQN": Case("CartPole-v1", 1, 4096, "DQN", target="7, 20", has_sbx=True),
     "SAC x4": Case("HalfCheetah-v5", 4, 1024, "SAC"),
     "DQN CNN": Case(
