@@ -10,6 +10,7 @@ each session chooses its tests, and a package that they need and it lacks is a f
 import json
 import shutil
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import nox
@@ -48,6 +49,15 @@ STEPPING = (
     "tests/integrations/test_real_envs.py",
 )
 """The contract of stepping, which is run again for each link."""
+
+SB3_TESTS = {"quick": ["run", "callbacks", "save_load", "deterministic", "predict", "sde"]}
+SB3_TESTS["whole"] = [
+    *SB3_TESTS["quick"],
+    *("her", "n_step_replay", "dict_env", "spaces", "custom_policy", "train_eval_mode", "gae"),
+    *("identity", "vec_normalize", "tensorboard", "buffers", "cnn", "logger", "distributions"),
+    "utils",
+]
+"""The files of SB3's tests in which a model learns or predicts."""
 
 PARALLEL = "-n", "auto", "--dist", "worksteal"
 
@@ -175,6 +185,27 @@ def integrations(session: nox.Session) -> None:
     folder = Path(session.create_tmp(), "old-gym").resolve()
     install(session, "--no-deps", f"--target={folder}", *groups("old-gym"))
     pytest(session, f"{TRAINERS}/test_sb3_peer.py", "-m", needing("gym"), PYTHONPATH=str(folder))
+
+
+@nox.session(default=False)
+@nox.parametrize(
+    "part", [nox.param("quick", id="quick", tags=["integration"]), nox.param("whole", id="whole")]
+)
+def sb3_suite(session: nox.Session, part: str) -> None:
+    """Run SB3's own tests under `stepwell run`, from its source distribution."""
+    extras = "opencv-python-headless", "pandas", "tensorboard", "tqdm", "pygame-ce", "pytest"
+    install(session, ".[plot,sb3]", "setuptools", *extras, torch=True)
+    program = "import stable_baselines3 as it; print(it.__version__)"
+    version = str(session.run("python", "-c", program, silent=True, stderr=None)).strip()
+    with tempfile.TemporaryDirectory() as folder:
+        download = "download", "-q", "--no-deps", "--no-binary=:all:", "--no-build-isolation"
+        session.run("python", "-m", "pip", *download, "-d", folder, f"stable-baselines3=={version}")
+        (archive,) = Path(folder).iterdir()
+        shutil.unpack_archive(archive, folder)
+        paths = [f"tests/test_{name}.py" for name in SB3_TESTS[part]]
+        with session.chdir(Path(folder, archive.name.removesuffix(".tar.gz"))):
+            command = "stepwell", "run", "-m", "pytest", "-q", "-m", "not expensive", *paths
+            session.run(*command, env=KEEP_BYTECODE | {"OMP_NUM_THREADS": "1"})
 
 
 @nox.session(default=False, tags=["integration"])
@@ -331,18 +362,36 @@ def arm(session: nox.Session) -> None:
 
 @nox.session(default=False, tags=["platform"], venv_backend="venv", reuse_venv=False)
 def packaging(session: nox.Session) -> None:
-    """Install with pip as users do, with and without a compiler, and run the benchmark."""
-    session.install("build", *PROJECT["project"]["dependencies"])
+    """Install with pip as users do, with and without a compiler, and then train and benchmark."""
+    project = PROJECT["project"]
+    tools = "build", "auditwheel", "patchelf", TORCH
+    session.install(
+        "--no-compile", *tools, *project["dependencies"], *project["optional-dependencies"]["sb3"]
+    )
     with tempfile.TemporaryDirectory() as folder:
         session.run("python", "-m", "build", "-o", folder, ROOT, silent=True)
-        (wheel,), (sdist,) = Path(folder).glob("*.whl"), Path(folder).glob("*.tar.gz")
+        (built,), (sdist,) = Path(folder).glob("*.whl"), Path(folder).glob("*.tar.gz")
+        session.run("auditwheel", "repair", "-w", Path(folder, "portable"), built, silent=True)
+        (wheel,) = Path(folder, "portable").glob("*manylinux*.whl")
+        Path(folder, "train.py").write_text(TRAINING_SCRIPT)
         last_commit = f"git+{ROOT.as_uri()}"
-        for source, has_compiler in (wheel, True), (last_commit, True), (sdist, False):
+        for source, has_compiler in (wheel, False), *product([last_commit, sdist], [True, False]):
             variables = {} if has_compiler else {"CC": "no-such-compiler"}
             anew = "--force-reinstall", "--no-deps", "--no-cache-dir"
             session.install(*anew, str(source), env=variables)
             with session.chdir(folder):
-                check_bench(session, has_compiler)
+                session.run(
+                    "stepwell", "run", "--strict", "--parallel", "train.py", env=KEEP_BYTECODE
+                )
+                check_bench(session, has_compiler or source is wheel)
+
+
+TRAINING_SCRIPT = """
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+model = PPO("MlpPolicy", make_vec_env("CartPole-v1", 2)).learn(1)
+assert (model.rollout_route, model.update_route) == ("workers", "fused")
+"""
 
 
 def check_bench(session: nox.Session, is_accelerated: bool) -> None:

@@ -39,7 +39,7 @@ from stepwell._adapters.multi_agent import MultiAgentVectorEnv
 from stepwell._adapters.sync import SyncVectorEnv
 from stepwell._pool.storage.replay import replay
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AgentRows",
