@@ -22,6 +22,7 @@ class Options(NamedTuple):
 
 
 options = Options()
+_has_forked = False
 
 _MODELS, _VEC_ENVS = "stepwell._tools.run.models", "stepwell._tools.run.vec_envs"
 _REPLACED = {
@@ -60,6 +61,13 @@ def begin(chosen: Options) -> None:
             _hook(sys.modules[name])
         if chosen.reports:
             atexit.register(_say_what_had_no_effect, os.getpid())
+            if hasattr(os, "register_at_fork"):  # A fork has the hooks, and reports for itself.
+                os.register_at_fork(after_in_parent=_note_fork)
+
+
+def _note_fork() -> None:
+    global _has_forked
+    _has_forked = True
 
 
 def _say_what_had_no_effect(pid: int) -> None:
@@ -68,9 +76,10 @@ def _say_what_had_no_effect(pid: int) -> None:
     if options.on_failure and not getattr(sys.modules.get(_VEC_ENVS), "has_moved_any", False):
         message = "--on-failure had no effect, since no vector environment was moved to workers"
         print(f"stepwell: {message}.", file=sys.stderr)
-    if ("stable_baselines3" in sys.modules or options.strict) and _MODELS not in sys.modules:
-        message = "this process made no model. If it starts others, they need stepwell.install()"
-        print(f"stepwell: {message}, unless they are forks.", file=sys.stderr)
+    expects_models = "stable_baselines3" in sys.modules or options.strict
+    if expects_models and _MODELS not in sys.modules and not _has_forked:
+        message = "this process made no model. A new Python that it starts needs stepwell.install()"
+        print(f"stepwell: {message}.", file=sys.stderr)
 
 
 def _hook(module: ModuleType) -> None:

@@ -28,7 +28,8 @@ def must_stay_in_caller(arguments: Mapping[str, Any], remedy: str) -> bool:
     if shared:
         log.warning(
             "The environments stay in this process, since %s is mutable or defined in the script, "
-            "and workers would not see later changes. If it does not change, pass %s for workers.",
+            "and workers would not see later changes. If it does not change, and steps are costly, "
+            "pass %s for workers.",
             shared,
             remedy,
         )

@@ -217,6 +217,25 @@ A2C("MlpPolicy", "CartPole-v1", policy_kwargs={"activation_fn": torch.nn.GELU}).
 
 
 @needs_sb3
+@pytest.mark.parametrize(("method", "said"), [("fork", '"fused"'), ("spawn", "made no model")])
+def test_the_processes_of_a_sweep_report_or_are_said_to_be_slow(method, said, tmp_path):
+    (tmp_path / "train.py").write_text(f"""
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from stable_baselines3 import A2C
+
+def trial():
+    A2C("MlpPolicy", "CartPole-v1").learn(20)
+
+if __name__ == "__main__":
+    with ProcessPoolExecutor(1, multiprocessing.get_context("{method}")) as pool:
+        pool.submit(trial).result()
+""")
+    status, _, errors = run(COMMAND, "train.py", cwd=tmp_path)
+    assert (status, errors.count(said), errors.count("made no")) == (0, 1, method == "spawn")
+
+
+@needs_sb3
 def test_a_cleanrl_script_gives_the_same_numbers(tmp_path):
     source = (ROOT / "examples/cleanrl_ppo.py").read_text()
     ours = 'stepwell.make_vec("CartPole-v1", NUM_ENVS, "async", {"record_episodes": True})'

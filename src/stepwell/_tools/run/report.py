@@ -1,9 +1,9 @@
 """Prints, when the script ends, which routes its models took and where the time went."""
 
-import atexit
 import os
 import sys
 import time
+from multiprocessing.util import Finalize
 from typing import NamedTuple
 
 import psutil
@@ -23,18 +23,18 @@ class Route(NamedTuple):
 
 
 _seconds: dict[tuple[str, Route], float] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_seconds.clear)
 
 
 def add(algorithm: str, route: Route, seconds: float) -> None:
     """Count a rollout or an update. Models of one class on one route share a line."""
     if not _seconds:
-        atexit.register(_print, os.getpid())
+        Finalize(None, _print, exitpriority=0)  # Unlike `atexit`, it serves a pool's processes too.
     _seconds[algorithm, route] = _seconds.get((algorithm, route), 0) + seconds
 
 
-def _print(pid: int) -> None:
-    if os.getpid() != pid:  # A fork has inherited the figures.
-        return
+def _print() -> None:
     lines = [(seconds, f"{name}'s {route}") for (name, route), seconds in _seconds.items()]
     rest = time.time() - psutil.Process().create_time() - sum(_seconds.values())
     if rest > 0:  # Threads may have trained side by side.

@@ -73,6 +73,17 @@ class Counting(callbacks.BaseCallback):
         return True
 
 
+class Killing(callbacks.BaseCallback):
+    def __init__(self, is_armed):
+        super().__init__()
+        self.is_armed = is_armed
+
+    def _on_step(self):
+        if self.is_armed and self.n_calls % 19 == 7:
+            os.kill(self.training_env.pool.map(lambda env: os.getpid())[0], signal.SIGKILL)
+        return True
+
+
 def in_jobs(job, *endings):
     """Calls `job` with each callback that ends it early, and then with none."""
     for step, ending in endings:
@@ -101,11 +112,11 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_in_several_jobs_ends_as_one_without_a_checkpoint(case, tmp_path):
     name, space, chosen = CASES[case]
-    workers = iter([1, 2, 0, 1, 2, 1])
+    workers = iter([1, 2, 1, 2, 1, 0, 2])
 
     def job(ending, **keywords):
         factories = tasks(2, BOX, space, **REPEATING)
-        base = SubprocVecEnv(factories, journal=True, workers=next(workers))
+        base = SubprocVecEnv(factories, on_failure="replay", workers=next(workers))
         judged = vec_env.VecNormalize(vec_env.DummyVecEnv(factories[:1]))
         judged.seed(5)
         with closing(vec_env.VecNormalize(base)) as envs:
@@ -115,13 +126,16 @@ def test_a_run_in_several_jobs_ends_as_one_without_a_checkpoint(case, tmp_path):
                 judged, None, None, 2, 9, tmp_path, None, False, verbose=0
             )
             each = [evaluation, counting := Counting(), ending]
+            each += [Killing(bool(keywords) and base.pool.options["workers"] != 0)]
             model.learn(200, each, log_interval=3, **keywords)
             left = outcome(model)
         return left | {"callbacks": [evaluation.evaluations_results, counting.seen]}
 
     expected = job(Acting(0, None))
     resuming = partial(job, checkpoint=tmp_path / "run", checkpoint_every=0)
-    actual = in_jobs(resuming, (10, terminate), (45, crash), (50, terminate), (75, crash))
+    actual = in_jobs(
+        resuming, (10, terminate), (45, crash), (50, terminate), (65, terminate), (85, crash)
+    )
     rows = len(actual["log"][0])
     assert rows
     expected["log"][0] = expected["log"][0][-rows:]
