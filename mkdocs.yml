@@ -30,6 +30,7 @@ plugins:
         python:
           paths: [src]
           options:
+            preload_modules: [_stepwell_run]
             heading_level: 3
             members_order: source
             merge_init_into_class: true
