@@ -22,6 +22,10 @@ def torch():
     return importlib.import_module("torch")
 
 
+def random_gauss():
+    return random._inst.gauss()
+
+
 def scipy_draw():
     return importlib.import_module("scipy.stats").norm.rvs()
 
@@ -34,7 +38,15 @@ GENERATORS = [
         *(lambda seed: random._inst.seed(seed), lambda: random._inst.randrange(10**9)),
         id="as networkx takes it",
     ),
+    pytest.param(
+        *(lambda seed: random._inst.setstate(random.Random(seed).getstate()), random_gauss),
+        id="by its state",
+    ),
     pytest.param(lambda seed: np.random.seed(seed), lambda: np.random.randn(), id="numpy"),
+    pytest.param(
+        *(lambda seed: np.random.mtrand._rand.seed(seed), lambda: np.random.mtrand._rand.randn()),
+        id="as scikit-learn takes it",
+    ),
     pytest.param(
         *(lambda seed: np.random.seed(seed), scipy_draw),
         id="scipy",
@@ -61,12 +73,16 @@ def rewards(env_fns, steps, seed=0, **options):
 
 @pytest.mark.parametrize(("seed", "draw"), GENERATORS)
 def test_a_reset_that_seeds_gives_the_numbers_of_gymnasium(seed, draw, caplog):
+    def on_reset(env):
+        time.sleep(0.02)  # So that threads take turns, here and below.
+        seed(env.seeds[-1])
+
     def pay(env):
-        time.sleep(0.001)  # So that threads take turns.
+        time.sleep(0.001)
         return draw()
 
     draw()
-    env_fns = counters(3, 99, on_reset=lambda env: seed(env.seeds[-1]), pay=pay)
+    env_fns = counters(3, 99, on_reset=on_reset, pay=pay)
     peer = gym.vector.AsyncVectorEnv(env_fns, shared_memory=False, context="fork")
     peer.reset(seed=0)
     expected = [peer.step(noop(3))[1] for _ in range(5)]

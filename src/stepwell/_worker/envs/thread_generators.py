@@ -33,15 +33,20 @@ class ThreadGenerators(GlobalGenerators):
             def __reduce__(self) -> Any:
                 return np.random.MT19937, (), self.state
 
+            def _legacy_seeding(self, seed: Any) -> None:
+                with turn:  # Older NumPys choose the bit generator to seed before they lock.
+                    np.random.MT19937._legacy_seeding(np.random.mtrand._rand._bit_generator, seed)  # type: ignore[arg-type]
+
         np.random.set_bit_generator(MT19937())  # type: ignore[attr-defined]
         self._has_torch = False
         super().__init__()
         self._switch.awaited = None
         turn.take = lambda: self._switch.activate((_current.get() or self.spare).state)
         _replace(np.random, ["seed", "get_state", "set_state"], turn)
-        _replace(random, [it for it in random.__all__ if hasattr(random.Random, it)], turn)
-        # The other methods draw through these, also where a library has imported them by name.
-        vars(random._inst).update(random=random.random, getrandbits=random.getrandbits)
+        methods = [it for it in random.__all__ if hasattr(random.Random, it)]
+        _replace(random, methods, turn)
+        # Some libraries use this instance, and functions that they imported by name draw from it.
+        vars(random._inst).update({it: getattr(random, it) for it in methods})
         self.spare = self.new()  # The first was seeded before the turns began.
 
     def activate(self, stream: Stream) -> None:
