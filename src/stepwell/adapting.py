@@ -10,6 +10,7 @@ An adapter fixes the autoreset mode that its trainer assumes, and reshapes each 
 
 from stepwell._buffers.actions import OnePerEnv
 from stepwell._buffers.copying import copy_value
+from stepwell._buffers.info_columns import batch_infos
 from stepwell._buffers.tree import Tree
 from stepwell._errors import error_of
 from stepwell._pool.assembly import checked_factories
@@ -18,7 +19,9 @@ from stepwell._pool.in_process import InProcess
 from stepwell._pool.options import ResetOptions, resolve
 from stepwell._pool.pool import EnvFactory
 from stepwell._pool.state_dicts.sb3_learn import is_resuming
-from stepwell._worker.envs.attributes import get_attribute
+from stepwell._util.attributes import get_attribute
+from stepwell._worker.envs.builder import Copies
+from stepwell._worker.rollouts.play import NEW_LIFE
 
 # isort: split
 # These are built on the names above, which they import from this module.
@@ -26,6 +29,8 @@ from stepwell._adapters.env_proxy import EnvProxy
 from stepwell._adapters.fixed_options import for_trainer, require_kind
 
 __all__ = [
+    "NEW_LIFE",
+    "Copies",
     "EnvFactory",
     "EnvProxy",
     "InProcess",
@@ -33,6 +38,7 @@ __all__ = [
     "ResetOptions",
     "Seed",
     "Tree",
+    "batch_infos",
     "checked_factories",
     "copy_value",
     "error_of",

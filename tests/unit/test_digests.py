@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import stepwell
-from stepwell._worker.envs.sharing.digests import Digester
-from stepwell._worker.envs.sharing.module_values import is_own, values_of
+from stepwell._util.digests import Digester
+from stepwell._util.module_values import is_own, values_of
 
 SOURCE = """
 import collections, dataclasses, enum, itertools, logging, re, threading

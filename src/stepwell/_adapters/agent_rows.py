@@ -7,8 +7,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from stepwell import Batch, Pool
-from stepwell._adapters.restart_infos import LastInfos, as_columns
-from stepwell.adapting import Tree, copy_value
+from stepwell._adapters.restart_infos import LastInfos
+from stepwell.adapting import Tree, batch_infos, copy_value
 
 _OF_THE_ENVIRONMENT = "episode", "env_failure"
 
@@ -54,7 +54,7 @@ class AgentRows(VectorEnv[Any, Any, Any]):
             raise ValueError("agents share their environment, so a row can't be reset alone")
         batch = self._filled(self.pool.reset(seed=seed, options=options))
         self._obs, self._present = self._current()
-        infos = as_columns(self._by_row(batch.info_list))
+        infos = batch_infos(self._by_row(batch.info_list))
         return copy_value(self._obs), {**infos, "agent_present": self._present.copy()}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -81,7 +81,7 @@ class AgentRows(VectorEnv[Any, Any, Any]):
             last = info.get("final_obs", outcomes[row // count].obs) if acted[row] else {}
             final_obs[row] = last[agent] if agent in last else self._observations.row(before, row)
             by_row[row] = {**by_row[row], "final_info": info.get("final_info", info).get(agent, {})}
-        infos = {**as_columns(by_row), "agent_present": acted}
+        infos = {**batch_infos(by_row), "agent_present": acted}
         if ended.any():
             infos["final_obs"], infos["_final_obs"] = final_obs, ended
         return copy_value(self._obs), self._join(batch.rewards), terminated, truncated, infos

@@ -11,8 +11,7 @@ import numpy as np
 
 from stepwell import Batch, Pool, PoolOptions
 from stepwell._adapters.fixed_options import require_kind
-from stepwell._worker.envs.builder import Copies
-from stepwell.adapting import Tree
+from stepwell.adapting import Copies, Tree
 
 _Env = gymnasium.Env[Any, Any]
 

@@ -13,7 +13,7 @@ import gymnasium
 from stepwell import Pool
 from stepwell._adapters import direct_calls
 from stepwell._adapters.remote_objects import Link, RemoteObject, copied
-from stepwell._worker.envs.attributes import UNWRAPPED
+from stepwell._util.attributes import UNWRAPPED
 from stepwell.adapting import get_attribute
 
 

@@ -22,8 +22,7 @@ from stepwell._adapters.gymnasium_arguments import (
 )
 from stepwell._adapters.logs import log_close_error
 from stepwell._adapters.restart_infos import LastInfos, columns_of
-from stepwell._buffers.info_columns import spread
-from stepwell._pool.commands import one_each
+from stepwell._util.arguments import one_each
 from stepwell.adapting import EnvFactory, Seed
 
 _Step = tuple[Any, NDArray[Any], NDArray[np.bool_], NDArray[np.bool_], dict[str, Any]]
@@ -292,7 +291,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
             return batch.infos | columns_of(batch)
         if len(batch.env_ids) == self.num_envs:
             return batch.infos
-        return spread(batch.infos, batch.env_ids, self.num_envs)
+        return _spread(batch.infos, batch.env_ids, self.num_envs)
 
     def _receive(self, timeout: float | None) -> Batch:
         return self.pool.recv(timeout=timeout)
@@ -315,3 +314,16 @@ class MOAsyncVectorEnv(AsyncVectorEnv):
 
     def __init__(self, env_fns: Iterable[EnvFactory], **kwargs: Any) -> None:
         super().__init__(env_fns, **{"vector_rewards": True, **kwargs})
+
+
+def _spread(columns: dict[Any, Any], rows: NDArray[Any], count: int) -> dict[Any, Any]:
+    """Return the info columns of a few environments, moved to `rows` of a batch of `count`."""
+    wider: dict[Any, Any] = {}
+    for key, column in columns.items():
+        if isinstance(column, dict):
+            wider[key] = _spread(column, rows, count)
+        else:
+            blank = np.empty if column.dtype == object and column.ndim == 1 else np.zeros
+            wider[key] = blank((count, *column.shape[1:]), column.dtype)
+            wider[key][rows] = column
+    return wider

@@ -18,7 +18,7 @@ import numpy as np
 
 from stepwell import Pool
 from stepwell._adapters.shared_objects import IMMUTABLE
-from stepwell._worker.envs.attributes import core_of
+from stepwell._util.attributes import core_of
 
 _IN_PLACE = [f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "and", "or", "xor")]
 _CHANGING_METHODS = (

@@ -8,8 +8,7 @@ from types import NoneType
 from typing import Any, Self
 
 from stepwell import Batch, MultiAgentBatch, Pool
-from stepwell._buffers import info_columns, packed_infos
-from stepwell.adapting import copy_value
+from stepwell.adapting import batch_infos, copy_value
 
 _OF_AN_ENDING = "final_obs", "final_info", "episode", "env_failure"
 
@@ -28,7 +27,9 @@ class LastInfos:
     def fill(self, batch: Batch) -> bool:
         """Take in a batch, and fill the restarted rows of its `info_list`. Return whether any."""
         rows = batch.per_env if isinstance(batch, MultiAgentBatch) else batch
-        lost = [] if rows._all_valid else (rows.ended & ~rows.valid).nonzero()[0].tolist()
+        lost = []
+        if 1 in rows.truncated.tobytes():  # This runs on every step, and `any` is far slower.
+            lost = (rows.truncated & ~rows.valid).nonzero()[0].tolist()
         for row in lost:
             env_id, info = int(batch.env_ids[row]), batch.info_list[row]
             if before := self._batches[env_id]:
@@ -46,12 +47,7 @@ class LastInfos:
 def columns_of(batch: Batch) -> dict[Any, Any]:
     """Return the info columns of a batch that was filled, but for its final observations."""
     infos = [{key: it[key] for key in it if key != "final_obs"} for it in batch.info_list]
-    return as_columns(infos)
-
-
-def as_columns(infos: list[dict[Any, Any]]) -> dict[Any, Any]:
-    """Turn an info for each row into Gymnasium's dict of arrays and masks."""
-    return info_columns.build([(range(len(infos)), packed_infos.pack(infos))], len(infos))
+    return batch_infos(infos)
 
 
 def answering_none(info: dict[Any, Any]) -> dict[Any, Any]:

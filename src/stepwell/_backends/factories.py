@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 
 from stepwell._backends import pickling
 from stepwell._protocol.payloads import ByReference, Payload
-from stepwell._worker.envs.generator_memory import RANDOM_FUNCTIONS
+from stepwell._util.generators import RANDOM_FUNCTIONS
 from stepwell._worker.envs.sharing.reach import script_names
 
 _MOST_COPIED_BYTES = 4 << 20

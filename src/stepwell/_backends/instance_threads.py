@@ -12,7 +12,7 @@ from stepwell._protocol.commands import Close, InstanceCall
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.shutdown import GRACE
 from stepwell._protocol.status import Status
-from stepwell._worker.envs import alarms
+from stepwell._util import alarms
 from stepwell._worker.envs.builder import Copies
 from stepwell._worker.envs.carry.files import Outputs
 from stepwell._worker.envs.exits import Interrupted, as_failure

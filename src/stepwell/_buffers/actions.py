@@ -18,10 +18,11 @@ from gymnasium.spaces import Discrete
 from gymnasium.vector.utils import batch_space, iterate
 from numpy.typing import NDArray
 
-from stepwell._buffers.columns import Rows, long_axes, rows_of
+from stepwell._buffers.columns import Rows, rows_of
 from stepwell._buffers.copying import copy_value
 from stepwell._buffers.tree import Leaf, Tree
 from stepwell._errors import basic_type, error_of
+from stepwell._util.nested import long_axes
 
 _PackedLeaf: TypeAlias = tuple[str, bytes] | list[Any]
 PackedActions: TypeAlias = _PackedLeaf | tuple[int, list[_PackedLeaf]]

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from stepwell._buffers.copying import copy_each, copy_value
 from stepwell._buffers.row_writers import RowWriter
 from stepwell._errors import basic_type
+from stepwell._util.nested import long_axes
 
 Rows: TypeAlias = slice | list[int]
 RowType: TypeAlias = tuple[tuple[int, ...], np.dtype[Any]]
@@ -29,11 +30,6 @@ class SpaceMismatchError(Exception):
     def __init__(self, message: str, kind: type[Exception] = ValueError) -> None:
         super().__init__(message)
         self.kind = kind
-
-
-def long_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Return the shape without its axes of length one."""
-    return tuple([length for length in shape if length != 1])
 
 
 def rows_of(where: Rows, count: int) -> Sequence[int]:

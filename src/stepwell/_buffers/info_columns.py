@@ -23,6 +23,16 @@ _Piece: TypeAlias = tuple[Sequence[int], Kind, Any]
 _NUMPY_BOOLS: Kind = (NUMPY_SCALARS, "?", ())
 
 
+def batch_infos(infos: Sequence[dict[Any, Any]]) -> dict[Any, Any]:
+    """Turn an info for each row into the dict of arrays and masks that `Batch.infos` has.
+
+    Unlike Gymnasium, it widens a column's dtype where a later value would not fit the first's.
+
+        batch_infos([{"lives": 3}, {}])  # {"lives": array([3, 0]), "_lives": array([True, False])}
+    """
+    return build([(range(len(infos)), packed_infos.pack(infos))], len(infos))
+
+
 def build(parts: Sequence[InfoPart], count: int) -> dict[Any, Any]:
     """Return the info columns of a batch of `count`, with a mask under `_key` for each key."""
     columns = _build_regular(parts, count) if parts else {}
@@ -79,19 +89,6 @@ def _build_any(parts: Sequence[InfoPart], count: int) -> dict[Any, Any]:
                 mask[row] = True
         columns[f"_{key}"] = np.frombuffer(mask, np.bool_)
     return columns
-
-
-def spread(columns: dict[Any, Any], rows: NDArray[Any], count: int) -> dict[Any, Any]:
-    """Return the columns of a few environments, moved to `rows` of a batch of `count`."""
-    wider: dict[Any, Any] = {}
-    for key, column in columns.items():
-        if isinstance(column, dict):
-            wider[key] = spread(column, rows, count)
-        else:
-            blank = np.empty if column.dtype == object and column.ndim == 1 else np.zeros
-            wider[key] = blank((count, *column.shape[1:]), column.dtype)
-            wider[key][rows] = column
-    return wider
 
 
 def _column(pieces: list[_Piece], rows: list[int] | None, count: int) -> Any:

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from stepwell._buffers.agent_spaces import AgentSpaces
 from stepwell._buffers.buffers import Buffers
 from stepwell._buffers.columns import Rows, RowType
-from stepwell._buffers.episode_totals import EpisodeTotals
 from stepwell._buffers.frames import copy_frame
 from stepwell._buffers.info_records import RECORD_BYTES
 from stepwell._buffers.tree import Tree
 from stepwell._native import fastest
+from stepwell._util.episode_totals import EpisodeTotals
 
 _CACHE_LINE = 64
 _ALL = slice(None)

@@ -18,7 +18,8 @@ from stepwell._protocol.deadlines import Stage
 from stepwell._protocol.payloads import ByReference, Payload
 from stepwell._protocol.settings import Setting, call_arguments, reset_options_setting, topic_of
 from stepwell._protocol.state import EnvState, History
-from stepwell._worker.envs.attributes import call_attribute, call_function, get_attribute
+from stepwell._util.arguments import one_each
+from stepwell._util.attributes import call_attribute, call_function, get_attribute
 
 Seed: TypeAlias = int | Sequence[int | None] | None
 """What `reset` takes as `seed`: one number, or one for each environment."""
@@ -140,14 +141,6 @@ class CommandBuilder:
     def _futures(self, subset: EnvSubset, commands: Iterable[Command]) -> list[Future]:
         by_part = zip(subset.parts, commands, strict=True)
         return [Future(part, command, self._encode(command)) for part, command in by_part]
-
-
-def one_each(values: Sequence[Any], count: int, name: str) -> Sequence[Any]:
-    """Return `values`, if it has an entry for each of `count` environments."""
-    if len(values) != count:
-        message = f"{name} has {len(values)} entries for {count} environments"
-        raise error_of((ValueError, AssertionError), message)  # Gymnasium 1.2 asserts.
-    return values
 
 
 def _options_of_each(subset: EnvSubset, options: ResetOptions) -> Sequence[Any]:

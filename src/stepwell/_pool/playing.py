@@ -15,8 +15,8 @@ from stepwell._pool.rollouts.sources import policy_sources
 from stepwell._pool.worker_group import WorkerGroup
 from stepwell._protocol.commands import Play, PolicySource
 from stepwell._protocol.replies import Played
-from stepwell._worker.envs.whole_games import NEW_LIFE
 from stepwell._worker.rollouts.chunks import Chunks
+from stepwell._worker.rollouts.play import NEW_LIFE
 from stepwell._worker.rollouts.success import success_in
 
 

@@ -24,7 +24,7 @@ from stepwell._errors import error_of
 from stepwell._pool import assembly
 from stepwell._pool.batch import Batch, PlacedOverflow, overflows_of
 from stepwell._pool.closing import log_all, shut_down, shut_down_quietly
-from stepwell._pool.commands import CommandBuilder, Seed, one_each
+from stepwell._pool.commands import CommandBuilder, Seed
 from stepwell._pool.multi_agent_batch import MultiAgentBatch
 from stepwell._pool.options import PoolOptions, ResetOptions, resolve
 from stepwell._pool.partition import EnvIds, EnvSubset, read_only
@@ -32,7 +32,7 @@ from stepwell._pool.pending import PendingSteps, SentPart
 from stepwell._pool.pending_call import PendingCall, Waiter, results_of
 from stepwell._pool.plan import StepPlan
 from stepwell._pool.playing import Plays, Progress, progress_of
-from stepwell._pool.rollouts.collector import Collector, Finish, Policy, PolicyIn, whole_number
+from stepwell._pool.rollouts.collector import Collector, Finish, Policy, PolicyIn
 from stepwell._pool.rollouts.rollout import Rollout
 from stepwell._pool.spaces import agree_on_shapes, agree_on_spaces
 from stepwell._pool.statistics import EnvStatus, Statistics, times
@@ -42,6 +42,7 @@ from stepwell._pool.storage.archive import File, name_of
 from stepwell._protocol.commands import Play
 from stepwell._protocol.settings import call_arguments
 from stepwell._protocol.state import EnvState
+from stepwell._util.arguments import one_each, whole_number
 from stepwell._worker.rollouts.actors import actions_of
 
 EnvFactory = Callable[[], Any]

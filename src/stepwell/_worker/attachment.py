@@ -1,7 +1,6 @@
 """The part of a worker that needs the table: its wrapped block, and restoring."""
 
 from stepwell._buffers.actions import ActionCodec
-from stepwell._buffers.episode_totals import EpisodeTotals
 from stepwell._buffers.table import Schema, Table
 from stepwell._protocol.commands import Restore
 from stepwell._protocol.config import WorkerSpec
@@ -9,6 +8,7 @@ from stepwell._protocol.failures import FailureState
 from stepwell._protocol.replies import Event, Overflow, Replayed
 from stepwell._protocol.state import EnvState, Episode
 from stepwell._protocol.status import Status
+from stepwell._util.episode_totals import EpisodeTotals
 from stepwell._worker.blocks.serial import SerialBlock
 from stepwell._worker.blocks.wrappers import (
     BackedUpBlock,

@@ -317,3 +317,17 @@ def test_a_signal_in_a_step_saves_its_outcome(saves_in):
     assert stepwell.load_state_dict(other, states[0]).tolist() == [[0, 0, 3]]
     envs.close()
     other.close()
+
+
+def test_a_state_dict_holds_the_running_totals_of_a_batched_simulator():
+    def build():
+        envs = stepwell.SyncVectorEnv([pendulum] * 2, autoreset_mode="SameStep", journal=True)
+        return stepwell.sb3.Sb3VecEnvWrapper(envs)
+
+    with build() as first, build() as second:
+        first.reset()
+        for _ in range(3):
+            first.step(np.ones((2, 1), np.float32))
+        stepwell.load_state_dict(second, stepwell.state_dict(first))
+        assert second.get_episode_lengths() == [3, 3]
+        assert second.get_episode_rewards() == first.get_episode_rewards()

@@ -15,7 +15,7 @@ from stepwell import PendingCall, Pool
 from stepwell._adapters.aio.free_envs import FreeEnvs
 from stepwell._adapters.aio.requests import EnvUse, Request
 from stepwell._adapters.logs import log_close_error
-from stepwell._worker.envs import alarms
+from stepwell._util import alarms
 from stepwell.adapting import EnvFactory, Tree
 
 _Waiter = asyncio.Future[Any] | None

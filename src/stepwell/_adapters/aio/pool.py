@@ -16,7 +16,7 @@ from stepwell._adapters.aio.driver import Driver
 from stepwell._adapters.aio.lease import Lease
 from stepwell._adapters.fixed_options import for_trainer
 from stepwell._adapters.logs import log_close_error
-from stepwell._worker.envs import alarms
+from stepwell._util import alarms
 from stepwell.adapting import EnvFactory, checked_factories, copy_value, resolve
 
 

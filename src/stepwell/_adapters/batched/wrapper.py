@@ -13,8 +13,8 @@ from stepwell._adapters.batched.spaces import ObservationFormat, bounded
 from stepwell._adapters.batched.values import has_rows, plain, take, unstack
 from stepwell._adapters.restart_infos import answering_none
 from stepwell._adapters.sb3_subproc import ClosingVecEnv
-from stepwell._buffers.columns import long_axes
-from stepwell._buffers.episode_totals import EpisodeTotals
+from stepwell._util.episode_totals import EpisodeTotals
+from stepwell._util.nested import long_axes
 
 _NOT_FOR_INFOS = ("log", "final_info", "episode", *FINAL_OBS_KEYS)
 

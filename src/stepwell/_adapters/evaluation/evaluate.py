@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -15,10 +15,10 @@ from stepwell._adapters.evaluation.progress import progress
 from stepwell._adapters.evaluation.results_file import ResultsFile
 from stepwell._adapters.evaluation.run import Method, Policy, Run
 from stepwell._adapters.evaluation.schedule import Schedule
+from stepwell._adapters.evaluation.whole_games import WholeGamesFactory
 from stepwell._adapters.fixed_options import for_trainer
 from stepwell._adapters.logs import log
-from stepwell._pool.rollouts.collector import PolicyIn, check_policy_in, whole_number
-from stepwell._worker.envs.whole_games import WholeGamesFactory
+from stepwell._util.arguments import one_of, whole_number
 from stepwell.adapting import EnvFactory, resolve
 
 
@@ -30,7 +30,7 @@ def evaluate(
     num_envs: int = 8,
     seed: int = 0,
     chunked: bool = False,
-    policy_in: PolicyIn = "caller",
+    policy_in: Literal["workers", "caller"] = "caller",
     lock_step: bool | None = None,
     results: str | os.PathLike[str] | None = None,
     results_id: str | None = None,
@@ -75,7 +75,7 @@ def evaluate(
     if not (results_id is None or (isinstance(results_id, str) and results is not None)):
         raise ValueError(f"results_id must be text, and needs a path as `results`: {results_id!r}")
     num_envs = whole_number(num_envs, "num_envs")
-    check_policy_in(policy_in)
+    one_of(policy_in, "policy_in", "workers", "caller")
     in_workers = policy_in == "workers"
     lock_step = not in_workers if lock_step is None else lock_step
     fixed = _pool_options(options, chunked or in_workers)

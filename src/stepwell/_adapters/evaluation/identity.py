@@ -15,9 +15,9 @@ from typing import Any
 
 import cloudpickle
 
-from stepwell._worker.envs.sharing.digests import Digester
-from stepwell._worker.envs.sharing.module_values import is_own
-from stepwell._worker.rollouts.generators import is_generator
+from stepwell._util.digests import Digester
+from stepwell._util.generators import is_generator
+from stepwell._util.module_values import is_own
 
 _HANDLES = frozenset({"_abc", "_contextvars", "_io", "_queue", "_thread", "socket", "ssl"})
 """The modules whose objects that can't be pickled, such as locks, hold nothing of a policy."""

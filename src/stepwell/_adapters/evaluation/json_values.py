@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from stepwell._worker.rollouts.nested import without_tensor
+from stepwell._util.nested import without_tensor
 
 
 def to_json(value: Any, describe: Callable[[Any], Any] = repr) -> Any:

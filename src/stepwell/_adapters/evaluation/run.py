@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from stepwell import EnvStatus, PendingCall, Pool, Progress
 from stepwell._adapters.evaluation.episodes import Episode, Outcome
 from stepwell._adapters.evaluation.schedule import Schedule
+from stepwell._adapters.evaluation.whole_games import GAME_LENGTH
 from stepwell._adapters.logs import log
-from stepwell._worker.envs.whole_games import GAME_LENGTH
 
 Policy = Callable[[Any, NDArray[np.int64], NDArray[np.bool_]], Any]
 

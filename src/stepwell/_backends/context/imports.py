@@ -10,8 +10,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from stepwell._backends.context import outbox
-from stepwell._worker.envs.sharing.digests import Digester
-from stepwell._worker.envs.sharing.module_values import is_own, namespace_of, own_modules, values_of
+from stepwell._util.digests import Digester
+from stepwell._util.module_values import is_own, namespace_of, own_modules, values_of
 
 _ENV_BASES = [("gymnasium", "Env"), ("pettingzoo", "AECEnv"), ("pettingzoo", "ParallelEnv")]
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from stepwell._backends.process import descriptors
 from stepwell._backends.process.features import has_fast_link
-from stepwell._worker.envs.sharing.module_values import namespace_of, own_modules
+from stepwell._util.module_values import namespace_of, own_modules
 from stepwell._worker.envs.sharing.reach import held_by
 
 _DEVICES = re.compile(r"/dev/(nvidia|dri/|kfd|dxg|accel|vfio|nvhost|nvgpu)\S*")

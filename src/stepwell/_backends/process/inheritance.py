@@ -21,7 +21,7 @@ import numpy as np
 from stepwell._backends import factories
 from stepwell._backends.context import logs
 from stepwell._backends.process import descriptors, maths_threads
-from stepwell._worker.envs.sharing.module_values import values_of, watched_namespaces
+from stepwell._util.module_values import values_of, watched_namespaces
 from stepwell._worker.envs.sharing.reach import held_by
 
 _TRACKERS = "multiprocessing.resource_tracker", "joblib.externals.loky.backend.resource_tracker"

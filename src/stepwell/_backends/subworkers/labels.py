@@ -11,7 +11,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from stepwell._protocol.deadlines import Stage
-from stepwell._worker.envs import alarms
+from stepwell._util import alarms
 from stepwell._worker.envs.instance import Instance
 
 _LABEL = re.compile(r'File "<(\w+) of environment (\d+)>"')

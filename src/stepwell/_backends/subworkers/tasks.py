@@ -14,7 +14,7 @@ from typing import Any
 from stepwell._backends.main_thread import MainThread
 from stepwell._backends.subworkers.scheduler import frames_up_to
 from stepwell._backends.subworkers.subworker import Subworker
-from stepwell._worker.envs import alarms
+from stepwell._util import alarms
 from stepwell._worker.envs.awaiting import PlainCall, wait_for
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from stepwell._backends.subworkers.scheduler import frames_up_to
 from stepwell._backends.subworkers.subworker import Subworker
-from stepwell._worker.envs import alarms
+from stepwell._util import alarms
 
 
 class _ThreadRunner:

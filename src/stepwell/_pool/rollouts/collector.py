@@ -21,6 +21,7 @@ from stepwell._pool.rollouts.rollout import MultiAgentRollout, Rollout
 from stepwell._pool.rollouts.steps import RecordedSteps, RunningRollout
 from stepwell._pool.worker_group import WorkerGroup
 from stepwell._protocol.commands import Collect, StorePlace
+from stepwell._util.arguments import one_of, whole_number
 
 Policy: TypeAlias = Callable[..., Any]
 PolicyIn: TypeAlias = Literal["workers", "caller"]
@@ -78,7 +79,7 @@ class Collector:
         place: PolicyIn,
         groups: int | None,
     ) -> Finish:
-        check_policy_in(place)
+        one_of(place, "policy_in", "workers", "caller")
         steps = whole_number(steps, "steps")
         if groups is not None:
             if place != "caller":
@@ -162,17 +163,6 @@ class Collector:
             return Rollout(steps)
         same_step = self._group.config.autoreset_mode is AutoresetMode.SAME_STEP
         return MultiAgentRollout(steps, self._agents, same_step)
-
-
-def check_policy_in(place: str) -> None:
-    if place not in ("workers", "caller"):
-        raise ValueError(f'policy_in must be "workers" or "caller", not {place!r}')
-
-
-def whole_number(value: Any, name: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}")
-    return int(value)
 
 
 def _policys_error(running: RunningRollout, steps_taken: list[int]) -> BaseException | None:

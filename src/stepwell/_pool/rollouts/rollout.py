@@ -13,7 +13,7 @@ from stepwell._buffers.agents import Agents, ByAgent, stack_present
 from stepwell._pool.batch import Batch
 from stepwell._pool.multi_agent_batch import MultiAgentBatch
 from stepwell._pool.rollouts.steps import RecordedSteps
-from stepwell._worker.rollouts.nested import map_leaves
+from stepwell._util.nested import map_leaves
 
 
 class Rollout:

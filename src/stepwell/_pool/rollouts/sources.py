@@ -16,8 +16,9 @@ from stepwell._buffers.tree import Tree
 from stepwell._pool.partition import EnvSubset
 from stepwell._protocol.commands import PolicySource
 from stepwell._protocol.payloads import ByReference, Payload
+from stepwell._util.generators import is_generator
+from stepwell._util.nested import checked, map_leaves, without_tensor
 from stepwell._worker.rollouts import generators
-from stepwell._worker.rollouts.nested import checked, map_leaves, without_tensor
 
 
 def policy_sources(
@@ -101,7 +102,7 @@ def _pickled(policy: Callable[..., Any], is_shared: bool) -> tuple[Payload, list
     within: list[Any] = []
 
     def visit(value: Any) -> None:
-        if generators.is_generator(value):
+        if is_generator(value):
             within.append(value)
 
     try:

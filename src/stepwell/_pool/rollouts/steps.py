@@ -22,7 +22,7 @@ from stepwell._native import fastest
 from stepwell._pool.batch import Batch, PlacedOverflow
 from stepwell._pool.partition import EnvSubset
 from stepwell._protocol.replies import Overflow, Segment
-from stepwell._worker.rollouts.nested import gather, map_leaves, objects
+from stepwell._util.nested import gather, map_leaves, objects
 
 if TYPE_CHECKING:
     from stepwell._backends.process.store_files import StoreFile, StoreFiles

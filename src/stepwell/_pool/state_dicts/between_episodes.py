@@ -7,7 +7,7 @@ from typing import Any
 from stepwell._pool.pool import Pool
 from stepwell._pool.storage import carried
 from stepwell._protocol.carried import Carried
-from stepwell._worker.envs.attributes import own_attribute
+from stepwell._util.attributes import own_attribute
 from stepwell._worker.envs.carry.layers import put_into, take_from
 
 

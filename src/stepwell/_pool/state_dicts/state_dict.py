@@ -14,7 +14,7 @@ from stepwell._pool.state_dicts.sb3_learn import ResetOfResumed
 from stepwell._pool.state_dicts.wrappers import KnownWrapper
 from stepwell._pool.storage import archive
 from stepwell._pool.storage.plain_data import typed
-from stepwell._worker.envs.attributes import own_attribute
+from stepwell._util.attributes import own_attribute
 
 _NAME = "the state"
 

@@ -17,7 +17,7 @@ from gymnasium.vector import VectorObservationWrapper
 from stepwell._pool.storage import carried
 from stepwell._pool.storage.plain_data import typed
 from stepwell._protocol.carried import Log, Values
-from stepwell._worker.envs.attributes import own_attribute
+from stepwell._util.attributes import own_attribute
 from stepwell._worker.envs.carry import files, layers, values
 from stepwell._worker.envs.carry.known import library_of
 

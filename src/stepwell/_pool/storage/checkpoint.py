@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from stepwell._buffers.episode_totals import EpisodeTotals
 from stepwell._buffers.table import Schema
 from stepwell._buffers.tree import Tree
 from stepwell._errors import ReplayError, log, name_environments
@@ -19,6 +18,7 @@ from stepwell._protocol.payloads import ByReference
 from stepwell._protocol.replies import Description
 from stepwell._protocol.settings import Settings, reset_options_setting
 from stepwell._protocol.state import EnvState, Episode, History
+from stepwell._util.episode_totals import EpisodeTotals
 from stepwell._worker.recovery.journal import NO_EPISODE
 from stepwell._worker.recovery.replayer import Replayer
 

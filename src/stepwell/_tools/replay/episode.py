@@ -19,7 +19,7 @@ from stepwell._tools.environments import advising
 from stepwell._tools.errors import FAILED, CommandError, one_line
 from stepwell._tools.guard import mark, watched
 from stepwell._tools.replay.building import Naming, build
-from stepwell._worker.envs.attributes import call_attribute
+from stepwell._util.attributes import call_attribute
 from stepwell._worker.envs.instance import LocalInstance
 
 _DEFAULT_FPS = 30

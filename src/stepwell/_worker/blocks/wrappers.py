@@ -11,10 +11,10 @@ from typing import Any, Protocol, TypeAlias
 
 from stepwell._buffers.agent_spaces import AgentSpaces
 from stepwell._buffers.digest import Digest
-from stepwell._buffers.episode_totals import EpisodeTotals
 from stepwell._buffers.table import Table
 from stepwell._protocol.commands import Reset, Step
 from stepwell._protocol.status import BACKED_UP, REQUEST, Status
+from stepwell._util.episode_totals import EpisodeTotals
 from stepwell._worker.blocks.writer import BufferWriter
 from stepwell._worker.envs.managed import ManagedEnv
 from stepwell._worker.recovery.journal import Journal

@@ -22,7 +22,7 @@ from stepwell._buffers.agent_spaces import (
     blank,
 )
 from stepwell._protocol.replies import Description
-from stepwell._worker.envs.attributes import core_of, get_attribute
+from stepwell._util.attributes import core_of, get_attribute
 
 NUMBERS = frozenset({int, float, np.float32, np.float64})
 

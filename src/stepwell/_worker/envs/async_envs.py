@@ -9,7 +9,7 @@ from typing import Any
 
 import gymnasium
 
-from stepwell._worker.envs.attributes import layers_of
+from stepwell._util.attributes import layers_of
 from stepwell._worker.envs.awaiting import wait_for, waiting
 from stepwell._worker.envs.builder import Builder, is_async
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from stepwell._util.attributes import layers_of
 from stepwell._worker.envs.async_envs import build_async
-from stepwell._worker.envs.attributes import layers_of
 from stepwell._worker.envs.awaiting import PlainCall, waiting
 from stepwell._worker.envs.builder import is_async, lacks_event_loop
 

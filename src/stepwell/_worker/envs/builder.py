@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepwell._protocol.payloads import Payload
-from stepwell._worker.envs.attributes import (
+from stepwell._util.attributes import (
     core_of,
     layers_of,
 )
@@ -40,10 +40,16 @@ def lacks_event_loop(error: RuntimeError) -> bool:
 
 @dataclass(frozen=True)
 class Copies:
-    """Takes a factory's place, to give each of an environment's `prefetch + 1` instances its own.
+    """Gives each of the `prefetch + 1` instances of a one-environment pool a factory of its own.
+
+    The instances take turns in this order. Such a pool starts no worker on this machine: each
+    instance gets a process, or a thread with `workers=0`, and the caller drives them.
+
+        pool = Pool([Copies([make_first, make_second])], prefetch=1)
 
     Attributes:
-        any_thread: Whether, without workers, steps may run on another thread than resets.
+        factories: A function that builds each instance.
+        any_thread: Whether, with `workers=0`, steps may run on another thread than resets.
     """
 
     factories: Sequence[Callable[[], Any]]

@@ -5,7 +5,6 @@ every step. Each place is confirmed by a known value before it is used.
 """
 
 import ctypes
-import gc
 import os
 import random
 import struct
@@ -16,27 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from stepwell._util.generators import RANDOM_FUNCTIONS
+
 _TWISTER_BYTES = 625 * 4  # 624 words, and a position.
 _POINTER_BYTES = 6 * struct.calcsize("P")  # To the object, its state and its four functions.
 _TORCH_BYTES = 2544  # A twister with its seed, then a spare normal float and a spare double.
 _MARK = 0x5EED_5EED_0BAD_CAFE
-
-
-def _functions_of_random(name: str) -> list[Any]:
-    """Return a function of `random`, or all that a wrapper in its place might still call."""
-    method = getattr(random._inst, name)
-    if (function := getattr(random, name)) == method:
-        return [function]
-    bound = [it for it in gc.get_referrers(random._inst) if type(it) is type(method)]
-    return [it for it in bound if it == method] or [method]
-
-
-RANDOM_FUNCTIONS = [
-    function
-    for name in ("random", "getrandbits", "seed", "getstate", "setstate")
-    for function in _functions_of_random(name)
-]
-"""Those that touch the generator's state. They belong to no stream, and so are never copied."""
 
 
 def of_random() -> list[memoryview]:

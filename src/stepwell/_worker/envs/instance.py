@@ -14,14 +14,14 @@ from stepwell._protocol.payloads import Payload
 from stepwell._protocol.replies import Description
 from stepwell._protocol.settings import Setting
 from stepwell._protocol.state import GeneratorState
-from stepwell._worker.envs import mujoco_rendering
-from stepwell._worker.envs.agents import AgentsAdapter, is_multi_agent, is_turn_based
-from stepwell._worker.envs.attributes import (
+from stepwell._util.attributes import (
     call_attribute,
     core_of,
     get_attribute,
     set_attribute,
 )
+from stepwell._worker.envs import mujoco_rendering
+from stepwell._worker.envs.agents import AgentsAdapter, is_multi_agent, is_turn_based
 from stepwell._worker.envs.carry.originals import Originals
 from stepwell._worker.envs.global_generators import Stream
 from stepwell._worker.envs.parallel_agents import ParallelEnvAdapter

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from stepwell._worker.envs.attributes import own_attribute
+from stepwell._util.attributes import own_attribute
 
 _LOADED_INTO_OPENGL = "geom_type", "mesh_vert", "tex_data", "tex_rgb", "hfield_data", "skin_vert"
 _PLANE = 0

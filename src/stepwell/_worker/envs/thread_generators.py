@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from stepwell._util.module_values import watched_namespaces
 from stepwell._worker.envs.global_generators import TORCH, GlobalGenerators, Stream, imported_torch
-from stepwell._worker.envs.sharing.module_values import watched_namespaces
 
 _current: ContextVar[Stream | None] = ContextVar("stream", default=None)
 

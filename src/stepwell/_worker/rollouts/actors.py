@@ -16,8 +16,8 @@ from stepwell._buffers.columns import Rows, copier
 from stepwell._buffers.copying import copy_value
 from stepwell._buffers.table import Schema
 from stepwell._protocol.commands import Collect, PolicySource
+from stepwell._util.nested import checked, map_leaves, without_tensor
 from stepwell._worker.rollouts import generators
-from stepwell._worker.rollouts.nested import checked, map_leaves, without_tensor
 
 _ALL: list[Rows] = [slice(None)]
 

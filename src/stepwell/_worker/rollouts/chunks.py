@@ -7,7 +7,7 @@ import numpy as np
 
 from stepwell._buffers.actions import ActionCodec, PackedActions
 from stepwell._buffers.tree import Tree
-from stepwell._worker.rollouts.nested import without_tensor
+from stepwell._util.nested import without_tensor
 
 
 class Chunks:

@@ -11,13 +11,6 @@ from typing import Any
 import numpy as np
 
 
-def is_generator(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Generator):
-        return True
-    return isinstance(value, np.random.Generator | np.random.RandomState | random.Random)
-
-
 def draw_seed(generator: Any) -> int:
     """Return a number from the caller's generator, which so moves on with every rollout."""
     if isinstance(generator, np.random.Generator | np.random.RandomState):

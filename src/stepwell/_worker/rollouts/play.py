@@ -15,10 +15,16 @@ from stepwell._protocol.replies import Event, Failure, Played
 from stepwell._protocol.status import ACTIVITY, IDLE, IN_POLICY, ROLLOUT_STEP, STOP_ROLLOUTS, Status
 from stepwell._worker.attachment import Attachment
 from stepwell._worker.envs.exits import as_failure
-from stepwell._worker.envs.whole_games import NEW_LIFE
 from stepwell._worker.rollouts.actors import actions_of, open_policy
 from stepwell._worker.rollouts.chunks import Chunks
 from stepwell._worker.rollouts.success import either, success_in
+
+NEW_LIFE = "stepwell_new_life"
+"""A key for a step's info, which makes `Pool.send_play` tell the policy that an episode starts.
+
+The episode itself goes on. A wrapper sets the key where a recurrent policy was trained to clear its
+state, as after a lost life in an Atari game.
+"""
 
 
 class Player:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stepwell._worker.rollouts.nested import without_tensor
+from stepwell._util.nested import without_tensor
 
 _KEYS = "is_success", "success"
 

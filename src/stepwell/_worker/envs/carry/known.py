@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from stepwell._worker.envs.attributes import layers_of, own_attribute
+from stepwell._util.attributes import layers_of, own_attribute
 
 LIBRARIES = "gymnasium", "mo_gymnasium", "stable_baselines3"
 

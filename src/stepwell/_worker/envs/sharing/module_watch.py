@@ -6,8 +6,8 @@ from time import perf_counter
 from types import FunctionType, ModuleType
 from typing import Any
 
-from stepwell._worker.envs.sharing.digests import Digester
-from stepwell._worker.envs.sharing.module_values import (
+from stepwell._util.digests import Digester
+from stepwell._util.module_values import (
     attributes_of,
     namespace_of,
     values_of,

@@ -12,8 +12,8 @@ from numpy.random import bit_generator
 
 from stepwell._buffers.copying import copy_value
 from stepwell._protocol.payloads import ByReference, Payload
+from stepwell._util.digests import Digester
 from stepwell._worker.envs.instance import Instance
-from stepwell._worker.envs.sharing.digests import Digester
 
 _SEED_PYTHON = random.Random.seed
 _RECORDED = "reset", "run", "carry", "apply", "generator_state", "set_generator_state"

@@ -13,10 +13,9 @@ from typing import Any
 import gymnasium
 from gymnasium.wrappers import RecordEpisodeStatistics
 
-from stepwell._worker.envs.attributes import core_of, layers_of
+from stepwell._util.attributes import core_of, layers_of
+from stepwell.adapting import NEW_LIFE
 
-NEW_LIFE = "stepwell_new_life"
-"""In the info of a step after which the wrappers were reset, while the game goes on."""
 GAME_LENGTH = "stepwell_game_length"
 """In a game's last info, the number of steps that its monitor has counted."""
 

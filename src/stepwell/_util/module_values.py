@@ -12,7 +12,7 @@ from typing import Any
 
 _MOST_KEYS = 64
 _SCRIPTS = "__main__", "__mp_main__"
-_PACKAGE = pathlib.Path(__file__).parents[3]
+_PACKAGE = pathlib.Path(__file__).parents[1]
 _NOT_OWN = tuple(
     os.path.join(folder, "")
     for folder in (sysconfig.get_path("stdlib"), _PACKAGE, _PACKAGE.with_name("_stepwell_run"))

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from gymnasium.utils import EzPickle
 
-from stepwell._worker.envs.generator_memory import RANDOM_FUNCTIONS
+from stepwell._util.generators import RANDOM_FUNCTIONS
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _BUFFERS = bytearray, pickle.PickleBuffer

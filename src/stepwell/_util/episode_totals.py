@@ -8,13 +8,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwell._buffers.columns import Rows, RowType
-
 
 class EpisodeTotals:
     """Adds up the rewards and steps of running episodes, and summarises those that end.
 
-    The columns may be a table's, so that totals are rolled back and saved with the rest.
+    The columns belong to the caller, which can so share them, save them or roll them back.
+    State dicts of `Sb3VecEnvWrapper` store the attributes by name, so those can't be renamed.
     """
 
     def __init__(self, columns: Mapping[str, NDArray[Any]], discount: float) -> None:
@@ -25,9 +24,11 @@ class EpisodeTotals:
         self._discount = discount
 
     @staticmethod
-    def row_types(reward_shape: tuple[int, ...]) -> dict[str, RowType]:
+    def row_types(
+        reward_shape: tuple[int, ...],
+    ) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
         """Return the shape and dtype of one row of each column that the totals need."""
-        total: RowType = reward_shape, np.dtype(np.float64)
+        total = reward_shape, np.dtype(np.float64)
         return {
             "return": total,
             "discounted_return": total,
@@ -40,7 +41,7 @@ class EpisodeTotals:
         """Return undiscounted totals of scalar rewards, in arrays of their own."""
         return cls({name: np.zeros(count, t[1]) for name, t in cls.row_types(()).items()}, 1.0)
 
-    def add(self, rows: Rows, rewards: NDArray[Any], fillers: Iterable[int]) -> None:
+    def add(self, rows: slice | list[int], rewards: NDArray[Any], fillers: Iterable[int]) -> None:
         """Count one step for each of `rows`.
 
         `fillers` are the rows among them that are no real transition. Their rewards are zero, and

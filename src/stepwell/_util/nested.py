@@ -54,3 +54,8 @@ def gather(positions: Sequence[Sequence[int]], axis: int, *pieces: Any) -> Any:
 def objects(values: Sequence[Any], shape: tuple[int, ...]) -> NDArray[Any]:
     """Return an array whose elements are the values themselves, whatever those are."""
     return np.fromiter(values, object, len(values)).reshape(shape)
+
+
+def long_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the shape without its axes of length one."""
+    return tuple([length for length in shape if length != 1])

@@ -8,7 +8,10 @@ UNWRAPPED = "unwrapped."
 
 
 def get_attribute(env: Any, name: str) -> Any:
-    """Return an attribute of the outermost layer that has it."""
+    """Return an attribute of an environment, from the outermost wrapper that has it.
+
+    A name such as `"unwrapped.gravity"` skips the wrappers.
+    """
     if name.startswith(UNWRAPPED):
         return get_attribute(core_of(env), name.removeprefix(UNWRAPPED))
     if hasattr(type(env), "get_wrapper_attr"):
