@@ -21,7 +21,7 @@ from stepwell._pool.pool import EnvFactory
 from stepwell._pool.state_dicts.sb3_learn import is_resuming
 from stepwell._util.attributes import get_attribute
 from stepwell._worker.envs.builder import Copies
-from stepwell._worker.rollouts.play import NEW_LIFE
+from stepwell._worker.rollouts.outcomes import NEW_LIFE
 
 # isort: split
 # These are built on the names above, which they import from this module.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepwell._backends.base import RunningWorker
-from stepwell._protocol.commands import Apply, Collect
+from stepwell._protocol.commands import Apply
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +29,9 @@ class Future:
     """
 
     __slots__ = ("command", "done", "error", "message", "part", "result")
+
+    is_answered_in_parts = False
+    """Whether the worker may leave partial replies, and wait for the pool to read them."""
 
     def __init__(self, part: WorkerSlice, command: Any, message: Any) -> None:
         self.part = part
@@ -71,7 +74,7 @@ class WorkerHandle:
         """Whether the worker may run out of work that it has been sent, until a reply is taken."""
         unanswered = self.unanswered
         is_held_back = self._posted - self.answered < len(unanswered)
-        return is_held_back or (bool(unanswered) and type(unanswered[-1].command) is Collect)
+        return is_held_back or (bool(unanswered) and unanswered[-1].is_answered_in_parts)
 
     def submit(self, future: Future) -> None:
         self.unanswered.append(future)
@@ -127,7 +130,8 @@ class WorkerHandle:
         while (ahead := self._posted - self.answered) < limit:
             # The journal dates a setting by the table, which a later step would change. A link has
             # room for the partial replies of one rollout.
-            if ahead and type(self.unanswered[ahead - 1].command) in (Apply, Collect):
+            before = self.unanswered[ahead - 1]
+            if ahead and (type(before.command) is Apply or before.is_answered_in_parts):
                 return
             self._post(self._posted, self.unanswered[ahead].message)
             self._posted += 1

@@ -11,7 +11,7 @@ from typing import Any
 from stepwell._backends import pickling
 from stepwell._buffers.actions import are_raw, is_raw
 from stepwell._buffers.freezing import raw_form, thaw
-from stepwell._protocol.commands import Attach, Collect, InstanceCall, Play, Restore, Step
+from stepwell._protocol.commands import Attach, InstanceCall, PolicySource, Restore, Run, Step
 from stepwell._protocol.replies import CarriedState, Failure, Overflow, Reply
 
 _STEP, _INSTANCE_CALL, _OVERFLOW, _RESULT = b"\1", b"\2", b"\3", b"\4"
@@ -38,10 +38,12 @@ def encode_command(command: Any) -> bytes:
             return _INSTANCE_CALL + pickle.dumps(call, _PROTOCOL)
         except Exception:
             return _INSTANCE_CALL + pickling.for_worker(call)  # Its class can't be imported.
-    holds_users_values = isinstance(command, Attach | Restore | Collect)
-    if type(command) is Collect and type(command.source) is list:
-        holds_users_values = not are_raw(command.source)
-    if holds_users_values or (type(command) is Play and command.source):
+    holds_users_values = isinstance(command, Attach | Restore)
+    if type(command) is Run:
+        source = command.source
+        has_objects = isinstance(source, list) and not are_raw(source)
+        holds_users_values = has_objects or isinstance(source, PolicySource)
+    if holds_users_values:
         return pickling.for_worker(command)
     return pickle.dumps(command, _PROTOCOL)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from stepwell._backends import losses
 from stepwell._backends.handle import Future
 from stepwell._errors import log, name_environments
-from stepwell._protocol.commands import Close, Collect, Play
+from stepwell._protocol.commands import Close, Run
 from stepwell._protocol.deadlines import Stage, Stopwatch
 from stepwell._protocol.shutdown import CLOSING_STAGES, GRACE, ShutdownAction, ShutdownPolicy
 
@@ -54,9 +54,7 @@ def _end_handles(group: "WorkerGroup", patience: float | None) -> list[BaseExcep
     try:
         for index, handle in enumerate(group.handles):
             if not handle.ended and not handle.worker.death():
-                if any(
-                    [isinstance(future.command, Collect | Play) for future in handle.unanswered]
-                ):
+                if any([isinstance(future.command, Run) for future in handle.unanswered]):
                     handle.worker.stop_rollouts()
                 futures[index] = group.future(index, Close())
                 handle.submit(futures[index])

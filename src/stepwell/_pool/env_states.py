@@ -11,7 +11,7 @@ from stepwell._buffers.table import Schema, Table
 from stepwell._errors import name_environments
 from stepwell._pool.journals import Journals
 from stepwell._pool.partition import Partition
-from stepwell._protocol.commands import Apply, Collect, Play, Reset, Restore, Step
+from stepwell._protocol.commands import Apply, Reset, Restore, Run, Step
 from stepwell._protocol.replies import Overflow, cause_of
 from stepwell._protocol.state import EnvState, Episode, History
 
@@ -113,7 +113,7 @@ class EnvStates:
                     self.need_reset.pop(env_id, None)
             elif result and kind is Restore and command.is_saved:
                 self._note_restored(env_ids, command.states)
-        elif isinstance(command, Collect | Play) and future.error:
+        elif kind is Run and future.error:
             self.require_reset(env_ids, future.error)
         elif isinstance(command, Apply) and result:
             self._note_settings(future, command)

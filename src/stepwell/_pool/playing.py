@@ -13,10 +13,10 @@ from stepwell._pool.batch import Batch
 from stepwell._pool.partition import EnvSubset
 from stepwell._pool.rollouts.sources import policy_sources
 from stepwell._pool.worker_group import WorkerGroup
-from stepwell._protocol.commands import Play, PolicySource
+from stepwell._protocol.commands import PolicySource, Run
 from stepwell._protocol.replies import Played
 from stepwell._worker.rollouts.chunks import Chunks
-from stepwell._worker.rollouts.play import NEW_LIFE
+from stepwell._worker.rollouts.outcomes import NEW_LIFE
 from stepwell._worker.rollouts.success import success_in
 
 
@@ -41,7 +41,7 @@ class Plays:
     """Keeps a pool's one policy for `send_play`, and which workers have it.
 
     Attributes:
-        has_played: Whether there has been a `Play`, whose steps the pool's journal lacks.
+        has_played: Whether there has been such a run, whose steps the pool's journal lacks.
     """
 
     def __init__(self, group: WorkerGroup, actions: Tree, agents: Agents | None) -> None:
@@ -63,16 +63,16 @@ class Plays:
             for part in subset.parts:
                 needs_it = part.worker not in self._has_policy
                 given = replace(own, env_ids=part.env_ids) if needs_it else None
-                commands.append(Play(part.rows, None, given, is_chunked))
+                commands.append(Run(part.rows, given, is_chunked=is_chunked))
         else:
             chunks = Chunks.checked(source, self._actions, len(subset.env_ids))
-            commands = [Play(it.rows, backend.wrap(chunks.of(it.positions))) for it in subset.parts]
+            commands = [Run(it.rows, backend.wrap(chunks.of(it.positions))) for it in subset.parts]
         self.has_played = True
         each = zip(subset.parts, commands, strict=True)
         return [Future(part, command, backend.encode(command)) for part, command in each]
 
     def progress(self, future: Future) -> list[Progress]:
-        """Take in the result of a `Play`."""
+        """Take in the result of one of those commands."""
         played: Played = future.result
         env_ids, buffers = future.part.env_ids, self._group.states.table.buffers
         buffers.observations.write_variable(env_ids, played.variable_observations)

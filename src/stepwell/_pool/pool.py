@@ -39,7 +39,7 @@ from stepwell._pool.statistics import EnvStatus, Statistics, times
 from stepwell._pool.storage import checkpoint, failure_file
 from stepwell._pool.storage import snapshot as snapshots
 from stepwell._pool.storage.archive import File, name_of
-from stepwell._protocol.commands import Play
+from stepwell._protocol.commands import Run
 from stepwell._protocol.settings import call_arguments
 from stepwell._protocol.state import EnvState
 from stepwell._util.arguments import one_each, whole_number
@@ -645,7 +645,7 @@ class Pool:
             raise ValueError(f"{method} needs every step, and the journal lacks those of send_play")
 
     def _refuse_plays(self) -> None:
-        if any([type(part.command) is Play for part in self._pending.of_env.values()]):
+        if any([type(part.command) is Run for part in self._pending.of_env.values()]):
             raise ValueError("recv can't take the work of send_play; ask its futures first")
 
     def _select(self, env_ids: EnvIds) -> EnvSubset:
@@ -747,7 +747,7 @@ class Pool:
 
     def _progress(self, sent: SentPart, timeout: float | None) -> list[Progress]:
         overflows = self._take([sent], timeout)
-        if type(sent.command) is Play:
+        if type(sent.command) is Run:
             return self._plays.progress(sent)
         own = self._partition.select(sent.part.env_ids)
         rows = range(len(own.env_ids))

@@ -19,7 +19,7 @@ from stepwell._protocol.replies import (
     Notices,
     Replayed,
     Reply,
-    RolloutStopped,
+    RunStopped,
     SharingProblem,
 )
 
@@ -102,9 +102,10 @@ class ReplyReader:
                     self._group.states.unrestored[env_id] = obstacle
                 else:
                     self._group.failures.record_replay(event)
-            case RolloutStopped() | NextActions():
-                assert type(future) is RolloutFuture
+            case RunStopped() | NextActions() if type(future) is RolloutFuture:
                 future.note(event)
+            case RunStopped(cause):
+                self._on_event(future, Failure(None, None, cause))
             case Notices(overflow):
                 self._group.handles[future.part.worker].worker.pass_notices(
                     self._group.backend.listener

@@ -19,6 +19,8 @@ from stepwell._protocol.state import EnvState
 
 BlockRows: TypeAlias = list[int] | None
 
+_UNLIMITED = range(1 << 62)
+
 
 @dataclass(slots=True)
 class Build:
@@ -78,32 +80,27 @@ class StorePlace(NamedTuple):
 
 
 @dataclass(slots=True)
-class Collect:
-    """Step these rows many times. The partial replies and the result are each a `Segment`."""
+class Run:
+    """Step these rows many times, with given actions or with a policy.
 
-    rows: BlockRows
-    steps: range
-    """The steps of the rollout that remain."""
-    source: PolicySource | list[PackedActions] | None
-    """What chooses the actions, or the actions of every step; `None` to go on as before."""
-    store: StorePlace | None = None
-    most_bytes: int = 0
-    """Once its partial replies pass this, the worker answers, so that the pool can free them."""
-
-
-@dataclass(slots=True)
-class Play:
-    """Step these rows many times, but none past the end of its episode. The result is a `Played`.
-
-    Without `chunks`, the worker follows its policy until an episode ends. One that has no policy
-    yet, and is given no `source`, takes no step.
+    A rollout takes all its `steps`, and its partial replies and its result are each a `Segment`.
+    Any other run steps no row past the end of its episode, and its result is a `Played`.
     """
 
     rows: BlockRows
-    chunks: Payload | None
-    source: PolicySource | None = None
+    source: PolicySource | list[PackedActions] | Payload | None
+    """A policy, the actions of every step, or `Chunks`. `None` for the one that it had before."""
+    steps: range = _UNLIMITED
+    """The steps that remain."""
+    store: StorePlace | None = None
+    most_bytes: int = 0
+    """Once its partial replies pass this, the worker answers, so that the pool can free them."""
     is_chunked: bool = False
     """Whether the policy returns chunks."""
+
+    @property
+    def is_rollout(self) -> bool:
+        return self.steps != _UNLIMITED
 
 
 @dataclass(slots=True)
@@ -159,7 +156,7 @@ class Close:
     """Close every environment. This is a worker's last command."""
 
 
-WritesRows: TypeAlias = Step | Reset | Collect | Play | Restore
+WritesRows: TypeAlias = Step | Reset | Run | Restore
 """The commands that write their rows of the table."""
 
 Command: TypeAlias = WritesRows | Build | Attach | Call | Apply | Rebuild | Wait | Close

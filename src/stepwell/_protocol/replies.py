@@ -4,16 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
-from numpy.typing import NDArray
 
 from stepwell._buffers.actions import PackedActions
 from stepwell._buffers.agent_spaces import AgentSpaces
 from stepwell._buffers.finals import Finals
 from stepwell._buffers.info_records import Fields
-from stepwell._buffers.observations import Observations
 from stepwell._buffers.packed_infos import PackedInfos
 from stepwell._buffers.store import PackedFrames
 from stepwell._errors import message_of
@@ -71,24 +68,10 @@ class Segment:
     goes_on: bool = False
     """Whether the worker waits to be asked for the remaining steps."""
 
-    def begin(self, observations: Observations, rows: Sequence[int]) -> None:
-        """Add the observations from before any step, if they vary in size."""
-        if observations.vary_in_size:
-            self.overflows[0] = Overflow([], observations.read_variable(rows), {})
-
-    def add_choice(self, actions: PackedActions, record: dict[str, NDArray[Any]] | None) -> None:
-        """Add a step's actions, and what the policy recorded with them."""
-        self.actions.append(actions)
-        for name, array in (record or {}).items():
-            self.record.setdefault(name, []).append(array)
-
-    def stack_records(self) -> None:
-        self.record = {name: np.asarray(arrays) for name, arrays in self.record.items()}
-
 
 @dataclass(slots=True)
 class Played:
-    """The result of a `Play`. Its lists have an entry for each position in the command."""
+    """The result of a `Run` that is no rollout. Its lists have an entry for each position."""
 
     successes: list[bool | None]
     last_infos: list[Any]
@@ -188,8 +171,8 @@ class InfoLayout:
 
 
 @dataclass(frozen=True)
-class RolloutStopped:
-    """A rollout ends early through no fault of its environments, as when its policy raises."""
+class RunStopped:
+    """A run ends early through no fault of its environments, as when its policy raises."""
 
     error: BaseException
 
@@ -201,12 +184,15 @@ class NextActions:
     actions: PackedActions
 
 
-RolloutEvent: TypeAlias = RolloutStopped | NextActions
+RunEvent: TypeAlias = RunStopped | NextActions
 CarryEvent: TypeAlias = InitialState | CarriedState | NotCarried
 BuildEvent: TypeAlias = SharingProblem | NeedsEventLoop
-Event: TypeAlias = (
-    Failure | BuildEvent | Notices | Replayed | InfoLayout | RolloutEvent | CarryEvent
-)
+Event: TypeAlias = Failure | BuildEvent | Notices | Replayed | InfoLayout | RunEvent | CarryEvent
+
+
+def any_is_raised(events: Sequence[Event]) -> bool:
+    """Return whether any of these is a failure that is not survived."""
+    return any([type(it) is Failure and it.action is FailureAction.RAISE for it in events])
 
 
 @dataclass(slots=True)

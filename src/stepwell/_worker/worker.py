@@ -14,12 +14,11 @@ from stepwell._protocol.commands import (
     Build,
     Call,
     Close,
-    Collect,
     Command,
-    Play,
     Rebuild,
     Reset,
     Restore,
+    Run,
     Step,
     Wait,
 )
@@ -35,7 +34,6 @@ from stepwell._protocol.replies import (
     NeedsEventLoop,
     Overflow,
     Reply,
-    Segment,
 )
 from stepwell._protocol.settings import Setting
 from stepwell._protocol.status import Status
@@ -51,8 +49,7 @@ from stepwell._worker.envs.prefetch import PrefetchingEnv
 from stepwell._worker.envs.sharing.check import SharingCheck
 from stepwell._worker.plain_steps import PlainSteps
 from stepwell._worker.rollouts.actors import lendable
-from stepwell._worker.rollouts.collect import RolloutRun
-from stepwell._worker.rollouts.play import Player
+from stepwell._worker.rollouts.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -87,7 +84,6 @@ class Worker:
         self._seeded_reset: tuple[int, int] | None = None
         """The seed and the environment of a reset that the policy's stream has yet to follow."""
         self._plain_steps: PlainSteps | None = None
-        self._rollout: RolloutRun | None = None
         self._behind: set[PrefetchingEnv] = set()
         self._with_unsent: set[int] = set()
         """The rows whose carriers have something to tell the pool."""
@@ -116,7 +112,7 @@ class Worker:
             if self._check and not isinstance(command, Build | Close):
                 self._conclude(self._check)
             self._top_up_spares()
-            if isinstance(command, Build | Reset | Play | Restore | Rebuild):
+            if isinstance(command, Build | Reset | Run | Restore | Rebuild):
                 self._send_carried(getattr(command, "rows", None))
         if self._events:
             events = self._events.copy()
@@ -162,15 +158,15 @@ class Worker:
             env.top_up()
 
     @cached_property
-    def _player(self) -> Player:
-        first, status = self._spec.block.start, self._host.status
-        return Player(self.attachment, first, status, self._events, self._before_policy)
+    def _runner(self) -> Runner:
+        surroundings = self._spec, self.attachment, self._host, self._events
+        return Runner(*surroundings, self._rollout_step, self._before_policy)
 
     @cached_property
     def _policy_stream(self) -> Stream | None:
         return self._host.streams.new() if self._host.streams else None
 
-    def _before_policy(self, torch_seed: int | None = None) -> None:
+    def _before_policy(self, torch_seed: int | None) -> None:
         """Give the global generators to the policy, on a stream that no environment has."""
         if self._check:
             self._check.note_policy()
@@ -186,9 +182,10 @@ class Worker:
         match command:
             case Step():
                 return self._step(command)
-            case Play():
-                self._before_imports()
-                return self._player.play(command)
+            case Run():
+                if self._host.streams:  # A policy's module may seed as it is imported.
+                    self._host.streams.spare.activate()
+                return self._runner.run(command)
             case Build():
                 return self._build()
             case Attach(schema, handle):
@@ -210,8 +207,6 @@ class Worker:
                 self.attachment.block.reset(command, self.attachment.out, None)
                 # The pool acts on the reply to a reset, so that is never empty.
                 return self.attachment.out.overflow(command.rows) or Overflow([], None, {})
-            case Collect():
-                return self._collect(command)
             case Restore():
                 return self.attachment.restore(command)
             case Call():
@@ -228,26 +223,11 @@ class Worker:
             case _:
                 assert_never(command)
 
-    def _collect(self, command: Collect) -> Segment:
-        run, self._rollout = self._rollout, None
-        if run is None or command.source is not None:
-            surroundings = self.attachment, self._spec.config, self._host, self._events
-            self._before_imports()
-            run = RolloutRun(command, self._before_policy, *surroundings)
-        segment = run.run(command, partial(self._rollout_step, command.rows))
-        self._rollout = run if segment.goes_on else None
-        return segment
-
     def _rollout_step(self, rows: BlockRows, actions: PackedActions) -> Overflow | None:
         plain = None if rows or self._check else self._plain_steps
         if plain and (reports := plain.step(actions)) is not None:
             return self._finish_step(None) if reports else None
         return self._step(Step(rows, lendable(actions)))
-
-    def _before_imports(self) -> None:
-        """Keep a policy's module from seeding a stream that matters, as it is imported."""
-        if self._host.streams:
-            self._host.streams.spare.activate()
 
     def _build(self) -> list[Description]:
         """Build the environments, up to the first failure. The rest would usually repeat it."""

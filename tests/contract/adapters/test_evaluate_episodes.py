@@ -71,7 +71,7 @@ def test_a_chunk_is_one_request(monkeypatch):
     chunks = lambda obs, ids, starts: np.zeros((len(ids), 4), int)  # noqa: E731
     result = evaluate(chunks, partial(Counter, length=10), [Episode(0)], chunked=True, **TWO)
     assert result.lengths.tolist() == [10]
-    assert [type(it.command).__name__ for it in sent].count("Play") == 3
+    assert [type(it.command).__name__ for it in sent].count("Run") == 3
 
 
 @pytest.mark.parametrize("policy_in", ["caller", "workers"])

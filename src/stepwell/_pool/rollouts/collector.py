@@ -20,7 +20,7 @@ from stepwell._pool.rollouts.in_caller import CallerRun
 from stepwell._pool.rollouts.rollout import MultiAgentRollout, Rollout
 from stepwell._pool.rollouts.steps import RecordedSteps, RunningRollout
 from stepwell._pool.worker_group import WorkerGroup
-from stepwell._protocol.commands import Collect, StorePlace
+from stepwell._protocol.commands import Run, StorePlace
 from stepwell._util.arguments import one_of, whole_number
 
 Policy: TypeAlias = Callable[..., Any]
@@ -120,12 +120,12 @@ class Collector:
         for block, source in zip(running.blocks, each, strict=True):
             place = StorePlace(file.handle, width, block.positions) if file else None
             room = _MOST_UNREAD_BYTES * len(block.part.env_ids) // width
-            commands.append(Collect(block.part.rows, range(running.steps), source, place, room))
+            commands.append(Run(block.part.rows, source, range(running.steps), place, room))
             if isinstance(source, list):
                 block.actions = source
         return (self._in_workers if in_workers else self._in_caller)(running, commands)
 
-    def _in_workers(self, running: RunningRollout, commands: list[Collect]) -> Finish:
+    def _in_workers(self, running: RunningRollout, commands: list[Run]) -> Finish:
         group, each = self._group, zip(running.blocks, commands, strict=True)
         futures: list[Any] = [RolloutFuture(*it, group.backend.encode) for it in each]
         group.submit(futures)
@@ -142,7 +142,7 @@ class Collector:
 
         return Finish(futures, wait)
 
-    def _in_caller(self, running: RunningRollout, commands: list[Collect]) -> Finish:
+    def _in_caller(self, running: RunningRollout, commands: list[Run]) -> Finish:
         subset = self._group.partition.select(running.env_ids)
         self._group.wait_for_writes(subset)
         self._group.states.check_steppable(subset.env_ids, ())

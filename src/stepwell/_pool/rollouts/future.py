@@ -9,12 +9,12 @@ import numpy as np
 from stepwell._backends.handle import Future
 from stepwell._pool.env_states import EnvStates
 from stepwell._pool.rollouts.steps import BlockSteps
-from stepwell._protocol.commands import Collect, PolicySource, Step
-from stepwell._protocol.replies import NextActions, RolloutEvent, Segment
+from stepwell._protocol.commands import PolicySource, Run, Step
+from stepwell._protocol.replies import NextActions, RunEvent, Segment
 
 
 class RolloutFuture(Future):
-    """The future of a `Collect`. Its segments go into `steps` as they are read.
+    """The future of a rollout's `Run`. Its segments go into `steps` as they are read.
 
     Attributes:
         next_step: The step after the last segment, if the worker has announced its actions.
@@ -23,9 +23,9 @@ class RolloutFuture(Future):
 
     __slots__ = ("_encode", "_resets_at_end", "_source", "goes_on", "next_step", "steps")
 
-    def __init__(
-        self, steps: BlockSteps, command: Collect, encode: Callable[[Collect], Any]
-    ) -> None:
+    is_answered_in_parts = True
+
+    def __init__(self, steps: BlockSteps, command: Run, encode: Callable[[Run], Any]) -> None:
         super().__init__(steps.part, command, encode(command))
         self.steps = steps
         self.next_step: Step | None = None
@@ -39,7 +39,7 @@ class RolloutFuture(Future):
             self.steps.add(result)
             self.next_step = None
 
-    def note(self, event: RolloutEvent) -> None:
+    def note(self, event: RunEvent) -> None:
         if isinstance(event, NextActions):
             self.next_step = Step(self.command.rows, event.actions)
         else:

@@ -11,30 +11,28 @@ from stepwell._pool.batch import overflows_of
 from stepwell._pool.partition import compact
 from stepwell._pool.rollouts.steps import BlockSteps, RunningRollout
 from stepwell._pool.worker_group import WorkerGroup
-from stepwell._protocol.commands import Collect, PolicySource, Step
-from stepwell._protocol.replies import Overflow, Segment
+from stepwell._protocol.commands import Run, Step
+from stepwell._protocol.replies import Overflow
 from stepwell._worker.rollouts.actors import actor_for, lendable
+from stepwell._worker.rollouts.segments import SegmentBuilder
 
 
 class _GroupRun:
-    """Does for some workers, with commands for each step, what a worker does for a `Collect`."""
+    """Does for some workers, with commands for each step, what a worker does for a `Run`."""
 
     futures: list[Future]
     _actions: PackedActions
 
     def __init__(
-        self, group: WorkerGroup, rollout: RunningRollout, steps: BlockSteps, command: Collect
+        self, group: WorkerGroup, rollout: RunningRollout, steps: BlockSteps, command: Run
     ) -> None:
         table, where = group.states.table, compact(steps.part.env_ids)
         self._group, self._steps, self._length = group, steps, rollout.steps
         self._parts = group.partition.select(steps.part.env_ids).parts
         self._count = len(steps.part.env_ids)
         self._actor = actor_for(command, rollout.schema, table.buffers, where)
-        self._has_policy = isinstance(command.source, PolicySource)
-        self._save = rollout.store.saver(table, where, steps.positions)
-        self._save(0)
-        self._segment = Segment(0)
-        self._segment.begin(table.buffers.observations, steps.part.env_ids)
+        save = rollout.store.saver(table, where, steps.positions)
+        self._builder = SegmentBuilder(command, self._actor, table, where, save)
         self.sent = 0
 
     def is_ready(self) -> bool:
@@ -60,16 +58,9 @@ class _GroupRun:
         return True
 
     def record(self) -> None:
-        segment = self._segment
-        self._save(self.sent)
-        if overflow := self._overflow():
-            segment.overflows[self.sent] = overflow
-        if self._has_policy:
-            segment.add_choice(self._actions, self._actor.record)
+        self._builder.add(self._actions, self._overflow())
         if self.sent == self._length:
-            segment.stop, segment.state = self.sent, self._actor.state
-            segment.stack_records()
-            self._steps.add(segment)
+            self._steps.add(self._builder.segment())
 
     def _overflow(self) -> Overflow | None:
         """Return the workers' overflows as one."""
@@ -94,9 +85,7 @@ class CallerRun:
     on no timing, not even in the last bits of a matrix product.
     """
 
-    def __init__(
-        self, group: WorkerGroup, rollout: RunningRollout, commands: list[Collect]
-    ) -> None:
+    def __init__(self, group: WorkerGroup, rollout: RunningRollout, commands: list[Run]) -> None:
         self._group, self._blocks = group, rollout.blocks
         each = zip(rollout.blocks, commands, strict=True)
         self._runs = [_GroupRun(group, rollout, steps, command) for steps, command in each]

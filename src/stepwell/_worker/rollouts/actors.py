@@ -1,4 +1,4 @@
-"""Chooses the actions of each step of a rollout, for the rows of one command."""
+"""Chooses the actions of each step of a run, for the rows of one command."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,9 +15,10 @@ from stepwell._buffers.buffers import Buffers
 from stepwell._buffers.columns import Rows, copier
 from stepwell._buffers.copying import copy_value
 from stepwell._buffers.table import Schema
-from stepwell._protocol.commands import Collect, PolicySource
+from stepwell._protocol.commands import PolicySource, Run
 from stepwell._util.nested import checked, map_leaves, without_tensor
 from stepwell._worker.rollouts import generators
+from stepwell._worker.rollouts.chunks import Chunks
 
 _ALL: list[Rows] = [slice(None)]
 
@@ -50,24 +51,23 @@ class Actor(Protocol):
     record: dict[str, NDArray[Any]] | None
     state: Any
 
-    def act(self, step: int) -> PackedActions: ...
+    def act(self, step: int) -> Any:
+        """Return `PackedActions`, or `Chunks` if the run is chunked."""
 
 
 def actor_for(
-    command: Collect,
+    command: Run,
     schema: Schema,
     buffers: Buffers,
     where: Rows,
     before_policy: Callable[[int | None], None] | None = None,
 ) -> Actor:
-    """Return the actor of a command, whose environments are the rows `where` of `buffers`.
-
-    `before_policy` comes before each call of a policy. The first time, it gets any seed for torch.
-    """
+    """Return the actor of a rollout, whose environments are the rows `where` of `buffers`."""
     if isinstance(source := command.source, PolicySource):
-        return _PolicyActor(source, command.steps.start, schema, buffers, where, before_policy)
-    assert source is not None
-    return _GivenActions(source)
+        policy = Policy(source, command.steps.start, before_policy)
+        return _RolloutActor(policy, schema, buffers, where)
+    assert isinstance(source, list)
+    return GivenActions(source)
 
 
 def lendable(actions: PackedActions) -> PackedActions:
@@ -75,90 +75,126 @@ def lendable(actions: PackedActions) -> PackedActions:
     return actions if is_raw(actions) else copy_value(actions)
 
 
-def open_policy(source: PolicySource, first_step: int) -> Callable[..., Any]:
-    """Return a source's policy, with the random generators within it seeded anew."""
-    opened: tuple[Callable[..., Any], list[Any]] = source.policy.open()
-    policy, within = opened
-    for generator, seed in zip(within, source.seeds, strict=True):
-        generators.reseed(generator, seed, source.env_ids[0], first_step)
-    return policy
-
-
 def actions_of(output: Any) -> Any:
     """Return just the actions in what a policy has returned, with arrays for tensors."""
     return _without_tensors(output.actions if type(output) is PolicyOutput else output)
 
 
-class _GivenActions:
+class GivenActions:
+    """Is the actor for actions that are known already."""
+
     record: dict[str, NDArray[Any]] | None = None
     state = None
 
-    def __init__(self, actions: list[PackedActions]) -> None:
+    def __init__(self, actions: list[Any]) -> None:
         self.act: Any = actions.__getitem__
 
 
-class _PolicyActor:
-    """Shows the user's policy its rows, and checks what it returns."""
+class Policy:
+    """Holds one copy of the user's policy, whose random generators are seeded for `first_step`.
+
+    `before` comes before each call of it. The first time, it gets any seed for torch.
+    """
 
     def __init__(
-        self,
-        source: PolicySource,
-        first_step: int,
-        schema: Schema,
-        buffers: Buffers,
-        where: Rows,
-        before: Callable[[int | None], None] | None,
+        self, source: PolicySource, first_step: int, before: Callable[[int | None], None] | None
     ) -> None:
-        self._before, self._torch_seed = before, None
+        self.source, self._first_step, self._before = source, first_step, before
+        self._function: Callable[..., Any] | None = None
+        self._torch_seed = None
         if source.torch_seed is not None:
             self._torch_seed = generators.derived(source.torch_seed, source.env_ids[0], first_step)
-        self.record: dict[str, NDArray[Any]] | None = None
-        self.state = source.state
-        self._source, self._first_step = source, first_step
-        self._policy: Callable[..., Any] | None = None
-        self._env_ids = np.array(source.env_ids, np.int64)
-        self._env_ids.flags.writeable = False
-        self._observe = buffers.observations.reader(where, copy=True)
-        self._read_starts = copier(buffers.episode_start, where)
-        self._pack = ActionCodec(schema.action_space).pack
-        self._record_shapes: dict[str, tuple[int, ...]] | None = None
-        if source.agents:
-            self._acting = partial(acting_masks, source.agents, buffers, where, schema.with_finals)
 
-    def act(self, step: int) -> PackedActions:
-        source, obs, keywords = self._source, self._observe(), {}
-        if source.agents:
-            obs = source.agents.observations(obs)[0]
-        if source.inputs is not None:
-            keywords["inputs"] = map_leaves(itemgetter(step), source.inputs)
-        if self.state is not None:
-            keywords["state"] = self.state
-        policy = self._policy or self._open()
+    @property
+    def is_open(self) -> bool:
+        return self._function is not None
+
+    def ready(self) -> Callable[..., Any]:
+        """Return the function, for one call."""
+        function = self._function or self._open()
         if self._before:
             self._before(self._torch_seed)
             self._torch_seed = None
-        output = policy(obs, self._env_ids, self._read_starts(), **keywords)
+        return function
 
-        actions, record, state = output, None, None
-        if type(output) is PolicyOutput:
-            actions, record, state = output.actions, output.record, output.state
-        if type(actions) is not np.ndarray:
-            actions = _without_tensors(actions)
-        if source.agents:
-            actions = fold_actions(source.agents, actions, source.env_ids, self._acting)
-        (packed,) = self._pack(actions, len(source.env_ids), _ALL)
+    def _open(self) -> Callable[..., Any]:
+        """Load the policy. Only now, so that an error in doing so counts as the policy's."""
+        source = self.source
+        opened: tuple[Callable[..., Any], list[Any]] = source.policy.open()
+        function, within = opened
+        for generator, seed in zip(within, source.seeds, strict=True):
+            generators.reseed(generator, seed, source.env_ids[0], self._first_step)
+        self._function = function
+        return function
+
+
+class PolicyActor:
+    """Shows a policy the rows `where` of `buffers`, and checks the actions that it returns."""
+
+    record: dict[str, NDArray[Any]] | None = None
+    state: Any = None
+
+    def __init__(
+        self,
+        policy: Policy,
+        schema: Schema,
+        buffers: Buffers,
+        where: Rows,
+        env_ids: list[int],
+        is_chunked: bool = False,
+    ) -> None:
+        self._policy, self._agents, self._is_chunked = policy, policy.source.agents, is_chunked
+        self._env_ids, self._id_array = env_ids, np.array(env_ids, np.int64)
+        self._id_array.flags.writeable = False
+        self._observe = buffers.observations.reader(where, copy=True)
+        self._read_starts = copier(buffers.episode_start, where)
+        self._codec = ActionCodec(schema.action_space)
+        if self._agents:
+            self._acting = partial(acting_masks, self._agents, buffers, where, schema.with_finals)
+
+    def act(self, step: int) -> Any:
+        actions = actions_of(self._ask({}))
+        if self._is_chunked:
+            return Chunks.checked(actions, self._codec.tree, len(self._env_ids))
+        return self._packed(actions)
+
+    def _ask(self, keywords: dict[str, Any]) -> Any:
+        obs = self._observe()
+        if self._agents:
+            obs = self._agents.observations(obs)[0]
+        return self._policy.ready()(obs, self._id_array, self._read_starts(), **keywords)
+
+    def _packed(self, actions: Any) -> PackedActions:
+        if self._agents:
+            actions = fold_actions(self._agents, actions, self._env_ids, self._acting)
+        return self._codec.pack(actions, len(self._env_ids), _ALL)[0]
+
+
+class _RolloutActor(PolicyActor):
+    """Also gives the policy its inputs and its state, and checks what it records."""
+
+    def __init__(self, policy: Policy, schema: Schema, buffers: Buffers, where: Rows) -> None:
+        super().__init__(policy, schema, buffers, where, policy.source.env_ids)
+        self._inputs, self.state = policy.source.inputs, policy.source.state
+        self._record_shapes: dict[str, tuple[int, ...]] | None = None
+
+    def act(self, step: int) -> PackedActions:
+        keywords = {}
+        if self._inputs is not None:
+            keywords["inputs"] = map_leaves(itemgetter(step), self._inputs)
+        if self.state is not None:
+            keywords["state"] = self.state
+        actions, record, state = self._ask(keywords), None, None
+        if type(actions) is PolicyOutput:
+            actions, record, state = actions.actions, actions.record, actions.state
+        packed = self._packed(actions if type(actions) is np.ndarray else _without_tensors(actions))
         if record or self._record_shapes != {}:
             self.record = self._checked_record(record or {})
         if state is not None:
             if self.state is None:
                 raise ValueError("the policy returned a state, so give collect its first `state`")
-            self.state = checked(state, (len(source.env_ids),), "the policy's state", "envs")
+            self.state = checked(state, (len(self._env_ids),), "the policy's state", "envs")
         return packed
-
-    def _open(self) -> Callable[..., Any]:
-        """Load the policy. Only now, so that an error in doing so counts as the policy's."""
-        self._policy = open_policy(self._source, self._first_step)
-        return self._policy
 
     def _checked_record(self, record: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         """Return a copy, since the policy may fill the same arrays again."""

@@ -45,16 +45,14 @@ class Chunks:
         """Return a copy of some environments' chunks."""
         return Chunks([_rows(leaf, positions) for leaf in self.leaves], self.length)
 
-    def packed(
-        self, step: int, positions: Sequence[int], tree: Tree, codec: ActionCodec
-    ) -> PackedActions:
+    def packed(self, step: int, positions: Sequence[int], codec: ActionCodec) -> PackedActions:
         """Return one step's actions for the environments at these positions."""
         where = slice(None) if len(positions) == len(self.leaves[0]) else positions
         columns = [
             leaf[where, step] if type(leaf) is np.ndarray else [leaf[it][step] for it in positions]
             for leaf in self.leaves
         ]
-        return codec.pack(tree.join(columns), len(positions), [slice(None)])[0]
+        return codec.pack(codec.tree.join(columns), len(positions), [slice(None)])[0]
 
 
 def _rows(leaf: Any, positions: Sequence[int]) -> Any:

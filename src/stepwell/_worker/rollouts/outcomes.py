@@ -1,0 +1,96 @@
+"""Takes steps that never pass the end of an episode, and records only how each episode went."""
+
+from collections.abc import Callable
+from typing import Any
+
+from stepwell._buffers.actions import ActionCodec, PackedActions
+from stepwell._buffers.copying import copy_value
+from stepwell._protocol.commands import Step
+from stepwell._protocol.replies import Event, Played, any_is_raised
+from stepwell._protocol.status import ROLLOUT_STEP, STOP_ROLLOUTS, Status
+from stepwell._worker.attachment import Attachment
+from stepwell._worker.rollouts.chunks import Chunks
+from stepwell._worker.rollouts.success import either, success_in
+
+NEW_LIFE = "stepwell_new_life"
+"""A key for a step's info, which makes `Pool.send_play` tell the policy that an episode starts.
+
+The episode itself goes on. A wrapper sets the key where a recurrent policy was trained to clear its
+state, as after a lost life in an Atari game.
+"""
+
+
+class OutcomeRecorder:
+    """Is the `Recorder` of one `Run` that is no rollout.
+
+    It ends the run once an episode has ended, so that the pool can begin the next.
+    """
+
+    def __init__(
+        self, rows: list[int], attachment: Attachment, status: Status, events: list[Event]
+    ) -> None:
+        self._rows, self._block, self._out = rows, attachment.block, attachment.out
+        self._codec = ActionCodec(attachment.schema.action_space)
+        self._words, self._events = status.words, events
+        self._infos: dict[int, Any] = {}
+        self._successes: dict[int, bool | None] = dict.fromkeys(rows)
+        self._last_infos: dict[int, Any] = {}
+
+    def take(self, step: int, actions: PackedActions | Chunks) -> bool:
+        if isinstance(actions, Chunks):
+            self._take_chunks(actions)
+        else:
+            self._take_step(self._rows, actions)
+        return not (self._last_infos or any_is_raised(self._events))
+
+    def end_running_episodes(self, cause: str) -> bool:
+        """Report each episode that is past its start as failed. Return whether there was any."""
+        running = [row for row in self._rows if not self._out.episode_start[row]]
+        self._last_infos = {row: {"env_failure": cause} for row in running}
+        return bool(running)
+
+    def finish(self, has_policy: bool) -> Played:
+        return Played(
+            [self._successes[row] for row in self._rows],
+            [self._last_infos.get(row) for row in self._rows],
+            self._out.buffers.observations.read_variable(self._rows),
+            has_policy,
+        )
+
+    def _take_chunks(self, chunks: Chunks) -> None:
+        """Take each row's chunk, up to the end of its episode or of a life."""
+        rows, starts = self._rows, self._out.episode_start
+        for step in range(chunks.length):
+            positions = [
+                at
+                for at, row in enumerate(rows)
+                if row not in self._last_infos and not (step and starts[row])
+            ]
+            if not positions or self._words[STOP_ROLLOUTS] or any_is_raised(self._events):
+                return
+            self._words[ROLLOUT_STEP] += 1  # So that each step has a deadline of its own.
+            actions = chunks.packed(step, positions, self._codec)
+            self._take_step([rows[at] for at in positions], actions)
+
+    def _take_step(self, rows: list[int], actions: PackedActions) -> None:
+        out = self._out
+        self._infos = {}
+        is_whole = rows == list(out.all_rows)
+        self._block.step(Step(None if is_whole else rows, actions), out, self._watch)
+        for row in rows:
+            if out.terminated[row] or out.truncated[row]:
+                # The block has added to the latter, which lacks what fitted the table.
+                self._last_infos[row] = {**self._infos.get(row, {}), **out.infos.get(row, {})}
+
+    def _watch(self, row: int, step: Callable[[Any], Any], action: Any) -> Any:
+        """Make one environment's step, and note what its info says."""
+        transition = step(action)
+        _, _, terminated, truncated, info = transition
+        if info:
+            self._successes[row] = either(self._successes[row], success_in(info))
+            if terminated or truncated:
+                self._infos[row] = copy_value(info)
+            elif NEW_LIFE in info:
+                self._out.episode_start[row] = True
+                self._out.flagged.add(row)
+        return transition
