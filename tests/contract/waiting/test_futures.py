@@ -136,6 +136,16 @@ def test_a_play_stops_at_the_end_of_an_episode(way, transport):
             pool.snapshot(0)
 
 
+@pytest.mark.parametrize("way", ["chunks", "policy"])
+def test_a_play_gives_each_environment_its_own_actions_in_any_order(way):
+    source = np.array([[1, 1], [0, 0]]) if way == "chunks" else lambda obs, ids, starts: ids
+    with Pool(counters(2, length=2), workers=1, autoreset_mode="Disabled") as pool:
+        pool.reset()
+        (future,) = pool.send_play(source, [1, 0], chunked=way == "chunks").values()
+        assert [it.env_id for it in future.result()] == [1, 0]
+        assert pool.get_attr("actions") == ([0, 0], [1, 1])
+
+
 def test_plays_that_are_refused():
     with Pool(counters(), workers=0) as pool, pytest.raises(ValueError, match="Disabled"):
         pool.send_play(noop())
