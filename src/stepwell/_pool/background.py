@@ -59,7 +59,7 @@ class Background:
         """Have the thread let go of the guard, and raise any error that it has met."""
         if self.is_here:
             raise RuntimeError(
-                "the pool is looking after its workers on this thread, so a log handler or a "
+                "the pool is supervising its workers on this thread, so a log handler or a "
                 "finaliser can't use it; set a flag, and act on it in your own loop"
             )
         self._is_wanted = True
