@@ -3,7 +3,6 @@
 The caller keeps what the generator yielded before that.
 """
 
-import math
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -13,12 +12,9 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from stepwell._backends import pickling
-from stepwell._backends.context.listener import CallerListener
-from stepwell._backends.context.state import CallerState
-from stepwell._backends.process.launch import Launcher
 from stepwell._backends.process.link import ServerEnd
 from stepwell._backends.process.serve import Handler
-from stepwell._backends.process.single_worker import SingleWorker
+from stepwell._backends.process.single_worker import FreshWorker
 from stepwell._protocol.commands import Close
 from stepwell._protocol.deadlines import Deadlines, Stage
 from stepwell._protocol.replies import Reply
@@ -70,28 +66,22 @@ def close_broken() -> None:
             _left_open.pop()()
 
 
-class LoopProcess:
+class LoopWorker(FreshWorker):
     """A fresh process that runs `loop()`, up to its next item each time that it is asked.
 
     The deadlines apply to the calls that the loop marks. Between two items it uses no CPU.
     """
 
     def __init__(self, loop: Callable[[], Iterable[Any]], deadlines: Deadlines) -> None:
-        program = _Program(pickling.Pickled(pickling.for_worker(loop)))
-        self._launcher = Launcher("fresh", CallerState.capture())
-        try:
-            self.worker = SingleWorker(program, self._launcher, 0, deadlines, CallerListener())
-        except BaseException:
-            self._launcher.close()
-            raise
+        super().__init__(_Program(pickling.Pickled(pickling.for_worker(loop))), deadlines)
 
     def ask(self, value: object = None) -> None:
         """Have the loop go on, with `value` as the result of its last `yield`."""
-        self._future = self.worker.submit(_Next(value))
+        self._future = self.submit(_Next(value))
 
-    def wait(self, seconds: float) -> bool:
+    def has_answered(self, seconds: float) -> bool:
         """Wait for the loop's next item, its end or its failure, and return whether it has come."""
-        return self.worker.wait(self._future, seconds)
+        return self.wait(self._future, seconds)
 
     def answer(self) -> list[Any]:
         """Wait for the next item, and return it in a list, which is empty if the loop has ended.
@@ -100,8 +90,8 @@ class LoopProcess:
             CommandError, CannotRunError: The loop raised this, which is no environment's fault.
             FaultError: The loop raised anything else, exited, crashed or hung.
         """
-        self.wait(math.inf)
-        if loss := self.worker.loss:
+        self.wait(self._future)
+        if loss := self.loss:
             raise FaultError(fault_of(loss.error, loss.stage))
         result = fault_of(self._future.error) if self._future.error else self._future.result
         if isinstance(result, Fault):
@@ -110,21 +100,14 @@ class LoopProcess:
             raise result
         return list(result)
 
-    def kill(self) -> None:
-        """End the process and all that it started."""
-        try:
-            self.worker.process.terminate(0)
-        finally:
-            self._launcher.close()
 
-
-def close_all(processes: Sequence[LoopProcess]) -> list[Fault]:
+def finish_all(processes: Sequence[LoopWorker]) -> list[Fault]:
     """Close the loops all at once, kill those that linger, and return what closing raised."""
     deadline, faults = monotonic() + _CLOSE_SECONDS, []
     with ExitStack() as stack:
         for process in processes:
-            stack.callback(process.kill)
-        closings = [(it.worker, it.worker.submit(Close())) for it in processes]
+            stack.callback(process.close)
+        closings = [(it, it.submit(Close())) for it in processes]
         for worker, future in closings:
             if worker.wait(future, deadline - monotonic()) and not worker.loss:
                 faults += [future.result] if future.result else []
@@ -138,24 +121,24 @@ def guarded(loop: Callable[[], Iterable[T]], deadlines: Deadlines) -> Iterator[T
     The loop may yield new `Deadlines`, which then apply and are not passed on.
 
     Raises:
-        CommandError, FaultError: As `LoopProcess.answer` does.
+        CommandError, FaultError: As `LoopWorker.answer` does.
     """
-    process = LoopProcess(loop, deadlines)
+    process = LoopWorker(loop, deadlines)
     try:
         process.ask()
         while answer := process.answer():
             if isinstance(answer[0], Deadlines):
-                process.worker.deadlines = answer[0]
+                process.deadlines = answer[0]
             else:
                 yield answer[0]
             process.ask()
     except (CommandError, FaultError):
-        close_all([process])
+        finish_all([process])
         raise
     else:
-        close_all([process])
+        finish_all([process])
     finally:
-        process.kill()
+        process.close()
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from stepwell._backends.process import job_signals, maths_threads, serve
 from stepwell._protocol.deadlines import Deadlines
 from stepwell._tools.contenders import Contender
 from stepwell._tools.errors import CannotRunError, Fault, FaultError
-from stepwell._tools.guard import LoopProcess, close_all
+from stepwell._tools.guard import LoopWorker, finish_all
 from stepwell._tools.paired import turn_order
 from stepwell._tools.patience import Patience
 from stepwell._tools.workload import Workload
@@ -53,7 +53,7 @@ class Entrant:
         self.contender = contender
         self.workload = workload
         self.patience = patience
-        self.processes: list[LoopProcess] = []
+        self.processes: list[LoopWorker] = []
         self.is_built = False
         self.status: Status = "ok"
         self.fault: Fault | None = None
@@ -71,7 +71,7 @@ class Entrant:
         set_up = partial(_undo_worker_set_up, maths_threads.defaults(os.environ), threadpool_info())
         for build in self.contender.builders:
             job = pickling.Pickled(pickling.for_worker(partial(build, self.workload)))
-            process = LoopProcess(partial(_turns, set_up, job), Deadlines())
+            process = LoopWorker(partial(_turns, set_up, job), Deadlines())
             self.processes.append(process)
             process.ask()
 
@@ -105,7 +105,7 @@ class Entrant:
     def _fail(self, status: Status, note: str, fault: Fault) -> None:
         self.status, self.note, self.fault = status, note, fault
         for process in self.processes:
-            process.kill()
+            process.close()
 
 
 class Race:
@@ -134,7 +134,7 @@ class Race:
 
     def __exit__(self, *exception: object) -> None:
         alive = [entrant for entrant in self.entrants if entrant.status == "ok"]
-        self.closing_faults = close_all([it for entrant in alive for it in entrant.processes])
+        self.closing_faults = finish_all([it for entrant in alive for it in entrant.processes])
 
     def enter(self, contender: Contender, workload: Workload, patience: Patience | None) -> Entrant:
         """Begin to build a contender. It runs once it has been given to `await_build`."""
@@ -183,18 +183,23 @@ def failure_of(entrant: Entrant) -> FaultError:
     return FaultError(entrant.fault, f"{entrant.contender.name} failed: {entrant.note}")
 
 
-def _receive(process: LoopProcess, seconds: float, if_late: str, for_reset: float) -> _Turn:
-    if not process.wait(max(seconds, _LEAST_WAIT)):
-        stack = process.worker.process.stack()
+def _receive(worker: LoopWorker, seconds: float, if_late: str, for_reset: float) -> _Turn:
+    """Return a process's answer, or raise `FaultError` if it fails or takes over `seconds`.
+
+    A timed loop marks none of its calls, since that would slow it. So the whole turn is timed here,
+    and only the stack shows whether a late process is in a reset.
+    """
+    if not worker.has_answered(max(seconds, _LEAST_WAIT)):
+        stack = worker.process.stack()
         if for_reset > 0 and " in reset" in stack:
-            return _receive(process, for_reset, if_late, 0.0)
+            return _receive(worker, for_reset, if_late, 0.0)
         where = stack and f"It was stuck at (most recent call last):\n{stack}"
         raise FaultError(Fault("hung", f"a process {if_late}", where), if_late)
     try:
-        answer: _Turn = process.answer()[0]
+        answer: _Turn = worker.answer()[0]
     except FaultError as error:
-        fault = replace(error.fault, stage=None)  # A timed loop does not mark its calls.
-        if process.worker.loss:
+        fault = replace(error.fault, stage=None)
+        if worker.loss:
             fault = replace(fault, summary=f"its process died with exit code {fault.exitcode}")
         raise FaultError(fault) from None
     return answer

@@ -5,12 +5,9 @@ from contextlib import closing, suppress
 from typing import Any
 
 from stepwell._backends.context.imports import settings_of
-from stepwell._backends.context.listener import CallerListener
-from stepwell._backends.context.state import CallerState
-from stepwell._backends.process.launch import Launcher
 from stepwell._backends.process.link import ServerEnd
 from stepwell._backends.process.serve import Handler
-from stepwell._backends.process.single_worker import SingleWorker
+from stepwell._backends.process.single_worker import FreshWorker
 from stepwell._protocol.deadlines import Deadlines
 from stepwell._protocol.replies import Reply
 from stepwell._protocol.status import Status
@@ -18,12 +15,8 @@ from stepwell._protocol.status import Status
 
 def import_afresh(modules: list[str]) -> dict[str, bytes]:
     """Return the digests of these modules' values, as a fresh interpreter has them."""
-    with closing(Launcher("fresh", CallerState.capture())) as launcher:
-        worker = SingleWorker(_Importer(), launcher, 0, Deadlines(), CallerListener())
-        try:
-            settings: dict[str, bytes] = worker.result(worker.submit(modules))
-        finally:
-            worker.process.terminate(0)
+    with closing(FreshWorker(_Importer(), Deadlines())) as worker:
+        settings: dict[str, bytes] = worker.result(worker.submit(modules))
     return settings
 
 

@@ -1,4 +1,4 @@
-"""One worker process outside any pool, which is called and awaited under deadlines."""
+"""Calls one worker process outside any pool, under deadlines, for spares and the tools."""
 
 import math
 from time import monotonic
@@ -6,6 +6,8 @@ from typing import Any
 
 from stepwell._backends import losses, wire
 from stepwell._backends.base import Listener
+from stepwell._backends.context.listener import CallerListener
+from stepwell._backends.context.state import CallerState
 from stepwell._backends.handle import Future, WorkerHandle, WorkerSlice
 from stepwell._backends.process.launch import Launcher
 from stepwell._backends.process.link import Spin, sleep_until_reply
@@ -41,6 +43,7 @@ class SingleWorker:
         self._handle.reports_empty_replies = True
 
     def submit(self, command: Any) -> Future:
+        """Send a command without waiting, and return its future."""
         future = Future(self._part, command, wire.encode_command(command))
         if self.loss:
             future.error, future.done = self.loss.error, True
@@ -106,3 +109,22 @@ class SingleWorker:
                     self._listener(notice)
             elif isinstance(event, Failure):
                 future.error = future.error or event.error
+
+
+class FreshWorker(SingleWorker):
+    """A `SingleWorker` in a fresh interpreter, with a launcher of its own that `close` frees."""
+
+    def __init__(self, program: Program, deadlines: Deadlines) -> None:
+        self._launcher = Launcher("fresh", CallerState.capture())
+        try:
+            super().__init__(program, self._launcher, 0, deadlines, CallerListener())
+        except BaseException:
+            self._launcher.close()
+            raise
+
+    def close(self) -> None:
+        """Kill the process and all that it started. A second call does nothing."""
+        try:
+            self.process.terminate(0)
+        finally:
+            self._launcher.close()
