@@ -4,6 +4,7 @@ Many don't survive plain pickling: they hold a lock, or their `__init__` wants o
 than `args`. So several forms are sent, and the caller takes the best one that it can rebuild.
 """
 
+import errno
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +19,27 @@ _Dumps = Callable[[Any], bytes]
 
 _LONGEST_CHAIN = 8
 _MOST_FRAMES = 100  # All those of a RecursionError could not be pickled.
+_CLOSED_IN_FORK = (
+    "A forked worker can't use a connection or pipe that the caller opened, nor write to a file "
+    "that is open for reading too. If that is the cause, open it in the factory, or pass "
+    'context="fresh".'
+)
+_READ_ONLY_ARRAY = (
+    "Environments in one worker share their factories' large arrays, which are read-only there. "
+    "If that is the cause, copy the array in the factory, or pass workers=len(env_fns)."
+)
+
+
+def add_remedy(error: BaseException) -> None:
+    """Add a note with the remedy to an error that may come only from how workers start."""
+    if isinstance(error, OSError) and error.errno == errno.EBADF:
+        remedy = _CLOSED_IN_FORK
+    elif type(error) is ValueError and "read-only" in str(error):
+        remedy = _READ_ONLY_ARRAY
+    else:
+        return
+    if remedy not in getattr(error, "__notes__", ()):
+        error.add_note(remedy)
 
 
 def reduce_error(error: BaseException, dumps: _Dumps) -> tuple[Any, ...]:

@@ -20,8 +20,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from stepwell._backends import remedies
-from stepwell._backends.error_pickling import reduce_error
+from stepwell._backends.error_pickling import add_remedy, reduce_error
 
 _NO_FILE = "<dynamic-code>"
 
@@ -36,6 +35,11 @@ class Pickled:
     """A payload that holds a pickle, so that each opening gives a new copy."""
 
     data: bytes
+
+    @classmethod
+    def of(cls, value: Any) -> "Pickled":
+        """Return a payload for a worker, with the value as it is now."""
+        return cls(for_worker(value))
 
     def open(self) -> Any:
         return pickle.loads(self.data)
@@ -55,7 +59,7 @@ def for_worker(
     pickler.dump([(kind, _ids_in_caller.get(kind, id(kind))) for kind in pickler.by_value])
     if on_buffer:
         return file.getvalue()
-    return pickle.dumps(_Deferred(load_with, file.getvalue()), pickle.HIGHEST_PROTOCOL)
+    return pickle.dumps(Deferred(load_with, file.getvalue()), pickle.HIGHEST_PROTOCOL)
 
 
 def for_caller(value: Any) -> bytes:
@@ -75,7 +79,7 @@ def send_class_definitions() -> None:
     _parent_lacks_classes = True
 
 
-class _Deferred:
+class Deferred:
     """Unpickles as `function(*arguments)`."""
 
     def __init__(self, function: Any, *arguments: Any) -> None:
@@ -122,7 +126,7 @@ class _Inbound(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, BaseException):
-            remedies.add_note(value)
+            add_remedy(value)
             return reduce_error(value, for_caller)
         reduced = super().reducer_override(value)
         if not (isinstance(value, type) and _is_by_value(value, reduced)):

@@ -73,7 +73,7 @@ class LoopWorker(FreshWorker):
     """
 
     def __init__(self, loop: Callable[[], Iterable[Any]], deadlines: Deadlines) -> None:
-        super().__init__(_Program(pickling.Pickled(pickling.for_worker(loop))), deadlines)
+        super().__init__(_Program(pickling.Pickled.of(loop)), deadlines)
 
     def ask(self, value: object = None) -> None:
         """Have the loop go on, with `value` as the result of its last `yield`."""

@@ -70,7 +70,7 @@ class Entrant:
     def start(self) -> None:
         set_up = partial(_undo_worker_set_up, maths_threads.defaults(os.environ), threadpool_info())
         for build in self.contender.builders:
-            job = pickling.Pickled(pickling.for_worker(partial(build, self.workload)))
+            job = pickling.Pickled.of(partial(build, self.workload))
             process = LoopWorker(partial(_turns, set_up, job), Deadlines())
             self.processes.append(process)
             process.ask()

@@ -51,7 +51,7 @@ class ProcessBackend:
         self.flush = self._links.flush
 
     def wrap(self, value: Any) -> Payload:
-        return pickling.Pickled(pickling.for_worker(value))
+        return pickling.Pickled.of(value)
 
     def start(self, index: int, spec: WorkerSpec) -> WorkerProcess:
         spins = self._workers <= self._usable_cores

@@ -6,11 +6,16 @@ from multiprocessing.process import BaseProcess
 
 import psutil
 
+from stepwell._backends.process import process_tree
+
 _SERVER_IS_GONE = 255
 
 
 class ServedProcess:
-    """A SIGTERM to the whole job ends the server, and `multiprocessing` then reports an exit."""
+    """A process from the fork server, which has an exit code only once it has really ended.
+
+    A SIGTERM to the whole job ends the server, and `multiprocessing` then reports an exit.
+    """
 
     def __init__(self, process: BaseProcess) -> None:
         self._process = process
@@ -25,10 +30,10 @@ class ServedProcess:
         code = self._process.exitcode
         return None if code == _SERVER_IS_GONE and self._is_alive() else code
 
-    def join(self, timeout: float | None = None) -> None:
+    def join(self, timeout: float) -> None:
         start = time.monotonic()
         self._process.join(timeout)
-        while self.exitcode is None and (timeout is None or time.monotonic() - start < timeout):
+        while self.exitcode is None and time.monotonic() - start < timeout:
             time.sleep(0.01)
 
     def kill(self) -> None:
@@ -37,7 +42,5 @@ class ServedProcess:
                 self._watched.kill()
 
     def _is_alive(self) -> bool:
-        with suppress(psutil.Error):
-            if self._watched and self._watched.is_running():
-                return bool(self._watched.status() != psutil.STATUS_ZOMBIE)
-        return False
+        watched = self._watched
+        return bool(watched and watched.is_running() and process_tree.is_alive(watched))

@@ -91,7 +91,7 @@ class Interpreter:
     def exitcode(self) -> int | None:
         return self._popen.poll()
 
-    def join(self, timeout: float | None = None) -> None:
+    def join(self, timeout: float) -> None:
         with suppress(subprocess.TimeoutExpired):
             self._popen.wait(timeout)
 

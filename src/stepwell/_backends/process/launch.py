@@ -58,7 +58,7 @@ class Process(Protocol):
     @property
     def exitcode(self) -> int | None: ...
 
-    def join(self, timeout: float | None = None) -> None: ...
+    def join(self, timeout: float) -> None: ...
 
     def kill(self) -> None: ...
 
@@ -128,7 +128,7 @@ class Launcher:
         name = uuid.uuid4().hex
         variables = process_tree.marked(self._variables, name)
         inherited = program if self.method == "fork" else None
-        payload = None if inherited else pickling.Pickled(pickling.for_worker(program))
+        payload = None if inherited else pickling.Pickled.of(program)
         start_up = serve.StartUp(
             name, self._directory, variables, self._authkey, self._state, payload, len(block) == 1
         )

@@ -10,7 +10,7 @@ import psutil
 
 _MARK = "STEPWELL_FAMILY"
 _IDLE_SECONDS = 2.0
-_TRACKER_SECONDS = 2.0
+_LONGEST_KILL_SECONDS = 2.0
 
 
 def marked(variables: Mapping[str, str], name: str) -> dict[str, str]:
@@ -44,7 +44,7 @@ def wait_for_descendants() -> None:
     """
     work: Any = None
     since = time.monotonic()
-    while running := list(filter(_is_running, descendants(os.getpid()))):
+    while running := list(filter(is_alive, descendants(os.getpid()))):
         with suppress(psutil.Error):
             before, work = work, [(it.pid, round(sum(it.cpu_times()[:2]), 1)) for it in running]
             inputs = [os.path.realpath(f"/proc/{it.pid}/fd/0") for it in running]
@@ -69,7 +69,7 @@ def kill_descendants(pid: int) -> None:
 
 def end_own_descendants() -> None:
     """Kill this process's descendants, and wait until they have ended, which takes a while."""
-    end = time.monotonic() + _TRACKER_SECONDS
+    end = time.monotonic() + _LONGEST_KILL_SECONDS
     while time.monotonic() < end and (left := list(filter(_must_end, descendants(os.getpid())))):
         kill(left)
         time.sleep(0.001)
@@ -88,11 +88,11 @@ def kill_remains(tree_names: Mapping[int, str]) -> None:
 
     The marks find those that have left their process group and lost their parent.
     """
-    end = time.monotonic() + _TRACKER_SECONDS
+    end = time.monotonic() + _LONGEST_KILL_SECONDS
     found: list[psutil.Process] = []
     while tree_names:
         # A process loses its variables, and so its mark, some time before it has ended.
-        ending = [it for it in found if it.is_running() and _is_running(it)]
+        ending = [it for it in found if it.is_running() and is_alive(it)]
         found = [it for it in psutil.process_iter() if it in ending or _belongs(it, tree_names)]
         kill(found)
         if not found or time.monotonic() > end:
@@ -105,11 +105,12 @@ def _belongs(process: psutil.Process, tree_names: Mapping[int, str]) -> bool:
         is_in_group = hasattr(os, "getpgid") and os.getpgid(process.pid) in tree_names
         marks = () if is_in_group else process.environ().get(_MARK, "").split()
         if is_in_group or not set(marks).isdisjoint(tree_names.values()):
-            return process.pid != os.getpid() and _is_running(process)
+            return process.pid != os.getpid() and is_alive(process)
     return False
 
 
-def _is_running(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
+    """Return whether a process exists and is no zombie, which `is_running` would count."""
     with suppress(psutil.Error):
         return process.status() != psutil.STATUS_ZOMBIE
     return False
@@ -117,7 +118,7 @@ def _is_running(process: psutil.Process) -> bool:
 
 def _must_end(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
-        return _is_running(process) and not _is_tracker(process)
+        return is_alive(process) and not _is_tracker(process)
     return False
 
 

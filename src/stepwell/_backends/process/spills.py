@@ -9,8 +9,9 @@ import os
 import pickle
 import resource
 from collections.abc import Hashable, Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from stepwell._backends.pickling import Deferred
 from stepwell._backends.process import libc
 
 _PAGE = 4096
@@ -109,17 +110,7 @@ def release(descriptor: int, offset: int, length: int) -> None:
 
 def failing_with(error: OSError) -> bytes:
     """Return a message whose unpickling raises `error`, to stand in for one that had no room."""
-    return pickle.dumps(_Failing(error))
-
-
-class _Failing:
-    """An object whose unpickling raises an error."""
-
-    def __init__(self, error: OSError) -> None:
-        self._error = error
-
-    def __reduce__(self) -> Any:
-        return _fail, (self._error,)
+    return pickle.dumps(Deferred(_fail, error))
 
 
 def _fail(error: OSError) -> NoReturn:

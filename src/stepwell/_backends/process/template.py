@@ -129,8 +129,8 @@ class Fork:
         self.join(0)
         return self._code
 
-    def join(self, timeout: float | None = None) -> None:
-        end = time.monotonic() + (timeout or 0)
+    def join(self, timeout: float) -> None:
+        end = time.monotonic() + timeout
         while self._code is None:
             self._code = self._template.exitcode(self.pid, max(end - time.monotonic(), 0))
             if self._code is None and self._template.is_gone() and not self._is_alive():
@@ -147,7 +147,7 @@ class Fork:
 
     def _is_alive(self) -> bool:
         with suppress(psutil.Error):
-            return psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
+            return process_tree.is_alive(psutil.Process(self.pid))
         return False
 
 

@@ -58,7 +58,7 @@ class RayBackend(Multiplexer):
         self.wrap_factory = factories.Sender("Create such objects inside the factory.")
 
     def wrap(self, value: Any) -> Payload:
-        return pickling.Pickled(pickling.for_worker(value))
+        return pickling.Pickled.of(value)
 
     def start(self, index: int, spec: WorkerSpec) -> HostedWorker:
         """Start a worker on its node, or on another if that one has been lost."""
