@@ -12,7 +12,6 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 from threadpoolctl import threadpool_limits
 
-import stepwell
 from stepwell._backends.process.allowance import usable_cores
 from stepwell._tools.loopback_ray import keep_ray_on_loopback
 from stepwell._tools.stepper import Stepper
@@ -128,12 +127,11 @@ def stepwell_contender(name: str = "Stepwell", **options: Any) -> Contender:
 def build_stepwell(workload: Workload, **options: Any) -> Stepper:
     if options.get("backend") == "ray" and not os.environ.get("RAY_ADDRESS"):
         keep_ray_on_loopback()
-    adapter = stepwell.MultiAgentVectorEnv if workload.multi_agent else stepwell.AsyncVectorEnv
     defaults: dict[str, Any] = {
         "autoreset_mode": AutoresetMode.SAME_STEP,
         "vector_rewards": workload.vector_rewards,
     }
-    envs = adapter([workload.make_env] * workload.num_envs, **defaults | options)
+    envs = workload.adapter([workload.make_env] * workload.num_envs, **defaults | options)
     try:
         envs.reset()
     except BaseException:

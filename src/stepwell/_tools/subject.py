@@ -45,8 +45,7 @@ class Subject:
         """Make later runs wait less after a hang, and skip a `close` that has failed."""
         self.patience = self.patience.after(fault)
         if fault.stage is Stage.CLOSE:
-            make_env = partial(without_close, self.workload.make_env)
-            self.workload = replace(self.workload, make_env=make_env)
+            self.workload = self.workload.wrapped(without_close)
 
 
 def without_close(make_env: Callable[[], Any]) -> Any:

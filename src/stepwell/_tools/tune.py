@@ -228,7 +228,7 @@ def tune(
 
 def _python(environment: Environment, subject: Subject, layout: Layout, patience: Patience) -> str:
     workload = subject.workload
-    adapter = "MultiAgentVectorEnv" if workload.multi_agent else "AsyncVectorEnv"
+    adapter = workload.adapter.__name__
     options = f"workers={layout.workers}" + f", prefetch={layout.prefetch}" * bool(layout.prefetch)
     options += ", threads=True" * layout.threads
     options += ", vector_rewards=True" * workload.vector_rewards

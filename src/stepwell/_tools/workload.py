@@ -10,6 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector.utils import batch_space, iterate
 
+import stepwell
 from stepwell._worker.envs.agents import (
     find_agent_spaces,
     is_multi_agent,
@@ -22,6 +23,8 @@ from stepwell._worker.envs.parallel_agents import ALL
 # Enough to look random, yet few enough that fetching an action does not miss the cache.
 SAMPLED_ACTIONS = 8192
 MIN_BATCHES = 16
+RESET_RESULTS = "obs", "info"
+STEP_RESULTS = "obs", "reward", "terminated", "truncated", "info"
 
 
 class UnsuitableError(TypeError):
@@ -75,12 +78,10 @@ class Workload:
                     raise UnsuitableError(f"its {name} is missing, or is not of gymnasium.spaces")
             observation_space = owner.observation_space
             action_space, batches = _sample(owner.action_space, num_envs)
-            obs, _ = _results(env.reset(), "reset", "obs", "info")
+            obs, _ = _results(env.reset(), "reset", RESET_RESULTS)
             action = next(iterate(action_space, batches[0]))
             stepped = env.step({a: action[a] for a in obs} if multi_agent else action)
-            reward = _results(stepped, "step", "obs", "reward", "terminated", "truncated", "info")[
-                1
-            ]
+            _, reward, *_ = _results(stepped, "step", STEP_RESULTS)
             if multi_agent:
                 reward = next(iter(reward.values()), 0)
         return cls(
@@ -97,9 +98,19 @@ class Workload:
             env_kwargs=env_kwargs or {},
         )
 
+    def wrapped(self, build: Callable[..., Any], *arguments: Any) -> Self:
+        """Return a copy whose environments are built by `build(make_env, *arguments)`."""
+        return replace(self, make_env=partial(build, self.make_env, *arguments))
+
     def resized(self, num_envs: int) -> Self:
+        """Return a copy with another number of environments, and actions for them."""
         space, batches = _sample(self.single_action_space, num_envs)
         return replace(self, num_envs=num_envs, batched_action_space=space, action_batches=batches)
+
+    @property
+    def adapter(self) -> Any:
+        """The class of Stepwell's vector environments that can step this workload."""
+        return stepwell.MultiAgentVectorEnv if self.multi_agent else stepwell.AsyncVectorEnv
 
     @property
     def env_fns(self) -> list[Callable[[], gymnasium.Env[Any, Any]]]:
@@ -117,7 +128,8 @@ class Workload:
         return AsOne(env) if self.multi_agent else env
 
 
-def _results(returned: Any, call: str, *names: str) -> Any:
+def _results(returned: Any, call: str, names: tuple[str, ...]) -> Any:
+    """Return what a call returned, or raise `UnsuitableError` if it lacks these parts."""
     if not (isinstance(returned, tuple | list) and len(returned) == len(names)):
         raise UnsuitableError(f"its {call} must return ({', '.join(names)}), as in Gymnasium")
     return returned

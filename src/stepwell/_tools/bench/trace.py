@@ -10,7 +10,6 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -38,7 +37,7 @@ def guarded_trace(
     """Run `trace`, giving a pool without workers a process in which it can crash or hang."""
     if options["workers"] != 0:
         return trace(workload, think_seconds, **options)
-    workload = replace(workload, make_env=partial(watched, workload.make_env))
+    workload = workload.wrapped(watched)
     (timeline,) = guarded(lambda: [trace(workload, think_seconds, **options)], patience.deadlines)
     return timeline
 
@@ -46,7 +45,7 @@ def guarded_trace(
 def trace(workload: Workload, think_seconds: float, **options: Any) -> dict[str, Any]:
     """Step a workload briefly, and return its timeline."""
     with tempfile.TemporaryDirectory() as folder:
-        noting = replace(workload, make_env=partial(_noting, workload.make_env, folder))
+        noting = workload.wrapped(_noting, folder)
         stepper, batches = build_stepwell(noting, **options), list[_Span]()
         try:
             stepper.run(0.05)

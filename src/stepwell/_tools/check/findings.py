@@ -44,7 +44,7 @@ def in_fresh_process(
     subject: Subject, steps: int, probe: Callable[[Workload, int], Iterator[T]]
 ) -> Run[T]:
     def start() -> Iterator[T]:
-        workload = replace(subject.workload, make_env=partial(watched, subject.workload.make_env))
+        workload = subject.workload.wrapped(watched)
         return guarded(partial(probe, workload, steps), subject.patience.deadlines)
 
     return _collect(subject, start)

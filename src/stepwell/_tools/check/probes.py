@@ -10,11 +10,10 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import SyncVectorEnv
 
-import stepwell
 from stepwell._buffers.copying import copy_value
 from stepwell._buffers.tree import Tree
 from stepwell._tools.check.difference import differences
-from stepwell._tools.workload import AsOne, Workload
+from stepwell._tools.workload import RESET_RESULTS, STEP_RESULTS, AsOne, Workload
 
 SEED = 0
 
@@ -76,8 +75,7 @@ def reference(workload: Workload, steps: int) -> Iterator[Record]:
 def through_stepwell(
     workload: Workload, steps: int, reset_every: int | None = None, **options: Any
 ) -> Iterator[Record]:
-    adapter = stepwell.MultiAgentVectorEnv if workload.multi_agent else stepwell.AsyncVectorEnv
-    envs = adapter(workload.env_fns, vector_rewards=workload.vector_rewards, **options)
+    envs = workload.adapter(workload.env_fns, vector_rewards=workload.vector_rewards, **options)
     with envs.pool:  # Whose errors in closing do not hide an earlier one.
         yield from _vector_run(envs, workload, steps, reset_every)
 
@@ -112,11 +110,7 @@ def _trajectory(workload: Workload, steps: int, env: Any, row: int) -> Iterator[
 
 
 def _named(results: tuple[Any, ...]) -> Record:
-    names = (
-        ["obs", "info"]
-        if len(results) == 2
-        else ["obs", "reward", "terminated", "truncated", "info"]
-    )
+    names = RESET_RESULTS if len(results) == 2 else STEP_RESULTS
     return dict(zip(names, results, strict=True))
 
 

@@ -1,7 +1,7 @@
 """Builds the environment of a failure file, from what the command line names."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -126,10 +126,8 @@ def _accepted(function: Any, kwargs: dict[str, Any], by_name: bool) -> dict[str,
 
 
 def _has_limit(env: gymnasium.Env[Any, Any]) -> bool:
-    return any(isinstance(layer, gymnasium.wrappers.TimeLimit) for layer in _layers(env))
-
-
-def _layers(env: gymnasium.Env[Any, Any]) -> Iterator[gymnasium.Env[Any, Any]]:
     while isinstance(env, gymnasium.Wrapper):
-        yield env
+        if isinstance(env, gymnasium.wrappers.TimeLimit):
+            return True
         env = env.env
+    return False
