@@ -138,14 +138,14 @@ class _Shared:
         self.values = values or []
         self._copied_bytes = 0
 
-    def reduce(self, value: Any, is_guarded: bool = False) -> Any:
+    def reduce(self, value: Any, is_read_only: bool = False) -> Any:
         self.values.append(value)
-        return _shared_value, (len(self.values) - 1, is_guarded)
+        return _shared_value, (len(self.values) - 1, is_read_only)
 
     def reduce_if_large(self, value: Any) -> Any:
         if type(value) is np.ndarray and not value.dtype.hasobject:
             if self._copied_bytes + value.nbytes > _MOST_COPIED_BYTES:
-                return self.reduce(value, is_guarded=True)
+                return self.reduce(value, is_read_only=True)
             self._copied_bytes += value.nbytes
         return None
 
@@ -245,9 +245,9 @@ def _look_up(key: int) -> Inherited:
     return inherited[key]
 
 
-def _shared_value(index: int, is_guarded: bool) -> Any:
+def _shared_value(index: int, is_read_only: bool) -> Any:
     value = _opening.get()[index]
-    if is_guarded and not _Shared.is_alone:
+    if is_read_only and not _Shared.is_alone:
         value = value.view()
         value.flags.writeable = False
     return value

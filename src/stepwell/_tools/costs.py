@@ -12,7 +12,7 @@ import psutil
 from numpy.typing import NDArray
 
 from stepwell._protocol.deadlines import Stage
-from stepwell._tools.guard import mark
+from stepwell._tools.loop_worker import mark
 from stepwell._tools.workload import Workload
 
 WAITING_CPU_SHARE = 0.7

@@ -19,12 +19,12 @@ from stepwell._backends.process import job_signals, maths_threads, serve
 from stepwell._protocol.deadlines import Deadlines
 from stepwell._tools.contenders import Contender
 from stepwell._tools.errors import CannotRunError, Fault, FaultError
-from stepwell._tools.guard import LoopWorker, finish_all
+from stepwell._tools.loop_worker import LoopWorker, finish_all
 from stepwell._tools.paired import turn_order
-from stepwell._tools.patience import Patience
+from stepwell._tools.timeouts import Timeouts
 from stepwell._tools.workload import Workload
 
-Status = Literal["ok", "cannot run", "failed"]
+Outcome = Literal["ok", "cannot run", "failed"]
 
 HANG_SECONDS = 5.0
 
@@ -44,18 +44,18 @@ class Entrant:
     """A contender's processes, and what it has scored so far.
 
     Attributes:
-        patience: `None` waits for ever.
+        timeouts: `None` waits for ever.
         rates: Transitions a second, in each turn.
         note: What the contender says of itself, or why it has failed.
     """
 
-    def __init__(self, contender: Contender, workload: Workload, patience: Patience | None) -> None:
+    def __init__(self, contender: Contender, workload: Workload, timeouts: Timeouts | None) -> None:
         self.contender = contender
         self.workload = workload
-        self.patience = patience
+        self.timeouts = timeouts
         self.processes: list[LoopWorker] = []
         self.is_built = False
-        self.status: Status = "ok"
+        self.status: Outcome = "ok"
         self.fault: Fault | None = None
         self.note = ""
         self.warnings: dict[str, None] = {}
@@ -76,10 +76,10 @@ class Entrant:
             process.ask()
 
     def take_turn(self, seconds: float, think_seconds: float, allowed: float) -> None:
-        patience = self.patience
+        timeouts = self.timeouts
         for process in self.processes:
             process.ask((seconds, think_seconds))
-        for_reset = patience.reset_timeout - patience.step_timeout if patience else 0.0
+        for_reset = timeouts.reset_timeout - timeouts.step_timeout if timeouts else 0.0
         if turns := self.collect(allowed, "hung while stepping", for_reset):
             self.rates.append(sum(turn.transitions / turn.seconds for turn in turns))
             self._transitions += sum(turn.transitions for turn in turns)
@@ -102,7 +102,7 @@ class Entrant:
         self.warnings |= dict.fromkeys(each for turn in turns for each in turn.warnings)
         return turns
 
-    def _fail(self, status: Status, note: str, fault: Fault) -> None:
+    def _fail(self, status: Outcome, note: str, fault: Fault) -> None:
         self.status, self.note, self.fault = status, note, fault
         for process in self.processes:
             process.close()
@@ -136,9 +136,9 @@ class Race:
         alive = [entrant for entrant in self.entrants if entrant.status == "ok"]
         self.closing_faults = finish_all([it for entrant in alive for it in entrant.processes])
 
-    def enter(self, contender: Contender, workload: Workload, patience: Patience | None) -> Entrant:
+    def enter(self, contender: Contender, workload: Workload, timeouts: Timeouts | None) -> Entrant:
         """Begin to build a contender. It runs once it has been given to `await_build`."""
-        entrant = Entrant(contender, workload, patience)
+        entrant = Entrant(contender, workload, timeouts)
         self.entrants.append(entrant)
         entrant.start()
         return entrant
@@ -171,9 +171,9 @@ class Race:
         if not contender.required and limit and limit.rates and limit.status == "ok":
             serial_step_seconds = num_envs * len(limit.processes) / limit.rates[-1]
             return HANG_SECONDS + 2 * seconds + 8 * serial_step_seconds
-        if entrant.patience is None:
+        if entrant.timeouts is None:
             return math.inf
-        batch = entrant.patience.for_batch(num_envs, contender.own_deadlines)
+        batch = entrant.timeouts.for_batch(num_envs, contender.own_deadlines)
         return 2 * (seconds + self._think_seconds) + batch
 
 

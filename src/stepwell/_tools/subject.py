@@ -12,8 +12,8 @@ from stepwell._tools.contenders import RESTARTING
 from stepwell._tools.costs import Costs, costs_so_far
 from stepwell._tools.environments import Environment, advising, import_from_here, resolve, unusable
 from stepwell._tools.errors import Fault, FaultError, FaultLog
-from stepwell._tools.guard import guarded, watched
-from stepwell._tools.patience import Patience
+from stepwell._tools.loop_worker import run_in_process, watched
+from stepwell._tools.timeouts import Timeouts
 from stepwell._tools.workload import Workload
 
 _TRIES = 5
@@ -26,7 +26,7 @@ class Subject:
 
     workload: Workload
     costs: Costs
-    patience: Patience
+    timeouts: Timeouts
     log: FaultLog
 
     @property
@@ -35,7 +35,7 @@ class Subject:
 
     def pool_options(self, **own: Any) -> dict[str, Any]:
         """Return these options, with deadlines and, for a flaky environment, restarts."""
-        return own | self.patience.pool_options(own["workers"]) | (RESTARTING if self.flaky else {})
+        return own | self.timeouts.pool_options(own["workers"]) | (RESTARTING if self.flaky else {})
 
     def note(self, fault: Fault) -> None:
         self.log.add(fault)
@@ -43,7 +43,7 @@ class Subject:
 
     def adapt(self, fault: Fault) -> None:
         """Make later runs wait less after a hang, and skip a `close` that has failed."""
-        self.patience = self.patience.after(fault)
+        self.timeouts = self.timeouts.after(fault)
         if fault.stage is Stage.CLOSE:
             self.workload = self.workload.wrapped(without_close)
 
@@ -57,7 +57,7 @@ def without_close(make_env: Callable[[], Any]) -> Any:
 
 
 def first_look(
-    name: str, kwargs: dict[str, Any], num_envs: int, seconds: float, patience: Patience
+    name: str, kwargs: dict[str, Any], num_envs: int, seconds: float, timeouts: Timeouts
 ) -> tuple[Environment, Subject]:
     """Find an environment, learn its spaces, and time it for `seconds` or until it fails.
 
@@ -73,10 +73,10 @@ def first_look(
         start = time.monotonic()
         look = partial(_look, name, kwargs, num_envs, seconds, workload, closes)
         try:
-            for found in guarded(look, patience.deadlines):
+            for found in run_in_process(look, timeouts.deadlines):
                 if isinstance(found, Workload):
                     workload = found
-                    patience = replace(patience, start_up=time.monotonic() - start)
+                    timeouts = replace(timeouts, start_up=time.monotonic() - start)
                 else:
                     costs = found
         except FaultError as error:
@@ -86,16 +86,16 @@ def first_look(
             if costs is None and (hangs == _MOST_HANGS or not tries_left):
                 raise unusable(name, error.fault) from error
             if costs is None and error.fault.stage is Stage.STEP:
-                patience = patience.after(error.fault)
+                timeouts = timeouts.after(error.fault)
         if workload and costs:
             break
     assert workload is not None
     assert costs is not None
     environment = resolve(name, kwargs)
-    patience = replace(
-        patience, step=costs.step, reset=costs.reset, construction=costs.construction
+    timeouts = replace(
+        timeouts, step=costs.step, reset=costs.reset, construction=costs.construction
     )
-    subject = Subject(replace(workload, make_env=environment.make), costs, patience, log)
+    subject = Subject(replace(workload, make_env=environment.make), costs, timeouts, log)
     for fault in log.faults:
         subject.adapt(fault)
     return environment, subject

@@ -19,7 +19,6 @@ from stepwell._tools.contenders import MOST_PROCESSES, stepwell_contender
 from stepwell._tools.costs import THREADS_ARE_ENOUGH, WAITING_CPU_SHARE, Costs
 from stepwell._tools.environments import Environment, parse_env_kwargs
 from stepwell._tools.errors import FaultError
-from stepwell._tools.patience import RESET_TIMEOUT, STEP_TIMEOUT, Patience
 from stepwell._tools.race import Entrant, Race, failure_of
 from stepwell._tools.subject import Subject, first_look
 from stepwell._tools.terminal import (
@@ -35,6 +34,7 @@ from stepwell._tools.terminal import (
     progress_bar,
     reserve_stdout,
 )
+from stepwell._tools.timeouts import RESET_TIMEOUT, STEP_TIMEOUT, Timeouts
 
 _BUILDING_SHARE = 0.45
 _CLOSING_SHARE = 0.05
@@ -82,7 +82,7 @@ def short_list(costs: Costs, sizes: Sequence[int], is_async: bool = False) -> li
     return list(dict.fromkeys(layouts))
 
 
-def ladder(most: int) -> list[int]:
+def batch_sizes(most: int) -> list[int]:
     """Return batch sizes to try: the number of cores, times powers of four, up to `most`."""
     sizes = [usable_cores() * 4**power for power in range(10)]
     return [size for size in sizes if size < most] + [most]
@@ -174,9 +174,9 @@ def _race(
 def _build(race: Race, layout: Layout, subject: Subject) -> Entrant:
     num_envs, workers, prefetch, threads = layout
     options = subject.pool_options(workers=workers, prefetch=prefetch, threads=threads)
-    workload, patience = subject.workload.resized(num_envs), subject.patience
-    entrant = race.enter(stepwell_contender(**options), workload, patience)
-    race.await_build(entrant, patience.for_building(num_envs * (prefetch + 1), workers))
+    workload, timeouts = subject.workload.resized(num_envs), subject.timeouts
+    entrant = race.enter(stepwell_contender(**options), workload, timeouts)
+    race.await_build(entrant, timeouts.for_building(num_envs * (prefetch + 1), workers))
     return entrant
 
 
@@ -204,15 +204,15 @@ def tune(
     """Try workers, batch sizes, prefetch and threads, and print the line of Python to use."""
     start, kwargs = time.monotonic(), parse_env_kwargs(env_kwargs)
     with reserve_stdout() as stdout:
-        patience = Patience(step_timeout, reset_timeout)
-        environment, subject = first_look(env, kwargs, 1, min(seconds / 20, 2), patience)
+        timeouts = Timeouts(step_timeout, reset_timeout)
+        environment, subject = first_look(env, kwargs, 1, min(seconds / 20, 2), timeouts)
         costs = subject.costs
         with progress_bar() as progress, environment.trying():
-            sizes = [num_envs] if num_envs else ladder(max_envs)
+            sizes = [num_envs] if num_envs else batch_sizes(max_envs)
             layouts = short_list(costs, sizes, subject.workload.is_async)
             left = seconds if subject.log.faults else max(start + seconds - time.monotonic(), 0.1)
             trials = _choose(subject, layouts, left, think_ms / 1000, progress)
-        line = _python(environment, subject, trials[0].layout, patience)
+        line = _python(environment, subject, trials[0].layout, timeouts)
         if as_json:
             rows = [{**it.layout._asdict(), "rate": it.rate, "turns": it.turns} for it in trials]
             document = {"env": env, "costs": asdict(costs), "choice": rows[0], "trials": rows}
@@ -226,7 +226,7 @@ def tune(
             print(f"\n{line}", file=stdout)
 
 
-def _python(environment: Environment, subject: Subject, layout: Layout, patience: Patience) -> str:
+def _python(environment: Environment, subject: Subject, layout: Layout, timeouts: Timeouts) -> str:
     workload = subject.workload
     adapter = workload.adapter.__name__
     options = f"workers={layout.workers}" + f", prefetch={layout.prefetch}" * bool(layout.prefetch)
@@ -234,8 +234,8 @@ def _python(environment: Environment, subject: Subject, layout: Layout, patience
     options += ", vector_rewards=True" * workload.vector_rewards
     options += ', on_failure="restart"' * subject.flaky
     if any(fault.kind == "hung" for fault in subject.log.lost_episodes):
-        options += f", step_timeout={patience.step_timeout:g}"
-        options += f", reset_timeout={patience.reset_timeout:g}"
+        options += f", step_timeout={timeouts.step_timeout:g}"
+        options += f", reset_timeout={timeouts.reset_timeout:g}"
     return f"envs = stepwell.{adapter}([{environment.source}] * {layout.num_envs}, {options})"
 
 

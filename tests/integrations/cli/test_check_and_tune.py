@@ -125,4 +125,4 @@ def test_the_short_list_follows_the_costs(monkeypatch):
     assert layouts(step=1e-6) == [Layout(16, 4), Layout(16, 0)]
     assert layouts(cpu_share=0.1)[:2] == [Layout(16, 4, threads=True), Layout(16, 16)]
     assert Layout(16, 4, 1) in layouts(reset=0.02, reset_share=0.9)
-    assert tune.ladder(100) == [4, 16, 64, 100]
+    assert tune.batch_sizes(100) == [4, 16, 64, 100]

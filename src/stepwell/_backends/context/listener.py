@@ -31,6 +31,6 @@ class CallerListener:
 
 
 def _import_afresh(modules: list[str]) -> dict[str, bytes]:
-    from stepwell._backends.process.control import import_afresh  # It needs a listener itself.
+    from stepwell._backends.process.fresh_imports import import_afresh  # It needs a listener.
 
     return import_afresh(modules)

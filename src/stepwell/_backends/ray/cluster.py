@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from stepwell._backends.context.state import CallerState
 from stepwell._backends.process import maths_threads
 from stepwell._backends.ray import placement
-from stepwell._backends.ray.node import Inheritance, Node
+from stepwell._backends.ray.node import CallerSetUp, Node
 from stepwell._backends.ray.remote import RemoteNode
 
 DEFAULT_WAIT = 30.0
@@ -41,7 +41,7 @@ class Cluster:
         given = (self._options.get("runtime_env") or {}).get("env_vars", {})
         maths = {name: given.get(name, os.environ.get(name)) for name in maths_threads.VARIABLES}
         paths = list(map(os.path.abspath, sys.path))
-        self._inheritance = Inheritance(context, CallerState.capture(context is None), paths, maths)
+        self._set_up = CallerSetUp(context, CallerState.capture(context is None), paths, maths)
         self._connected = bool(Cluster._users_of_our_connection) or not ray.is_initialized()
         if not ray.is_initialized():
             ray.init(**{} if os.environ.get("RAY_ADDRESS") else {"include_dashboard": False})
@@ -99,7 +99,7 @@ class Cluster:
             node_id: _Actor.options(
                 **{"num_cpus": count, **self._options},
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
-            ).remote(self._inheritance, count)
+            ).remote(self._set_up, count)
             for node_id, count in shares.items()
         }
         slow = "runtime_env" in self._options

@@ -34,7 +34,7 @@ NodeCommand: TypeAlias = tuple[bytes, bool, list[int] | None]
 
 
 @dataclass(frozen=True)
-class Inheritance:
+class CallerSetUp:
     """What an actor must be told so that its workers start as the caller's local ones would."""
 
     context: str | None
@@ -138,14 +138,14 @@ class _NodeWorker:
 class Node:
     """The actor on one node. `RemoteNode` calls its methods by name."""
 
-    def __init__(self, inheritance: Inheritance, workers: int) -> None:
-        self._context = inheritance.context
+    def __init__(self, set_up: CallerSetUp, workers: int) -> None:
+        self._context = set_up.context
         self._workers = workers
         self._node_workers: dict[int, _NodeWorker] = {}
         self._places: dict[int, int] = {}
-        self._state = inheritance.state
-        sys.path += [path for path in inheritance.paths if path not in sys.path]
-        for name, value in inheritance.maths_variables.items():
+        self._state = set_up.state
+        sys.path += [path for path in set_up.paths if path not in sys.path]
+        for name, value in set_up.maths_variables.items():
             os.environ.pop(name, None)  # Ray gives an actor as many threads as it has cores.
             os.environ.update({name: value} if value else {})
 

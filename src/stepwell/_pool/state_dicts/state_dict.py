@@ -11,7 +11,7 @@ from stepwell._errors import ReplayError, StateWarning, log, warn_user
 from stepwell._pool.pool import Pool
 from stepwell._pool.state_dicts import between_episodes
 from stepwell._pool.state_dicts.sb3_learn import ResetOfResumed
-from stepwell._pool.state_dicts.wrappers import KnownWrapper
+from stepwell._pool.state_dicts.wrappers import WrapperState
 from stepwell._pool.storage import archive
 from stepwell._pool.storage.plain_data import typed
 from stepwell._util.attributes import own_attribute
@@ -105,15 +105,15 @@ def _part(state: Mapping[str, Any], name: str) -> Any:
         return archive.in_memory(_NAME, base64.b64decode(state[name], validate=True))
 
 
-def _layers_of(envs: Any) -> tuple[list[KnownWrapper], Any, Pool | None]:
+def _layers_of(envs: Any) -> tuple[list[WrapperState], Any, Pool | None]:
     """Return the wrappers from the inside out, the vector env within them, and any pool of that."""
-    wrappers: list[KnownWrapper] = []
+    wrappers: list[WrapperState] = []
     layer = envs
     while (pool := _own_pool(layer)) is None:
         inner = own_attribute(layer, "venv") or own_attribute(layer, "env")
         if inner is None:
             break
-        wrappers.insert(0, KnownWrapper(layer))
+        wrappers.insert(0, WrapperState(layer))
         layer = inner
     return wrappers, layer, pool
 
@@ -128,13 +128,13 @@ def _with_journal(pool: Pool | None, base: Any, function: str) -> Pool:
     return pool
 
 
-def _by_title(wrappers: list[KnownWrapper]) -> dict[tuple[str, int], KnownWrapper]:
+def _by_title(wrappers: list[WrapperState]) -> dict[tuple[str, int], WrapperState]:
     """Key each wrapper by its name, and by how many of that name are within it."""
     names = [wrapper.name for wrapper in wrappers]
     return {(it.name, names[:index].count(it.name)): it for index, it in enumerate(wrappers)}
 
 
-def _own_values(wrappers: list[KnownWrapper], pool: Pool | None) -> dict[Any, Any]:
+def _own_values(wrappers: list[WrapperState], pool: Pool | None) -> dict[Any, Any]:
     """Return what the user's own wrappers keep, and warn once of what is no data."""
     stored: dict[Any, Any] = {}
     for title, wrapper in _by_title(wrappers).items():
@@ -158,11 +158,11 @@ def _own_pool(layer: Any) -> Pool | None:
     return pool if isinstance(pool, Pool) else None
 
 
-def _prepare(wrappers: list[KnownWrapper], content: Any) -> list[Callable[[], None]]:
+def _prepare(wrappers: list[WrapperState], content: Any) -> list[Callable[[], None]]:
     """Check the stored wrappers against these, and return the functions that load them."""
     with archive.blaming(_NAME):
         stored = [(str(name), own) for name, own in content["wrappers"]]
-    recorders = {name: own for name, own in stored if KnownWrapper.only_records(name)}
+    recorders = {name: own for name, own in stored if WrapperState.only_records(name)}
     theirs = [(name, own) for name, own in stored if name not in recorders]
     ours = [it for it in wrappers if it.has_state and not it.only_records(it.name)]
     names = [name for name, _ in theirs], [wrapper.name for wrapper in ours]

@@ -105,7 +105,7 @@ _KINDS = {
 }
 
 
-class KnownWrapper:
+class WrapperState:
     """Reads and writes the state of one vector wrapper.
 
     Attributes:

@@ -14,11 +14,10 @@ from stepwell._backends.process.allowance import usable_cores
 from stepwell._tools.bench.measure import Report, Schedule, measure
 from stepwell._tools.bench.output import WITH_THREADS, BenchRun, draw_chart, print_table, to_json
 from stepwell._tools.bench.peers import peers
-from stepwell._tools.bench.trace import guarded_trace
+from stepwell._tools.bench.trace import trace_safely
 from stepwell._tools.contenders import MOST_PROCESSES, stepwell_contender
 from stepwell._tools.environments import parse_env_kwargs
 from stepwell._tools.errors import FAILED, CommandError, FaultError
-from stepwell._tools.patience import RESET_TIMEOUT, STEP_TIMEOUT, Patience
 from stepwell._tools.subject import Subject, first_look
 from stepwell._tools.terminal import (
     AsJson,
@@ -33,6 +32,7 @@ from stepwell._tools.terminal import (
     reserve_stdout,
     writable,
 )
+from stepwell._tools.timeouts import RESET_TIMEOUT, STEP_TIMEOUT, Timeouts
 
 MIN_DEFAULT_ENVS = 16
 
@@ -101,9 +101,9 @@ def bench(
         _check_plot(plot)
 
     with reserve_stdout() as stdout:
-        patience = Patience(step_timeout, reset_timeout)
+        timeouts = Timeouts(step_timeout, reset_timeout)
         environment, subject = first_look(
-            env_id, kwargs, num_envs, 1.0 if prefetch else 0.3, patience
+            env_id, kwargs, num_envs, 1.0 if prefetch else 0.3, timeouts
         )
         costs, most = subject.costs, min(num_envs, MOST_PROCESSES)
         waits = costs.waits and most > usable_cores()
@@ -136,7 +136,7 @@ def bench(
         if subject.flaky:
             options |= {"max_restarts": _RESTARTS_IN_A_TRACE, "restart_delay": 0}
         with environment.trying():
-            timeline = guarded_trace(subject.workload, think_ms / 1000, subject.patience, **options)
+            timeline = trace_safely(subject.workload, think_ms / 1000, subject.timeouts, **options)
         trace.write_text(json.dumps(timeline))
 
 
@@ -150,7 +150,7 @@ def _measure(
     ]
     if with_peers:
         contenders += peers(subject.workload)
-    schedule = replace(schedule, patience=subject.patience, flaky=flaky)
+    schedule = replace(schedule, timeouts=subject.timeouts, flaky=flaky)
     try:
         with progress_bar() as progress:
             return measure(subject.workload, contenders, schedule, progress)

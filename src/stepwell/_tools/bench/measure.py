@@ -9,8 +9,8 @@ from functools import partial
 from stepwell._tools.contenders import Contender, limit_contender
 from stepwell._tools.errors import Fault
 from stepwell._tools.paired import Estimate, median, paired_ratio
-from stepwell._tools.patience import Patience
-from stepwell._tools.race import Entrant, Race, Status, failure_of
+from stepwell._tools.race import Entrant, Outcome, Race, failure_of
+from stepwell._tools.timeouts import Timeouts
 from stepwell._tools.workload import Workload
 
 BUILD_SHARE = 0.65  # Of the time limit. A peer that is not ready by then is left out.
@@ -23,7 +23,7 @@ class Schedule:
     Rounds are dropped to keep within `time_limit`, but the warm-up and one always run.
 
     Attributes:
-        patience: For the limit and the required contenders. `None` waits for ever.
+        timeouts: For the limit and the required contenders. `None` waits for ever.
         waits: Gives the limit a process for each environment.
         flaky: The limit replaces environments that raise. A required contender that crashes or
             hangs, or fails once it is built, gets a result that says so, as a peer does.
@@ -33,7 +33,7 @@ class Schedule:
     turn_seconds: float = 0.2
     think_seconds: float = 0.0
     time_limit: float = math.inf
-    patience: Patience | None = None
+    timeouts: Timeouts | None = None
     waits: bool = False
     flaky: bool = False
 
@@ -43,7 +43,7 @@ class Result:
     """A contender's transitions per second in each round, or in `note` why there are none."""
 
     name: str
-    status: Status
+    status: Outcome
     note: str
     different_code: bool
     rates: tuple[float, ...]
@@ -81,17 +81,17 @@ def measure(
     start = time.monotonic()
     bare = bare or limit_contender(workload.num_envs, waits=schedule.waits, flaky=schedule.flaky)
     everyone, building = [bare, *contenders], math.inf
-    if schedule.patience:
+    if schedule.timeouts:
         # All are built at once, so each waits for the others' cores.
         instances = workload.num_envs * len(everyone)
-        building = schedule.patience.for_building(instances, len(bare.builders) * len(everyone))
+        building = schedule.timeouts.for_building(instances, len(bare.builders) * len(everyone))
 
     def report(round_index: int, done: float) -> None:
         activity = f"Round {round_index}" if round_index else "Warming up"
         progress(activity, (round_index + done) / (schedule.rounds + 1))
 
     with Race(schedule.think_seconds, schedule.flaky) as race:
-        limit, *others = [race.enter(each, workload, schedule.patience) for each in everyone]
+        limit, *others = [race.enter(each, workload, schedule.timeouts) for each in everyone]
         race.limit = limit
         for entrant in race.entrants:
             progress(f"Building {entrant.contender.name}", 0.0)

@@ -16,8 +16,8 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from stepwell._tools.contenders import build_stepwell
-from stepwell._tools.guard import guarded, watched
-from stepwell._tools.patience import Patience
+from stepwell._tools.loop_worker import run_in_process, watched
+from stepwell._tools.timeouts import Timeouts
 from stepwell._tools.workload import Workload
 
 _MOST_STEPS, _MOST_SECONDS, _LEAST_BATCHES = 20_000, 2.0, 3
@@ -31,14 +31,16 @@ class _Span(NamedTuple):
     end: float
 
 
-def guarded_trace(
-    workload: Workload, think_seconds: float, patience: Patience, **options: Any
+def trace_safely(
+    workload: Workload, think_seconds: float, timeouts: Timeouts, **options: Any
 ) -> dict[str, Any]:
     """Run `trace`, giving a pool without workers a process in which it can crash or hang."""
     if options["workers"] != 0:
         return trace(workload, think_seconds, **options)
     workload = workload.wrapped(watched)
-    (timeline,) = guarded(lambda: [trace(workload, think_seconds, **options)], patience.deadlines)
+    (timeline,) = run_in_process(
+        lambda: [trace(workload, think_seconds, **options)], timeouts.deadlines
+    )
     return timeline
 
 
@@ -88,12 +90,12 @@ def _noting(make_env: Callable[[], Any], folder: str) -> Any:
         spans.append((name, start, perf_counter()))
         return result
 
-    def hand_in() -> None:
+    def write_and_close() -> None:
         Path(folder, f"{thread} {id(env)}").write_text(json.dumps(spans))
         close()
 
     env.step, env.reset = partial(timed, "step", env.step), partial(timed, "reset", env.reset)
-    env.close = hand_in
+    env.close = write_and_close
     return env
 
 

@@ -11,7 +11,6 @@ from rich.text import Text
 from stepwell._tools.check.findings import CHECKS, Finding, examine
 from stepwell._tools.environments import parse_env_kwargs
 from stepwell._tools.errors import FAILED
-from stepwell._tools.patience import RESET_TIMEOUT, STEP_TIMEOUT, Patience
 from stepwell._tools.subject import first_look
 from stepwell._tools.terminal import (
     AsJson,
@@ -24,6 +23,7 @@ from stepwell._tools.terminal import (
     progress_bar,
     reserve_stdout,
 )
+from stepwell._tools.timeouts import RESET_TIMEOUT, STEP_TIMEOUT, Timeouts
 
 _COLOURS = {"ok": "green", "failed": "bold red", "note": "yellow", "unknown": "dim"}
 
@@ -44,8 +44,8 @@ def check(
     """
     kwargs, findings = parse_env_kwargs(env_kwargs), []
     with reserve_stdout() as stdout:
-        patience = Patience(step_timeout, reset_timeout)
-        environment, subject = first_look(env, kwargs, num_envs, 0, patience)
+        timeouts = Timeouts(step_timeout, reset_timeout)
+        environment, subject = first_look(env, kwargs, num_envs, 0, timeouts)
         with progress_bar() as progress, environment.trying():
             pending = examine(subject, steps)
             for done, name in enumerate(CHECKS):

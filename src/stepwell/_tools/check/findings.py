@@ -14,7 +14,7 @@ from stepwell._tools.check import probes
 from stepwell._tools.check.difference import Difference, differences
 from stepwell._tools.check.probes import Call, Record
 from stepwell._tools.errors import Fault, fault_of, one_line
-from stepwell._tools.guard import guarded, watched
+from stepwell._tools.loop_worker import run_in_process, watched
 from stepwell._tools.subject import Subject
 from stepwell._tools.workload import Workload
 
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 _TRIES = 3
 
-Status = Literal["ok", "failed", "note", "unknown"]
+Outcome = Literal["ok", "failed", "note", "unknown"]
 
 CHECKS = ("spaces", "buffers", "seeding", "shared state", "same numbers", "prefetch", "replay")
 
@@ -45,7 +45,7 @@ def in_fresh_process(
 ) -> Run[T]:
     def start() -> Iterator[T]:
         workload = subject.workload.wrapped(watched)
-        return guarded(partial(probe, workload, steps), subject.patience.deadlines)
+        return run_in_process(partial(probe, workload, steps), subject.timeouts.deadlines)
 
     return _collect(subject, start)
 
@@ -54,7 +54,7 @@ def in_stepwell(
     subject: Subject, steps: int, reset_every: int | None = None, **options: Any
 ) -> Run[Record]:
     def start() -> Iterator[Record]:
-        deadlines = subject.patience.pool_options(options.get("workers", "auto"))
+        deadlines = subject.timeouts.pool_options(options.get("workers", "auto"))
         return probes.through_stepwell(subject.workload, steps, reset_every, **options | deadlines)
 
     return _collect(subject, start)
@@ -86,7 +86,7 @@ class Finding:
     """
 
     check: str
-    status: Status
+    status: Outcome
     detail: str
     remedy: str = ""
 
@@ -114,7 +114,7 @@ def examine(subject: Subject, steps: int) -> Iterator[Finding]:
     elif not repeats:
         yield unknown("shared state")
     else:
-        company = in_fresh_process(subject, steps, probes.in_company)
+        company = in_fresh_process(subject, steps, probes.beside_another)
         found = compare(records, company.items)
         evidence = found and found.describe("alone", "beside another instance")
         yield _as_far_as(_shared(evidence), first, company)
@@ -273,7 +273,7 @@ def _obstacle_to_replay(subject: Subject, length: int, seeding: Any) -> str | No
             journal=True,
             seeding=seeding,
             vector_rewards=workload.vector_rewards,
-            **subject.patience.pool_options("auto"),
+            **subject.timeouts.pool_options("auto"),
         ) as pool,
     ):
         for seed in (probes.SEED, None):  # A first episode has nothing to inherit.

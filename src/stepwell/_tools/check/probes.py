@@ -47,7 +47,7 @@ def alone(workload: Workload, steps: int) -> Iterator[Call]:
             )
 
 
-def in_company(workload: Workload, steps: int) -> Iterator[Record]:
+def beside_another(workload: Workload, steps: int) -> Iterator[Record]:
     """Yield the records of `alone`'s run, while a second instance makes a call after each."""
     with closing(workload.make_env()) as env, closing(workload.make_env()) as other:
         others = _trajectory(workload, 2 * steps + 1, other, 1)

@@ -48,7 +48,7 @@ def build(stored: FailureFile, naming: Naming, say: Callable[[str], None]) -> An
 
 def _unwrapped(stored: FailureFile, naming: Naming, say: Callable[[str], None]) -> Any:
     recipe, name = stored.recipe, naming.env
-    film: dict[str, Any] = {"render_mode": "rgb_array"} if naming.renders else {}
+    rendering: dict[str, Any] = {"render_mode": "rgb_array"} if naming.renders else {}
     if name == PLACEHOLDER:
         raise CommandError(f"Replace {name} with a function that builds the environment.")
     if naming.entry_point and recipe is None:
@@ -58,20 +58,22 @@ def _unwrapped(stored: FailureFile, naming: Naming, say: Callable[[str], None]) 
         if recipe is None or ":" in recipe.env_id:
             raise CommandError("The file names no environment id; pass --env module:factory.")
         if naming.entry_point:
-            return gymnasium.make(_spec(recipe, find(naming.entry_point)), **naming.kwargs | film)
+            return gymnasium.make(
+                _spec(recipe, find(naming.entry_point)), **naming.kwargs | rendering
+            )
         try:
-            return resolve(recipe.env_id, recipe.kwargs | naming.kwargs | film).make()
+            return resolve(recipe.env_id, recipe.kwargs | naming.kwargs | rendering).make()
         except CommandError as error:
             advice = f"If a module of yours registers it, pass --env module:{recipe.env_id}."
             raise CommandError(f"{error} {advice}") from None
 
     if resolve(name).env_id:
-        return resolve(name, (recipe.kwargs if recipe else {}) | naming.kwargs | film).make()
+        return resolve(name, (recipe.kwargs if recipe else {}) | naming.kwargs | rendering).make()
     factory = find(name)
     if recipe and naming.entry_point:
         spec = _spec(recipe, find(naming.entry_point))
         gymnasium.registry.setdefault(recipe.env_id, spec)
-    own = naming.kwargs | _accepted(factory, film, by_name=True)
+    own = naming.kwargs | _accepted(factory, rendering, by_name=True)
     if stored.factory and stored.factory.name == name:
         return factory(*stored.factory.args, **stored.factory.kwargs | own)
     return _with_recorded_arguments(stored, factory, own, say)

@@ -25,11 +25,11 @@ from stepwell._tools.errors import (
     FaultError,
     fault_of,
 )
-from stepwell._tools.guard import close_broken, guarded
-from stepwell._tools.patience import RESET_TIMEOUT, STEP_TIMEOUT
+from stepwell._tools.loop_worker import close_broken, run_in_process
 from stepwell._tools.replay.building import Naming
 from stepwell._tools.replay.episode import Event, Survived, run_episode
 from stepwell._tools.terminal import EnvKwargs, positive, writable
+from stepwell._tools.timeouts import RESET_TIMEOUT, STEP_TIMEOUT
 
 _Timeout = Annotated[
     float | None,
@@ -91,7 +91,7 @@ def replay(
     loop = partial(run_episode, stored, naming, video, last, debug and not stored.raised)
     survived: Survived | None = None
     try:
-        for event in _debugged(loop) if debug else guarded(loop, first):
+        for event in _debugged(loop) if debug else run_in_process(loop, first):
             if isinstance(event, Survived):
                 survived = event
             elif isinstance(event, str):

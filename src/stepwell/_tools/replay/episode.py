@@ -1,4 +1,4 @@
-"""Runs the episode of a failure file for the command, and reports and films it as it goes."""
+"""Runs the episode of a failure file for the command, and reports and records it as it goes."""
 
 import importlib
 import pdb
@@ -17,7 +17,7 @@ from stepwell._protocol.deadlines import Deadlines, Stage
 from stepwell._protocol.payloads import ByReference
 from stepwell._tools.environments import advising
 from stepwell._tools.errors import FAILED, CommandError, one_line
-from stepwell._tools.guard import mark, watched
+from stepwell._tools.loop_worker import mark, watched
 from stepwell._tools.replay.building import Naming, build
 from stepwell._util.attributes import call_attribute
 from stepwell._worker.envs.instance import LocalInstance
@@ -53,15 +53,15 @@ def run_episode(
 
 
 def _run(rerun: Rerun, video: Path | None, last: Deadlines, stops: bool) -> Iterator[Event]:
-    episode, film = rerun.reproducer.episode, Film(rerun.instance, video)
+    episode, recorder = rerun.reproducer.episode, _VideoRecorder(rerun.instance, video)
 
     def before(stage: Stage) -> None:
-        film.shoot(stage)
+        recorder.add_frame(stage)
         mark(stage)
 
     same = rerun.run_up_to_failure(before)
     if episode.digest is not None:
-        if film.finish():
+        if recorder.finish():
             yield f"Wrote {video}."
         outcome = "as recorded" if same else "but their results differ from those recorded"
         yield f"Replayed the reset and {len(episode.actions):,} steps, {outcome}."
@@ -73,15 +73,16 @@ def _run(rerun: Rerun, video: Path | None, last: Deadlines, stops: bool) -> Iter
     yield Survived(same)
 
 
-class Film:
-    """Films the steps of a replay. Finish it before the failing call, which may end the process."""
+class _VideoRecorder:
+    """Records a replay's steps. Finish it before the failing call, which may end the process."""
 
     def __init__(self, instance: LocalInstance, path: Path | None) -> None:
         self._instance = instance
         self._path = path
         self._writer: Any = None
 
-    def shoot(self, stage: Stage) -> None:
+    def add_frame(self, stage: Stage) -> None:
+        """Render a frame, if a video is wanted and the next call is a step."""
         if self._path is None or stage is not Stage.STEP:
             return
         mark(Stage.RENDER)
@@ -99,8 +100,8 @@ class Film:
             raise CommandError(f"Could not write {self._path}: {one_line(error)}") from error
 
     def finish(self) -> bool:
-        """Film the last frame and close the file, and return whether there is a video."""
-        self.shoot(Stage.STEP)
+        """Add the last frame and close the file, and return whether there is a video."""
+        self.add_frame(Stage.STEP)
         if self._writer:
             self._writer.close()
         return self._writer is not None

@@ -32,7 +32,7 @@ _left_open: list[Callable[[], object]] = []
 
 
 def mark(stage: Stage) -> None:
-    """Start the deadline of the call that follows. Outside `guarded` this has no effect."""
+    """Start the deadline of the call that follows. Outside `run_in_process` this has no effect."""
     _status.begin(0, stage)
 
 
@@ -115,7 +115,7 @@ def finish_all(processes: Sequence[LoopWorker]) -> list[Fault]:
     return faults
 
 
-def guarded(loop: Callable[[], Iterable[T]], deadlines: Deadlines) -> Iterator[T]:
+def run_in_process(loop: Callable[[], Iterable[T]], deadlines: Deadlines) -> Iterator[T]:
     """Run `loop()` in a fresh process, and yield what it yields.
 
     The loop may yield new `Deadlines`, which then apply and are not passed on.

@@ -16,7 +16,7 @@ _LEAST_AFTER_A_HANG = 2.0
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeouts:
     """The user's deadlines for one call, and what healthy calls were seen to take, in seconds.
 
     Attributes:
