@@ -94,7 +94,7 @@ def _hook(module: ModuleType) -> None:
 
 
 class _Constructor:
-    """Is a class's `__new__`, and shows `inspect.signature` the arguments of its `__init__`."""
+    """A class's `__new__`, which shows `inspect.signature` the arguments of its `__init__`."""
 
     def __init__(self, new: Any) -> None:
         self._new = new
@@ -108,7 +108,7 @@ class _Constructor:
 
 
 class _Finder:
-    """Has the later finders find one of those modules, and hooks it after it has been run."""
+    """Finds a module of `_REPLACED` through the later finders, and hooks it once it has run."""
 
     @classmethod
     def find_spec(cls, name: str, path: Any, target: Any = None) -> ModuleSpec | None:

@@ -1,1 +1,1 @@
-"""Runs workers in this process, in child processes or on Ray."""
+"""Runs workers in this process, in child processes, on threads or on Ray."""

@@ -170,6 +170,7 @@ class _Copier(pickle.Pickler):
         self._shared = shared
 
     def reducer_override(self, value: Any) -> Any:
+        """Return how to pickle a value: as a copy, or as a reference to the one that is shared."""
         if value is _shared_value:
             return NotImplemented
         if type(value) is FunctionType and "<" in value.__qualname__:
@@ -217,6 +218,8 @@ def _dump(value: Any, file: io.BytesIO | None = None) -> tuple[bytes, _Shared]:
 
 
 class _SmallFile(io.BytesIO):
+    """A file in memory that raises `OverflowError` once it would pass `_MOST_COPIED_BYTES`."""
+
     def write(self, data: Any) -> int:
         if self.tell() + memoryview(data).nbytes > _MOST_COPIED_BYTES:
             raise OverflowError
@@ -234,6 +237,7 @@ def _small_globals(factory: Any) -> dict[str, Any]:
 
 
 def _is_copied(value: Any) -> bool:
+    """Return whether a global can change, and is small enough to copy for each environment."""
     with suppress(Exception):
         _, shared = _dump(value, _SmallFile())
         is_constant = isinstance(value, int | float | str | bytes | FunctionType | type)

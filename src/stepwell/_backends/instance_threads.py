@@ -1,4 +1,4 @@
-"""Gives an instance a thread, which is how spares reset ahead where they get no process."""
+"""Runs an instance on a thread of its own, for spares that can't be given a process."""
 
 import threading
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The caller's table, which takes in the rows of workers that have tables of their own."""
+"""Copies into the caller's table the rows of workers that have tables of their own."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Lends a worker's main thread to its event loop, so that signals work as under plain asyncio."""
+"""Runs a worker's event loop on its main thread, so that signals work as under plain asyncio."""
 
 import os
 import threading
@@ -13,7 +13,7 @@ from stepwell._worker.envs.exits import Interrupted
 
 
 class MainThread:
-    """Is on offer within its `with`. Once taken, it has the `ident` and `join` of a `Thread`."""
+    """Lets a job claim the main thread within its `with`, and then acts as that job's `Thread`."""
 
     on_offer: "MainThread | None" = None
 
@@ -30,6 +30,7 @@ class MainThread:
         MainThread.on_offer = None
 
     def take(self, job: Callable[[], None]) -> Self:
+        """Claim the main thread for `job`, which `run` will call."""
         self._job = job
         return self
 

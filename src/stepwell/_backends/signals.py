@@ -35,6 +35,8 @@ _Action = ctypes.c_void_p * 32
 
 
 class _StandIn:
+    """Takes the place of a signal's handler, and delays it while signals are held."""
+
     def __init__(self, number: int, handler: Callable[[int, Any], Any]) -> None:
         self.number, self.handler = number, handler
         # Environments use timers and the like, and a user must be able to stop one that hangs.
@@ -50,7 +52,7 @@ class _StandIn:
         self.run(frame, _state.holder)
 
     def run(self, frame: Any, holder: object) -> None:
-        """Run the real handler, which cuts into a call of `holder`'s."""
+        """Run the real handler, noting that it interrupts a call of `holder`'s."""
         before = _state.interrupted
         try:
             _state.interrupted = (*before, holder)
@@ -72,7 +74,7 @@ class _State:
         self.holder: object = None
         """The guard of the call for which signals are held, if they are."""
         self.interrupted: tuple[object, ...] = ()
-        """The holder of each call that a running handler has cut into."""
+        """The holder of each call that a running handler has interrupted."""
         self.in_environment = False
         self.main_thread = threading.main_thread().ident
         self.swaps: tuple[_Swap, ...] = ((_SIGNALS[0], object(), None),)
@@ -173,7 +175,7 @@ def run_environment(function: Callable[[Any], Any], argument: Any) -> Any:
 
 
 def has_cut_into(holder: object) -> bool:
-    """Return whether the caller runs because a signal has cut into a call of `holder`'s.
+    """Return whether the caller runs because a signal has interrupted a call of `holder`'s.
 
     It is then a handler, or a `finally` or `except` that a handler's exception has reached.
     """

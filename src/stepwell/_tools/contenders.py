@@ -1,4 +1,4 @@
-"""The two contenders of every run: the limit and Stepwell."""
+"""Builds the two contenders of every run: Stepwell, and the bare loops that are its limit."""
 
 import itertools
 import os
@@ -125,6 +125,7 @@ def stepwell_contender(name: str = "Stepwell", **options: Any) -> Contender:
 
 
 def build_stepwell(workload: Workload, **options: Any) -> Stepper:
+    """Build and reset Stepwell's vector environment for a workload, with these options."""
     if options.get("backend") == "ray" and not os.environ.get("RAY_ADDRESS"):
         keep_ray_on_loopback()
     defaults: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""What one environment's steps and resets cost, in a bare loop."""
+"""Measures what one environment's steps and resets cost in a bare loop."""
 
 import itertools
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""From the name of an environment on the command line to a factory that workers can run."""
+"""Turns the name of an environment on the command line into a factory that workers can run."""
 
 import difflib
 import importlib
@@ -127,6 +127,7 @@ def refuses_arguments(error: Exception) -> bool:
 
 
 def unusable(name: str, fault: Fault) -> CommandError:
+    """Return the error that ends a command whose environment can't be built and stepped."""
     message = f"Could not build and step {name}: {fault.summary}"
     return CommandError(message, status=FAILED, where=fault.where)
 

@@ -102,7 +102,7 @@ class LoopWorker(FreshWorker):
 
 
 def finish_all(processes: Sequence[LoopWorker]) -> list[Fault]:
-    """Close the loops all at once, kill those that linger, and return what closing raised."""
+    """Close the loops together, kill those that take too long, and return what closing raised."""
     deadline, faults = monotonic() + _CLOSE_SECONDS, []
     with ExitStack() as stack:
         for process in processes:

@@ -1,4 +1,4 @@
-"""The one way in which tests and benchmarks prepare to start Ray."""
+"""Keeps a Ray that `stepwell bench`, a test or a benchmark starts on this machine."""
 
 import atexit
 import os

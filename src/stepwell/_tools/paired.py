@@ -1,4 +1,4 @@
-"""Paired, interleaved comparisons, for machines whose speed drifts from second to second."""
+"""Compares measurements that took turns, so that a drift in the machine's speed cancels."""
 
 import math
 import statistics

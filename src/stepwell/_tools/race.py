@@ -28,7 +28,7 @@ Outcome = Literal["ok", "cannot run", "failed"]
 
 HANG_SECONDS = 5.0
 
-_LEAST_WAIT = 0.001  # One look at a process tells a death from lateness.
+_LEAST_WAIT = 0.001  # So that a process is inspected once, and a dead one is not called late.
 
 
 class _Turn(NamedTuple):

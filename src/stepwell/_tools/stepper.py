@@ -1,4 +1,4 @@
-"""The one timing loop, which drives the limit and every library alike."""
+"""Times steps in one loop, which drives the limit and every library alike."""
 
 import itertools
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""The environment that a command works on, and the first run, which finds out how it behaves."""
+"""Finds the environment that a command works on, and runs it once to see how it behaves."""
 
 import time
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""What the commands share: their common arguments, a clean standard output, and a progress bar."""
+"""Gives the commands their common arguments, a clean standard output and a progress bar."""
 
 import math
 import os

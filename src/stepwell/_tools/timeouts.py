@@ -1,4 +1,4 @@
-"""How long the tools wait for an environment before they say that it hangs."""
+"""Decides how long the tools wait for an environment before they say that it hangs."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self

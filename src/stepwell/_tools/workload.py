@@ -1,4 +1,4 @@
-"""What every contender steps: the same environments with the same actions."""
+"""Describes what every contender steps: the same environments with the same actions."""
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -114,7 +114,7 @@ class Workload:
 
     @property
     def env_fns(self) -> list[Callable[[], gymnasium.Env[Any, Any]]]:
-        """Factories for those who can't step an async environment."""
+        """A factory for each environment, which gives an async one plain, blocking methods."""
         return [partial(blocking, self.make_env)] * self.num_envs
 
     def action_lists(self, block: slice = slice(None)) -> list[list[Any]]:

@@ -54,6 +54,7 @@ class ProcessBackend:
         return pickling.Pickled.of(value)
 
     def start(self, index: int, spec: WorkerSpec) -> WorkerProcess:
+        """Start a worker, and choose how long it spins and on which core it waits."""
         spins = self._workers <= self._usable_cores
         # Left alone, the scheduler often keeps two spinning workers on one core. Pinning needs a
         # worker for every core: then several pools on one machine still load all cores evenly.

@@ -24,7 +24,7 @@ def pin(core: int) -> set[int] | None:
 def unpin(allowed: set[int] | None, pid: int = 0) -> None:
     """Give a process, or by default this thread, the cores that it had before it was pinned."""
     if allowed is not None:
-        try:  # noqa: SIM105
+        try:  # noqa: SIM105  # `suppress` is slower, and steps come through here.
             os.sched_setaffinity(pid, allowed)
         except OSError:
             pass

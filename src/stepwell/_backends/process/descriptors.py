@@ -1,4 +1,4 @@
-"""Cuts a process off from the open files, pipes and sockets that it shares with others."""
+"""Separates a process from the open files, pipes and sockets that it shares with others."""
 
 import gc
 import io
@@ -23,7 +23,7 @@ def keep_all() -> None:
 
 
 def make_private(kept: Collection[int]) -> None:
-    """In a fork, give each open file an offset of its own, and cut all else but `kept`.
+    """In a fork, give each open file its own offset, and disable other descriptors but `kept`.
 
     A file that is only written keeps the shared offset, so that no writer overwrites another.
     """
@@ -56,7 +56,7 @@ def read_only() -> set[int]:
 
 
 def close_pipes(kept: Collection[int]) -> None:
-    """Give the processes that read this one's pipes and sockets the end that its exit would."""
+    """Close this process's pipes and sockets but for `kept`, so that their readers see an end."""
     flush(gc.get_objects())
     for number in set(open_now()).difference(kept) if os.name == "posix" else ():
         with suppress(OSError):

@@ -112,7 +112,10 @@ def fork() -> int:
 
 
 def _another_thread_is_importing() -> bool:
-    """Leave out the user's modules, since a program may do all its work within their import."""
+    """Return whether another thread is importing a library.
+
+    The user's modules don't count, since a program may do all its work within their import.
+    """
     locks = _bootstrap._module_locks.copy()  # type: ignore[attr-defined]
     owners = {name: getattr(lock(), "owner", None) for name, lock in locks.items()}
     busy = {name for name, owner in owners.items() if owner not in (None, threading.get_ident())}

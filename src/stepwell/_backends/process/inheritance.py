@@ -63,7 +63,7 @@ class Inheritance:
         descriptors.flush([*self._files, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__])
 
     def settle_template(self, own_descriptor: int) -> None:
-        """Do what need be done only once for all workers."""
+        """In the template, drop the caller's exit handlers, threads and descriptors."""
         gc.freeze()  # A collection would copy every page, and finalise the caller's garbage.
         self._forget_exit_handlers()
         self._forget_threads()

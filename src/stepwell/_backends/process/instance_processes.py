@@ -1,4 +1,4 @@
-"""A process for one instance, started by the worker that steps it.
+"""Runs an instance in a process of its own, which the worker that steps it starts.
 
 Spares need one so that a reset written in Python can run beside a step, and `recycle_after` so
 that what a simulator leaks goes with it. A worker that has such processes builds no environment
@@ -37,6 +37,8 @@ _LONGEST_UNWANTED_RESET = 1.0
 
 @dataclass(frozen=True)
 class _InstanceProgram:
+    """What an instance's process runs: an `InstanceServer` for one environment."""
+
     env_id: int
     factory: Payload
     copy: int
@@ -81,7 +83,10 @@ class InstanceProcesses:
 
 
 class _ProcessClient:
-    """If it `steers`, it wakes a reset that runs ahead on another core, and steps on this one."""
+    """The `InstanceClient` of an instance that has its own process.
+
+    If it `steers`, it wakes a reset that runs ahead on another core, and steps on this one.
+    """
 
     _latest: Future
 

@@ -1,4 +1,4 @@
-"""The few things that the ring needs of Linux and that not every build of Python offers.
+"""Calls the functions of Linux that the ring needs and that not every Python offers.
 
 Importing this fails on a system that lacks one of them.
 """

@@ -76,7 +76,7 @@ def end_own_descendants() -> None:
 
 
 def has_group(pid: int) -> bool:
-    """Return whether any process is left in the group that this worker led."""
+    """Return whether any process is left in the group that the process `pid` led."""
     with suppress(AttributeError, OSError):
         os.killpg(pid, 0)
         return True

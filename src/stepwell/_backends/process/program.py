@@ -1,4 +1,4 @@
-"""What a pool's worker process runs."""
+"""Creates a pool's `Worker`, or its `Dispatcher` of subworkers, in a worker process."""
 
 import atexit
 from dataclasses import dataclass

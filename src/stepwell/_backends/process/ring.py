@@ -96,12 +96,15 @@ class _End:
 
 
 class RingClient(_End):
+    """The `ClientEnd` of the ring."""
+
     window = WINDOW
     _read_here, _read_there = _REPLIES_READ, _REQUESTS_READ
 
     def introduce(
         self, start_up: bytes, spin: Spin, table: int, unwoken: list["RingClient"]
     ) -> None:
+        """Send the worker what it needs to open its end, and then open this end's channel."""
         self._unwoken = unwoken
         self._words[_SPIN], self._words[_AREA_BYTES] = spin, spills.area_bytes(_SPILLS)
         self._spills = spills.SpillArea(self._descriptor, _SPILLS, self._words[_AREA_BYTES])
@@ -181,6 +184,8 @@ class RingClient(_End):
 
 
 class RingServer(_End):
+    """The `ServerEnd` of the ring."""
+
     _read_here, _read_there = _REQUESTS_READ, _REPLIES_READ
 
     def __init__(self, connection: Connection) -> None:
@@ -274,7 +279,10 @@ class RingServer(_End):
 
 
 class RingFactory:
-    """Anonymous files are not limited by the size of /dev/shm, and vanish with their users."""
+    """The `LinkFactory` of the ring, which keeps all shared memory in anonymous files.
+
+    Those are not limited by the size of /dev/shm, and vanish with their users.
+    """
 
     folder = None
 

@@ -1,4 +1,4 @@
-"""The life of a child process: set up, answer requests, and leave when the client does."""
+"""Runs a child process: sets it up, answers requests, and ends it when its client has gone."""
 
 import atexit
 import faulthandler
@@ -50,18 +50,22 @@ DUMP_SIGNAL = (
 
 _SIGNAL_POLL_SECONDS = 0.1
 _ORPHAN_GRACE = 2.0
+_ORPHANED = 2
+"""The value of the status word `CLOSING` once the client has gone."""
 
 Handler = Callable[[Any], Reply | None]
 
 
 class Program(Protocol):
-    """What a child does. Its last command is `Close`."""
+    """Gives a child process the function that answers its commands, of which `Close` is last."""
 
     def open(self, link: ServerEnd, status: Status) -> Handler: ...
 
 
 @dataclass
 class StartUp:
+    """All that a new child process is told before its first request."""
+
     tree_name: str
     directory: str | None
     variables: dict[str, str]
@@ -73,6 +77,7 @@ class StartUp:
 
 
 def main(connection: Connection, inherited: Program | None = None) -> None:
+    """Serve a client over `connection`, from this process's start to its end."""
     signal.signal(signal.SIGINT, lambda number, frame: None)
     job_signals.ignore_here()
     if inherited:
@@ -103,10 +108,8 @@ def main(connection: Connection, inherited: Program | None = None) -> None:
         _end_process_tree(start_up)
 
 
-_ORPHANED = 2
-
-
 def _take_over_context(start_up: StartUp, link: ServerEnd, status: Status) -> None:
+    """Take on the caller's directory, variables and state, and send it this process's logs."""
     if start_up.directory:
         os.chdir(start_up.directory)
     for name in os.environ.keys() - start_up.variables.keys():
@@ -119,6 +122,7 @@ def _take_over_context(start_up: StartUp, link: ServerEnd, status: Status) -> No
 
 
 def _set_up_process(start_up: StartUp, link: ServerEnd, status: Status) -> None:
+    """Set up stack dumps and interrupts, and start the thread that watches the client."""
     process_tree.lead_group()
     maths_threads.limit_here()
     multiprocessing.current_process().daemon = False  # Or environments could start no processes.
@@ -146,7 +150,7 @@ def _set_up_process(start_up: StartUp, link: ServerEnd, status: Status) -> None:
         _end_process_tree(start_up)
 
     signal.signal(signal.SIGINT, interrupt)
-    threading.Thread(target=watch_client, name="stepwell-lifeline", daemon=True).start()
+    threading.Thread(target=watch_client, name="stepwell-watch-client", daemon=True).start()
 
 
 def _deliver(number: int, link: ServerEnd) -> None:
@@ -184,7 +188,7 @@ def _finish_work(link: ServerEnd, status: Status) -> None:
 
 
 def _end_process_tree(start_up: StartUp) -> None:
-    """Does what the client would have done."""
+    """Kill all that this process started, and exit, since no client is left to do that."""
     process_tree.kill_descendants(os.getpid())
     process_tree.kill_remains({os.getpid(): start_up.tree_name})
     os._exit(1)

@@ -14,9 +14,8 @@ from stepwell._buffers.store import Layout, Store
 
 _MOST_FILES = 3  # One that is learnt from, one that is being collected, and one that is queued.
 _LARGEST_REUSED = 128 << 20
-_SMALLEST_MAPPED = (
-    4 << 20
-)  # A process has only so many mappings, and a user may keep every rollout.
+# A process has only so many mappings, and a user may keep every rollout.
+_SMALLEST_MAPPED = 4 << 20
 
 _forks = 0
 
@@ -39,7 +38,7 @@ class Handle(NamedTuple):
 
 
 class StoreFile:
-    """Is one file, and knows whether a rollout's workers or its user still need it."""
+    """One file for stores, which knows whether a rollout's workers or its user still need it."""
 
     def __init__(self, nbytes: int, is_reused: bool) -> None:
         self._descriptor = descriptor = libc.memfd_create("stepwell-store")

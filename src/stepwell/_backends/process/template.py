@@ -1,7 +1,7 @@
-"""A fork of the caller that does nothing but fork its workers, and clean up if the caller dies.
+"""Forks workers from a template: a fork of the caller, which also cleans up if that dies.
 
-It stays as the caller was when the pool was built, so a replacement is built as the first worker
-was. It runs no environment and has no threads, so forking it is always safe.
+The template stays as the caller was when the pool was built, so a replacement is built as the first
+worker was. It runs no environment and has no threads, so forking it is always safe.
 """
 
 import ctypes
@@ -32,7 +32,7 @@ _UNKNOWN_STATUS = 255
 
 
 class Template:
-    """Forks the template, asks it for workers, and hears from it how they ended.
+    """Forks the template, asks it for workers, and learns from it how they ended.
 
     One that `may_go_unused` touches no memory until it is first asked, and so costs little.
     """
@@ -152,7 +152,7 @@ class Fork:
 
 
 class _Server:
-    """The template's own side. It keeps every signal blocked but that of a child's end."""
+    """Answers requests in the template. It keeps every signal blocked but SIGCHLD."""
 
     def __init__(self, pipe: socket.socket, inheritance: Inheritance, mask: Any) -> None:
         self._pipe = pipe

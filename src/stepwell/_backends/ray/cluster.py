@@ -64,7 +64,7 @@ class Cluster:
         Raises `RuntimeError` if there is no room within `wait` seconds. Nodes whose ids are in
         `avoid` are not used. With `fewer`, room for one worker is enough.
         """
-        deadline, problem = time.monotonic() + wait, ""
+        deadline = time.monotonic() + wait
         while True:
             free = {k: own for k, own in available_resources_per_node().items() if k not in avoid}
             shares = placement.share_out(free, self._demand, workers)

@@ -20,6 +20,7 @@ _LABEL = re.compile(r'File "<(\w+) of environment (\d+)>"')
 def call(
     function: Callable[..., Any], check: Callable[[], Any], /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Call `function`, then `check`. `labelled` copies this code under other file names."""
     result = function(*args, **kwargs)
     check()
     return result

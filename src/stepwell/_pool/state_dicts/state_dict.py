@@ -1,4 +1,4 @@
-"""The state of a vector environment and its wrappers, as a value for a trainer's checkpoint."""
+"""Turns the state of a vector environment and its wrappers into a value, and loads that."""
 
 import base64
 from collections.abc import Callable, Mapping

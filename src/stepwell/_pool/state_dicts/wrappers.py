@@ -1,4 +1,4 @@
-"""Knows what the vector wrappers of Gymnasium, MO-Gymnasium and SB3 keep, and what they show.
+"""Reads and writes the state of vector wrappers: Gymnasium's, MO-Gymnasium's, SB3's and more.
 
 Classes are known by name, so that no library has to be imported.
 """

@@ -22,6 +22,7 @@ _OF_FIXED_FORM = re.compile(
 
 
 def store(carried: Carried) -> dict[str, Any]:
+    """Return an environment's carried state as plain data."""
     return {
         "values": carried.values or {},
         "records": carried.records or {},

@@ -196,7 +196,8 @@ def _load(stored: Any, env_id: int, group: WorkerGroup, schema: Schema) -> EnvSt
     state = carried.load(stored.get("carried"), group.carry_log.initial[env_id])
     history = History(episodes.load_seed(stored["root_seed"]), settings, state)
     if (cut_short := typed(stored["cut_short"], dict, None)) and history.root_seed is not None:
-        Replayer(schema).buffers.observations.write(0, cut_short["observation"])  # Does it fit?
+        # Writing it to a scratch table raises if it does not fit the space.
+        Replayer(schema).buffers.observations.write(0, cut_short["observation"])
         row |= {
             name: np.array(typed(cut_short[name], bool)) for name in ("terminated", "truncated")
         }
@@ -220,7 +221,7 @@ def store_totals(env_id: int, group: WorkerGroup, schema: Schema) -> dict[str, A
 
 
 def load_totals(stored: Any, group: WorkerGroup, schema: Schema) -> dict[str, Any]:
-    """Return what `store_totals` did, as values for a row of the table."""
+    """Turn the result of `store_totals` into values for a row of the table."""
     columns = group.states.table.columns
     if schema.with_totals:
         stored = {**stored, "start_time": time.time() - stored["elapsed"]}

@@ -34,7 +34,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class FailureFile:
-    """Holds the contents of a failure file: what went wrong, and how to make it happen again."""
+    """The contents of a failure file: what went wrong, and how to make it happen again."""
 
     path: archive.FilePath
     reproducer: Reproducer

@@ -46,7 +46,10 @@ def replay(path: archive.FilePath, env_fn: Callable[[], Any]) -> None:
 
 
 class Rerun:
-    """Builds an environment for a failure file. Its methods tell `before` of each call on that."""
+    """Builds an environment, and repeats a failure file's calls on it.
+
+    Its methods call `before` with the stage of each call that they are about to make.
+    """
 
     def __init__(self, stored: FailureFile, env_fn: Callable[[], Any]) -> None:
         self.reproducer, self._stored = stored.reproducer, stored

@@ -89,5 +89,6 @@ def load(
 
 
 def _outline(group: WorkerGroup, schema: Schema) -> dict[str, Any]:
-    whole = checkpoint.outline(group, schema)
-    return {name: whole[name] for name in whole if name not in _MAY_DIFFER}
+    """Return the properties of a pool that must be the same for a snapshot to load."""
+    of_checkpoint = checkpoint.outline(group, schema)
+    return {name: value for name, value in of_checkpoint.items() if name not in _MAY_DIFFER}

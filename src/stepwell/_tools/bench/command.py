@@ -37,7 +37,7 @@ from stepwell._tools.timeouts import RESET_TIMEOUT, STEP_TIMEOUT, Timeouts
 MIN_DEFAULT_ENVS = 16
 
 _RESTARTS_IN_A_TRACE = 200
-"""In a row. No race's deadline bounds a trace, so this does."""
+"""The most in a row. A trace runs outside the race, whose deadline would otherwise end it."""
 
 
 class _Backend(StrEnum):
@@ -162,7 +162,10 @@ def _measure(
 
 
 def _note_faults(subject: Subject, report: Report, own_rows: int) -> None:
-    """Log what ended the contenders. Peers reword tracebacks, so theirs are a last resort."""
+    """Add the faults that ended contenders to the subject's log.
+
+    Peers reword tracebacks, so their faults are added only if there is no other.
+    """
     for index, result in enumerate((report.limit, *report.results)):
         if result.fault and (index <= own_rows or not subject.log.faults):
             subject.log.add(result.fault)

@@ -1,4 +1,4 @@
-"""One run: build the contenders together, let them take turns and relate them to the limit."""
+"""Builds the contenders together, times them in turns, and relates their rates to the limit."""
 
 import math
 import time

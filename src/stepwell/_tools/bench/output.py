@@ -1,4 +1,4 @@
-"""The results of `stepwell bench`, as a table or a chart for people, or as JSON for programs."""
+"""Writes the results of `stepwell bench` as a table, a chart or JSON."""
 
 import json
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Other libraries' vector envs, each set up as well as its own options allow.
+"""Builds other libraries' vector envs, each set up as well as its own options allow.
 
 Optional packages are imported by the builders, so each loads only in its own contender's process.
 """

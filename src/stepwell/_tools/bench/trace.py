@@ -1,4 +1,4 @@
-"""A timeline of a short run, in the Trace Event format that Perfetto opens.
+"""Records a timeline of a short run, in the Trace Event format that Perfetto opens.
 
 The environments are wrapped to note their own calls, so the engine pays nothing for tracing.
 """

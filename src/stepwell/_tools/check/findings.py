@@ -1,4 +1,4 @@
-"""Each check, the runs that it compares, and what to do if it fails."""
+"""Runs each check of `stepwell check`, and says what it found and what to do about it."""
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -29,7 +29,7 @@ CHECKS = ("spaces", "buffers", "seeding", "shared state", "same numbers", "prefe
 
 @dataclass(frozen=True)
 class Run(Generic[T]):
-    """An item for each call, up to the `fault` that cut the run short, if one did."""
+    """The results of a run's calls, up to the `fault` that ended it early, if one did."""
 
     items: list[T]
     fault: Fault | None
@@ -43,6 +43,8 @@ class Run(Generic[T]):
 def in_fresh_process(
     subject: Subject, steps: int, probe: Callable[[Workload, int], Iterator[T]]
 ) -> Run[T]:
+    """Run a probe in a new process, under the subject's timeouts."""
+
     def start() -> Iterator[T]:
         workload = subject.workload.wrapped(watched)
         return run_in_process(partial(probe, workload, steps), subject.timeouts.deadlines)
@@ -53,6 +55,8 @@ def in_fresh_process(
 def in_stepwell(
     subject: Subject, steps: int, reset_every: int | None = None, **options: Any
 ) -> Run[Record]:
+    """Run the subject in a pool with these options, under its timeouts."""
+
     def start() -> Iterator[Record]:
         deadlines = subject.timeouts.pool_options(options.get("workers", "auto"))
         return probes.through_stepwell(subject.workload, steps, reset_every, **options | deadlines)
@@ -127,7 +131,7 @@ def examine(subject: Subject, steps: int) -> Iterator[Finding]:
 
 
 def _as_far_as(finding: Finding, *runs: Run[Any]) -> Finding:
-    """Add to a clean finding how little it rests on, if a failure cut one of its runs short."""
+    """Return a finding, with a caveat if it is "ok" but a failure ended one of its runs early."""
     failed = [run for run in runs if run.fault]
     if finding.status != "ok" or not failed:
         return finding
@@ -280,7 +284,8 @@ def _obstacle_to_replay(subject: Subject, length: int, seeding: Any) -> str | No
             pool.reset(seed=seed)
             for actions in workload.action_batches[:length]:
                 pool.step(actions)
-        log.addFilter(silent := lambda record: False)  # The restore says whether a doubt is right.
+        # Saving logs the episodes that it lacks, which the restore below reports better.
+        log.addFilter(silent := lambda record: False)
         try:
             pool.save(Path(folder, "run"))
         except (TypeError, ValueError) as error:  # What it is given can't be stored.

@@ -1,4 +1,4 @@
-"""Plain loops over an environment. Each yields as it goes, so a failure loses no results."""
+"""Steps an environment in plain loops that yield as they go, so a failure loses no results."""
 
 import pickle
 import random
@@ -76,7 +76,7 @@ def through_stepwell(
     workload: Workload, steps: int, reset_every: int | None = None, **options: Any
 ) -> Iterator[Record]:
     envs = workload.adapter(workload.env_fns, vector_rewards=workload.vector_rewards, **options)
-    with envs.pool:  # Whose errors in closing do not hide an earlier one.
+    with envs.pool:  # A pool's `with` keeps errors in closing from hiding an earlier one.
         yield from _vector_run(envs, workload, steps, reset_every)
 
 
@@ -115,6 +115,7 @@ def _named(results: tuple[Any, ...]) -> Record:
 
 
 def _outside(workload: Workload, obs: Any, number: int) -> str | None:
+    """Return words for the first part of an observation that is outside its space, if any is."""
     for leaf in Tree(workload.observation_space).leaves:
         if workload.multi_agent and leaf.path[0] not in obs:
             continue

@@ -34,6 +34,7 @@ class Naming:
 
 
 def build(stored: FailureFile, naming: Naming, say: Callable[[str], None]) -> Any:
+    """Build a failure file's environment with the named wrappers. Remarks go to `say`."""
     env = _unwrapped(stored, naming, say)
     recorded = list(stored.wrappers)
     for name in naming.wrappers:

@@ -105,6 +105,7 @@ def replay(
 
 
 def _enter(cwd: Path | None, folders: list[Path]) -> None:
+    """Add `folders` to the module path, and change to the directory `cwd`."""
     sys.path[:0] = [str(folder.absolute()) for folder in folders]
     if cwd is not None:
         try:

@@ -20,7 +20,7 @@ _classes: WeakValueDictionary[int, type] = WeakValueDictionary()
 
 
 def new(base: type, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Return a new model that passes for one of `kind`. Python then calls its `__init__`."""
+    """Return a new model that acts as an instance of `kind`. Python then calls its `__init__`."""
     if kind.__abstractmethods__ or "_is_made" in vars(kind):  # type: ignore[attr-defined]
         return None
     return object.__new__(_kept_class_for(kind))

@@ -10,6 +10,8 @@ import psutil
 
 
 class Route(NamedTuple):
+    """The code that a model's rollouts or updates ran, and the reason for that choice."""
+
     part: str
     name: str
     reason: str

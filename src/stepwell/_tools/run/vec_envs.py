@@ -13,7 +13,7 @@ _IN_THE_CALLER = "DummyVecEnv", "SyncVectorEnv"
 
 
 def new(base: Any, kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Return ours in place of an instance of `base`, or `None` to leave it as the script has it."""
+    """Return Stepwell's vector env in place of a `base`, or `None` to leave the script its own."""
     global has_moved_any
     # A subclass may use the pipes or the objects. A copy is made without arguments.
     if kind is not base or not (args or kwargs):
