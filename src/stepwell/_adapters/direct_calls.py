@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from stepwell import Pool
-from stepwell.adapting import Tree, get_attribute
+from stepwell._util.attributes import call_attribute
+from stepwell.adapting import Tree
 
 METHODS = ("step", "reset", "close")
 
@@ -47,10 +48,4 @@ def call_on_objects(
     pool: Pool, env_ids: Sequence[int], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Any, ...]:
     """Call a method of these environments directly, so that the pool sees no step or reset."""
-    return pool.map(partial(call_on, name, args, kwargs), env_ids=env_ids)
-
-
-def call_on(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], env: Any) -> Any:
-    """Call a method of `env` and return its result, or return an attribute that is no method."""
-    attribute = get_attribute(env, name)
-    return attribute(*args, **kwargs) if callable(attribute) else attribute
+    return pool.map(partial(call_attribute, call=(name, args, kwargs)), env_ids=env_ids)

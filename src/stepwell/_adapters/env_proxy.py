@@ -83,6 +83,15 @@ class EnvProxy(RemoteObject):
         return link.pool.call(pool_name, [*map(copied, args)], kwargs, env_ids=[link.env_id])[0]
 
 
+class OpaqueEnvProxy(EnvProxy):
+    """A proxy that hides its environment's class, so that `isinstance` needs no worker.
+
+    RLlib asks that after every episode.
+    """
+
+    __class__ = property(type)
+
+
 class EnvList(list[Any]):
     """A list of a pool's environments, which calls `replace` when one is assigned."""
 

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 from ray.rllib.env.base_env import ASYNC_RESET_RETURN, BaseEnv
 
 from stepwell import Batch, EnvResult, MultiAgentBatch, Pool, PoolOptions
-from stepwell._adapters.env_proxy import EnvProxy
+from stepwell._adapters.env_proxy import OpaqueEnvProxy
 from stepwell._adapters.fixed_options import for_trainer
 from stepwell.adapting import EnvFactory, Tree, resolve
 
@@ -18,12 +18,6 @@ LONE_AGENT, ALL, COMMON = "agent0", "__all__", "__common__"
 
 _Nested = dict[int, Any]
 """RLlib's form for values: a dict by environment, of dicts by agent."""
-
-
-class _SubEnv(EnvProxy):
-    """A proxy that hides its environment's class, which RLlib looks at after every episode."""
-
-    __class__ = property(type)
 
 
 class PoolBaseEnv(BaseEnv):  # type: ignore[misc]
@@ -134,7 +128,9 @@ class PoolBaseEnv(BaseEnv):  # type: ignore[misc]
 
     def get_sub_environments(self, as_dict: bool = False) -> Any:
         """Return an `EnvProxy` for each environment, which reaches its attributes and methods."""
-        proxies = [_SubEnv(self.pool, env_id, self._receive) for env_id in range(self.num_envs)]
+        proxies = [
+            OpaqueEnvProxy(self.pool, env_id, self._receive) for env_id in range(self.num_envs)
+        ]
         return dict(enumerate(proxies)) if as_dict else proxies
 
     def last(self) -> tuple[_Nested, ...]:

@@ -16,7 +16,7 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.env.vector.vector_multi_agent_env import VectorMultiAgentEnv
 
 from stepwell import Pool, PoolOptions, usable_cores
-from stepwell._adapters.env_proxy import EnvProxy
+from stepwell._adapters.env_proxy import OpaqueEnvProxy
 from stepwell._adapters.fixed_options import for_trainer
 from stepwell._adapters.gymnasium import AsyncVectorEnv
 from stepwell.adapting import EnvFactory, resolve
@@ -140,10 +140,8 @@ class _SingleAgent(AsyncVectorEnv):
         return super().reset(seed=seed and seed * self._stride, options=options)
 
 
-class _SubEnv(EnvProxy):
+class _SubEnv(OpaqueEnvProxy):
     """A proxy that answers what RLlib asks on every step without calling a worker."""
-
-    __class__ = property(type)
 
     @cached_property
     def possible_agents(self) -> list[Any]:

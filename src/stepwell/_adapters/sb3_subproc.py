@@ -89,7 +89,7 @@ class SubprocVecEnv(ClosingVecEnv):
         # A factory that is repeated stays one object, which is pickled once.
         adapted = {id(factory): Sb3Factory(factory) for factory in factories}
         self.pool = pool = Pool([adapted[id(it)] for it in factories], **fixed)
-        self._recording = direct_calls.option_that_records(fixed)
+        self._recording_option = direct_calls.option_that_records(fixed)
         require_kind(pool, False, "see stepwell.MultiAgentVectorEnv.agents_as_rows")
         self._last_infos = LastInfos.of(pool)
         # The pool reports these beside a new episode's info, but they are about the old one.
@@ -197,7 +197,7 @@ class SubprocVecEnv(ClosingVecEnv):
             return self.pool.call(name, args, kwargs, env_ids=rows)
         if direct_calls.is_plain_reset(name, args, kwargs) and not self.waiting:
             return direct_calls.reset_through_pool(self.pool, rows, *args, **kwargs)
-        direct_calls.check_unrecorded(name, self._recording)
+        direct_calls.check_unrecorded(name, self._recording_option)
         return direct_calls.call_on_objects(self.pool, rows, name, args, kwargs)
 
     def results_of(self, batch: Batch) -> VecEnvStepReturn:

@@ -11,6 +11,7 @@ from stepwell._adapters import direct_calls
 from stepwell._adapters.env_proxy import EnvList
 from stepwell._adapters.gymnasium import AsyncVectorEnv
 from stepwell._adapters.gymnasium_arguments import split_name
+from stepwell._util.attributes import call_attribute
 from stepwell.adapting import EnvFactory, InProcess, checked_factories
 
 
@@ -58,7 +59,7 @@ class SyncVectorEnv(AsyncVectorEnv):
         """Call any method of each environment, even `reset` or `step`, and even after `close`."""
         name, kwargs = split_name(name, kwargs)
         if self.closed:
-            return tuple(direct_calls.call_on(name, args, kwargs, env) for env in self._objects)
+            return tuple(call_attribute(env, (name, args, kwargs)) for env in self._objects)
         if name not in direct_calls.METHODS:
             return super().call(name, *args, **kwargs)
         self._begin("call")

@@ -19,6 +19,8 @@ Rows: TypeAlias = slice | list[int]
 RowType: TypeAlias = tuple[tuple[int, ...], np.dtype[Any]]
 """The shape and dtype of one environment's value."""
 
+_CACHE_LINE = 64
+
 
 class SpaceMismatchError(Exception):
     """Reports that a value does not fit its space.
@@ -30,6 +32,11 @@ class SpaceMismatchError(Exception):
     def __init__(self, message: str, kind: type[Exception] = ValueError) -> None:
         super().__init__(message)
         self.kind = kind
+
+
+def padded_bytes(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    """Return the size of an array, rounded up to whole cache lines."""
+    return -(-math.prod(shape) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
 
 
 def rows_of(where: Rows, count: int) -> Sequence[int]:

@@ -5,7 +5,6 @@ step to step has two, used in turn, so the last whole frame outlives a worker th
 A sparse column is written only where a row has something, and so takes memory only there.
 """
 
-import math
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwell._buffers.columns import Rows, RowType, rows_of
+from stepwell._buffers.columns import Rows, RowType, padded_bytes, rows_of
 from stepwell._buffers.frames import copy_frame
 from stepwell._buffers.table import Schema, Table
 from stepwell._native import fastest
@@ -21,7 +20,6 @@ from stepwell._native import fastest
 _FLAGS = "episode_start", "terminated", "truncated", "invalid", "has_final"
 _RESULT_PREFIXES = "observation", "reward", *_FLAGS
 _SPARSE = "final", "info", "final_info"
-_CACHE_LINE = 64
 _copy_frame = fastest(copy_frame)
 
 _FrameTypes: TypeAlias = tuple[tuple[str, RowType], ...]
@@ -153,7 +151,7 @@ def _layout(types: _FrameTypes, steps: int, width: int) -> Layout:
     columns, offset = [], 0
     for name, (shape, dtype) in [*dense, ("progress", ((width,), np.dtype(np.int64))), *sparse]:
         columns.append((name, shape, dtype, offset))
-        offset += -(-math.prod(shape) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
+        offset += padded_bytes(shape, dtype)
     first_record = next(at for name, _, _, at in columns if name == "info")
     return Layout(tuple(columns), columns[len(dense) + 1][3], first_record, offset)
 

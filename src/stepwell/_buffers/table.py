@@ -1,6 +1,5 @@
 """Lays out the arrays that a pool shares with its workers in one piece of memory."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,14 +10,13 @@ from numpy.typing import NDArray
 
 from stepwell._buffers.agent_spaces import AgentSpaces
 from stepwell._buffers.buffers import Buffers
-from stepwell._buffers.columns import Rows, RowType
+from stepwell._buffers.columns import Rows, RowType, padded_bytes
 from stepwell._buffers.frames import copy_frame
 from stepwell._buffers.info_records import RECORD_BYTES
 from stepwell._buffers.tree import Tree
 from stepwell._native import fastest
 from stepwell._util.episode_totals import EpisodeTotals
 
-_CACHE_LINE = 64
 _ALL = slice(None)
 _copy_frame = fastest(copy_frame)
 
@@ -117,8 +115,7 @@ class Schema:
     def padded_size(self, row_type: RowType) -> int:
         """Return the bytes of one column, rounded up to whole cache lines."""
         shape, dtype = row_type
-        size = self.num_envs * math.prod(shape) * dtype.itemsize
-        return -(-size // _CACHE_LINE) * _CACHE_LINE
+        return padded_bytes((self.num_envs, *shape), dtype)
 
 
 class Table:

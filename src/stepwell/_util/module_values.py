@@ -7,7 +7,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 _MOST_KEYS = 64
@@ -90,3 +90,9 @@ def attributes_of(owner: str, namespace: Mapping[Any, Any]) -> Iterator[tuple[st
                     yield f"{owner}.{name}[{key!r}]", item
         else:
             yield f"{owner}.{name}", value
+
+
+def names_used_by(code: CodeType) -> set[str]:
+    """Return the names of globals and attributes in some code, and in the code nested in it."""
+    inner = [names_used_by(each) for each in code.co_consts if type(each) is CodeType]
+    return set(code.co_names).union(*inner)

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from stepwell._adapters.aio.requests import EnvUse, Request
@@ -68,12 +67,7 @@ class Lease:
         self._use = driver.use(request.result())
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, *exception: object) -> None:
         use, self._has_ended = self._checked_use(), True
         self._pool._open_driver().release(use)
 

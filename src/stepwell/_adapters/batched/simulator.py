@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 import stepwell
 from stepwell._adapters.batched.spaces import to_gymnasium
 from stepwell._adapters.batched.values import map_leaves, plain, take, to_numpy
+from stepwell._util.attributes import core_of
 
 FINAL_OBS_KEYS = ("final_obs", "final_observation")
 
@@ -41,7 +42,7 @@ class Simulator:
 
     def __init__(self, env: Any, obs_group: str | None) -> None:
         self.env = env
-        self.core = getattr(env, "unwrapped", env)
+        self.core = core_of(env)
         if missing := [name for name in _REQUIRED if self.find(name) is None]:
             raise ValueError(
                 f"{env!r} is no batched simulator: it lacks {', '.join(missing)}. "

@@ -17,7 +17,7 @@ import cloudpickle
 
 from stepwell._util.digests import Digester
 from stepwell._util.generators import is_generator
-from stepwell._util.module_values import is_own
+from stepwell._util.module_values import is_own, names_used_by
 
 _HANDLES = frozenset({"_abc", "_contextvars", "_io", "_queue", "_thread", "socket", "ssl"})
 """The modules whose objects that can't be pickled, such as locks, hold nothing of a policy."""
@@ -73,7 +73,7 @@ def _parts_of(value: Any) -> list[Any] | None:
         parts = [value.__module__, value.__qualname__, value.__defaults__, value.__kwdefaults__]
         parts += [gc.get_referents(*value.__closure__ or ()), vars(value)]
         if _is_users(value.__globals__):
-            parts += [value.__code__, _used(value.__globals__, _names(value.__code__), ())]
+            parts += [value.__code__, _used(value.__globals__, names_used_by(value.__code__), ())]
         return parts
     if kind is CodeType:
         return [value.co_code, value.co_consts, value.co_names]
@@ -111,11 +111,6 @@ def _members(owner: Any) -> dict[str, Any]:
     """Return the entries of a class or module, apart from Python's own records."""
     entries = vars(owner).items()
     return {name: it for name, it in entries if name[-2:] != "__" or type(it) is FunctionType}
-
-
-def _names(code: CodeType) -> set[str]:
-    inner = [_names(each) for each in code.co_consts if type(each) is CodeType]
-    return set(code.co_names).union(*inner)
 
 
 def _used(namespace: dict[str, Any], names: set[str], within: tuple[Any, ...]) -> dict[str, Any]:

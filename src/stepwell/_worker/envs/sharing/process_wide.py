@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import chain, islice
 from typing import Any
 
+from stepwell._util.attributes import own_attribute
 from stepwell._worker.envs import mujoco_rendering
 
 _MOST_MEMBERS = 2000
@@ -51,7 +52,4 @@ def _members(layers: Sequence[Any]) -> list[Any]:
 
 
 def _attributes(owner: Any) -> list[Any]:
-    try:
-        return list(object.__getattribute__(owner, "__dict__").values())
-    except AttributeError:
-        return []
+    return list((own_attribute(owner, "__dict__") or {}).values())

@@ -3,9 +3,11 @@
 import gc
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from types import CodeType, FrameType, FunctionType, ModuleType
+from collections.abc import Callable
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
+
+from stepwell._util.module_values import names_used_by
 
 _NOT_SEARCHED = ModuleType, type, FrameType, logging.Logger
 _MOST_ITEMS = 1000
@@ -46,7 +48,7 @@ def script_names(roots: list[Any]) -> set[str]:
         found, roots = held_by(roots, is_code, 8), []
         for each in found:
             if type(each) is FunctionType:
-                new = set(_names_in(each.__code__)) - names
+                new = names_used_by(each.__code__) - names
                 names |= new
                 roots += [script[name] for name in new & script.keys()]
             elif id(kind := _class_of(each)) not in classes:
@@ -57,10 +59,3 @@ def script_names(roots: list[Any]) -> set[str]:
 
 def _class_of(value: Any) -> Any:
     return value if issubclass(type(value), type) else type(value)
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from _names_in(constant)
