@@ -12,7 +12,7 @@ import gymnasium
 
 from stepwell import Pool
 from stepwell._adapters import direct_calls
-from stepwell._adapters.remote_objects import Link, RemoteObject, copied
+from stepwell._adapters.remote_objects import RemoteObject, RemoteRef, copied
 from stepwell._util.attributes import UNWRAPPED
 from stepwell.adapting import get_attribute
 
@@ -41,13 +41,15 @@ class EnvProxy(RemoteObject):
     def __init__(
         self, pool: Pool, env_id: int, before_use: Callable[[], None] = lambda: None
     ) -> None:
-        super().__init__(Link(pool, env_id, before_use, place=0))
+        super().__init__(RemoteRef(pool, env_id, before_use, place=0))
 
     @cached_property
     def unwrapped(self) -> "EnvProxy":
         """A proxy for the environment within its wrappers."""
-        link, core = self._link, object.__new__(type(self))
-        vars(core).update(_link=Link(link.pool, link.env_id, link.before_use, 1), _prefix=UNWRAPPED)
+        ref, core = self._ref, object.__new__(type(self))
+        vars(core).update(
+            _ref=RemoteRef(ref.pool, ref.env_id, ref.before_use, 1), _prefix=UNWRAPPED
+        )
         return core
 
     def __getattr__(self, name: str) -> Any:
@@ -59,28 +61,28 @@ class EnvProxy(RemoteObject):
     get_wrapper_attr = __getattr__
 
     def __setattr__(self, name: str, value: Any) -> None:
-        link = self._link
-        link.before_use()
-        link.pool.set_attr(self._prefix + name, [copied(value)], env_ids=[link.env_id])
+        ref = self._ref
+        ref.before_use()
+        ref.pool.set_attr(self._prefix + name, [copied(value)], env_ids=[ref.env_id])
 
     def __repr__(self) -> str:
-        return f"<environment {self._link.env_id} of {self._link.pool}>"
+        return f"<environment {self._ref.env_id} of {self._ref.pool}>"
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     @property
-    def _whole(self) -> Link:
-        return Link(self._link.pool, self._link.env_id, self._link.before_use, place=0)
+    def _whole(self) -> RemoteRef:
+        return RemoteRef(self._ref.pool, self._ref.env_id, self._ref.before_use, place=0)
 
     def _call(self, name: str, pool_name: str, /, *args: Any, **kwargs: Any) -> Any:
-        link = self._link
+        ref = self._ref
         if name in direct_calls.METHODS:
-            direct_calls.check_unrecorded(name, direct_calls.option_that_records(link.pool.options))
+            direct_calls.check_unrecorded(name, direct_calls.option_that_records(ref.pool.options))
             return self._whole.fetch(_call, pool_name, *args, **kwargs)
-        if not link.rebuilds and name != "render":
+        if not ref.rebuilds and name != "render":
             return self._whole.run(_call, pool_name, *args, **kwargs)
-        link.before_use()  # The pool keeps a call that changes a setting, for later instances.
-        return link.pool.call(pool_name, [*map(copied, args)], kwargs, env_ids=[link.env_id])[0]
+        ref.before_use()  # The pool keeps a call that changes a setting, for later instances.
+        return ref.pool.call(pool_name, [*map(copied, args)], kwargs, env_ids=[ref.env_id])[0]
 
 
 class OpaqueEnvProxy(EnvProxy):

@@ -47,10 +47,10 @@ class _Mutable(NamedTuple):
     content: Any
 
 
-class Link:
-    """Runs functions on one object of one environment, in its worker.
+class RemoteRef:
+    """Refers to one object of one environment, and runs functions on it in its worker.
 
-    `reply`, which the links to the objects of one reply share, keeps those alive.
+    `reply`, which the references to the objects of one reply share, keeps those alive.
     """
 
     def __init__(
@@ -101,24 +101,26 @@ class Link:
         """Return a value as it is sent. A stand-in becomes its object again, or else a copy."""
         if not issubclass(type(value), RemoteObject):
             return value
-        is_here = (value._link.pool, value._link.env_id) == (self.pool, self.env_id)
-        return value._link.address if is_here else copied(value)
+        is_here = (value._ref.pool, value._ref.env_id) == (self.pool, self.env_id)
+        return value._ref.address if is_here else copied(value)
 
     def _stand_in(self, value: Any, reply: "_Reply") -> Any:
         if type(value) is not _Mutable:
             return _map_items(partial(self._stand_in, reply=reply), value)
-        link = Link(self.pool, self.env_id, self.before_use, value.place, reply)
+        ref = RemoteRef(self.pool, self.env_id, self.before_use, value.place, reply)
         if value.content is None:
-            return RemoteObject(link)
+            return RemoteObject(ref)
         content = _map_items(partial(self._stand_in, reply=reply), value.content)
         plain: Any = type(content)
-        kind = _linked_class(plain)
+        kind = _container_class(plain)
         if plain is np.ndarray:
             container = content.copy().view(kind)
-            container.flags.writeable = False  # A view or NumPy's `out=` would bypass the link.
+            container.flags.writeable = (
+                False  # A view or NumPy's `out=` would not reach the worker.
+            )
         else:
             container = kind(content)
-        container._link = link
+        container._ref = ref
         return container
 
 
@@ -130,41 +132,41 @@ class _Reply:
 class RemoteObject:
     """Stands in for an object in a worker. Every use reaches the object as it is then."""
 
-    _link: Link
+    _ref: RemoteRef
 
-    def __init__(self, link: Link) -> None:
-        vars(self)["_link"] = link
+    def __init__(self, ref: RemoteRef) -> None:
+        vars(self)["_ref"] = ref
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """The object's class, which `isinstance` looks at."""
-        return type(self) if self._link.pool.closed else self._link.fetch(type)
+        return type(self) if self._ref.pool.closed else self._ref.fetch(type)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return self._link.run(getattr, name)
+        return self._ref.run(getattr, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._link.change("__setattr__", name, value)
+        self._ref.change("__setattr__", name, value)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._link.change("__setitem__", key, value)
+        self._ref.change("__setitem__", key, value)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._link.run(operator.getitem, key)
+        return self._ref.run(operator.getitem, key)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._link.run(operator.call, *args, **kwargs)
+        return self._ref.run(operator.call, *args, **kwargs)
 
     def __iter__(self) -> Any:
-        return iter(self._link.run(tuple))
+        return iter(self._ref.run(tuple))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return operator.getitem, ((copied(self),), 0)
 
     def _fetch(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._link.fetch(function, *args, **kwargs)
+        return self._ref.fetch(function, *args, **kwargs)
 
     __bool__, __len__ = partialmethod(_fetch, bool), partialmethod(_fetch, len)
     __contains__, __float__ = partialmethod(_fetch, operator.contains), partialmethod(_fetch, float)
@@ -174,20 +176,20 @@ class RemoteObject:
 
 def copied(value: Any) -> Any:
     """Return a copy of a stand-in's object, and any other value as it is."""
-    return value._link.fetch(copy.deepcopy) if issubclass(type(value), RemoteObject) else value
+    return value._ref.fetch(copy.deepcopy) if issubclass(type(value), RemoteObject) else value
 
 
-class _Linked:
+class _RemoteContainer:
     """A list, dict, set or array as it was when read. A change to it is made in the worker too."""
 
-    _link: Link | None = None
+    _ref: RemoteRef | None = None
     """`None` in an array that was derived from one, such as a slice or a copy."""
 
     def _change(self: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        if self._link is None:
+        if self._ref is None:
             return getattr(super(), name)(*args, **kwargs)
-        result = self._link.change(name, *args, **kwargs)
-        now = self._link.run(_itself)
+        result = self._ref.change(name, *args, **kwargs)
+        now = self._ref.run(_itself)
         plain: Any = type(self).__bases__[1]
         if plain is np.ndarray:
             self.base[...] = now
@@ -202,13 +204,15 @@ class _Linked:
 
 
 @cache
-def _linked_class(kind: type) -> Any:
+def _container_class(kind: type) -> Any:
     names = [name for name in _CHANGING_METHODS if hasattr(kind, name)]
-    methods: dict[str, Any] = {name: partialmethod(_Linked._change, name) for name in names}
+    methods: dict[str, Any] = {
+        name: partialmethod(_RemoteContainer._change, name) for name in names
+    }
     if kind is np.ndarray:  # Deep copies and the results of arithmetic are plain.
         methods["__deepcopy__"] = lambda self, _: np.array(self)
         methods["__array_wrap__"] = lambda _, result, *args: np.asarray(result)[()]
-    return type(kind.__name__, (_Linked, kind), methods)
+    return type(kind.__name__, (_RemoteContainer, kind), methods)
 
 
 def _map_items(function: Callable[[Any], Any], value: Any) -> Any:

@@ -50,6 +50,6 @@ def columns_of(batch: Batch) -> dict[Any, Any]:
     return batch_infos(infos)
 
 
-def answering_none(info: dict[Any, Any]) -> dict[Any, Any]:
+def with_default_none(info: dict[Any, Any]) -> dict[Any, Any]:
     """Return an info that gives `None` for a key it lacks, such as one that only endings have."""
     return defaultdict(NoneType, info)

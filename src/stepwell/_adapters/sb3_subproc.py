@@ -15,7 +15,7 @@ from stepwell import Batch, Pool, PoolOptions
 from stepwell._adapters import direct_calls
 from stepwell._adapters.env_proxy import EnvList, has_attribute, is_wrapped, proxies
 from stepwell._adapters.fixed_options import for_trainer, listed, require_kind
-from stepwell._adapters.restart_infos import LastInfos, answering_none
+from stepwell._adapters.restart_infos import LastInfos, with_default_none
 from stepwell._adapters.sb3_factory import Sb3Factory
 from stepwell._adapters.spinning_threads import note_spinning
 from stepwell.adapting import (
@@ -213,7 +213,7 @@ class SubprocVecEnv(ClosingVecEnv):
         for row in dones.nonzero()[0].tolist():
             after = infos[row]
             if "env_failure" in after and not batch.valid[row]:
-                after["final_info"] = answering_none(after["final_info"])
+                after["final_info"] = with_default_none(after["final_info"])
                 after["final_info"]["episode_lost"] = True
             last = infos[row] = after.pop("final_info")
             del after["TimeLimit.truncated"]

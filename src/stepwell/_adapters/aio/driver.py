@@ -44,7 +44,7 @@ class Driver:
         self._running: dict[PendingCall[Any], int] = {}
         self._outcomes: list[_Outcome] = []
         self._pool: Pool | None = None
-        self._bell: SimpleQueue[None] = SimpleQueue()  # Unlike an event, safe in a finalizer.
+        self._wakeups: SimpleQueue[None] = SimpleQueue()  # Unlike an event, safe in a finalizer.
         self._resets: Counter[int] = Counter()
         self._recycle_after = options.get("recycle_after")
         if self._recycle_after:  # A reset must not replace the instance that a lease has called.
@@ -52,7 +52,7 @@ class Driver:
         self._loop_to_wake: asyncio.AbstractEventLoop | None = None
         self._error: BaseException | None = None
         """Why no more requests are taken."""
-        self._patience: float | None = None
+        self._close_timeout: float | None = None
         self._thread = threading.Thread(
             None, self._run, "stepwell-pool", (env_fns, options), daemon=True
         )
@@ -80,10 +80,10 @@ class Driver:
         self._inbox.append((use.env_id, self._free(use), None))
         self._wake()
 
-    def stop(self, patience: float | None = None) -> None:
+    def stop(self, timeout: float | None = None) -> None:
         """Begin to close the pool. Requests that are not done get an error."""
         if not self._error:
-            self._patience, self._error = patience, ClosedEnvironmentError("the pool is closed")
+            self._close_timeout, self._error = timeout, ClosedEnvironmentError("the pool is closed")
             self._wake()
 
     def stop_and_wait(self) -> None:
@@ -92,7 +92,7 @@ class Driver:
 
     def _wake(self) -> None:
         self._loop_to_wake = None
-        self._bell.put(None)
+        self._wakeups.put(None)
         if self._pool:
             self._pool.wake()
 
@@ -128,7 +128,7 @@ class Driver:
         else:
             self._end(ClosedEnvironmentError("the pool is closed"))
         try:
-            pool.close(self._patience)
+            pool.close(self._close_timeout)
         except BaseException as error:
             self.closed.set_exception(error)
         else:
@@ -139,10 +139,10 @@ class Driver:
             if self._running:
                 ready = [self._running.pop(it) for it in pool.wait(self._running, 1)]
             else:
-                self._bell.get()
+                self._wakeups.get()
                 ready = []
-            while not self._bell.empty():
-                self._bell.get()
+            while not self._wakeups.empty():
+                self._wakeups.get()
             while self._inbox and not self._error:
                 env_id, request, waiter = self._inbox.popleft()
                 if env_id not in self._queued:

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 from stepwell._adapters.batched.simulator import FINAL_OBS_KEYS, Simulator, Step
 from stepwell._adapters.batched.spaces import ObservationFormat, bounded
 from stepwell._adapters.batched.values import has_rows, plain, take, unstack
-from stepwell._adapters.restart_infos import answering_none
+from stepwell._adapters.restart_infos import with_default_none
 from stepwell._adapters.sb3_subproc import ClosingVecEnv
 from stepwell._util.episode_totals import EpisodeTotals
 from stepwell._util.nested import long_axes
@@ -232,7 +232,7 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
                 self.reset_infos[row] = reset_infos[row]
             info = last_infos[row] if last_infos else infos[row]
             if failure := infos[row].get("env_failure"):
-                info = answering_none(info | {"env_failure": failure})
+                info = with_default_none(info | {"env_failure": failure})
             infos[row] = info
             if present is None or present[row]:
                 info["episode"] = {**log, "r": total, "l": length}

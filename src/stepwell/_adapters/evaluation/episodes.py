@@ -110,14 +110,14 @@ def _mean(values: Any, where: NDArray[np.bool_]) -> str:
 
 def evaluation_of(episodes: list[Episode], outcomes: list[Outcome], resumed: int) -> Evaluation:
     successes = [each.success for each in outcomes]
-    says = any(success is not None for success in successes)
+    is_reported = any(success is not None for success in successes)
     return Evaluation(
         _stack([each.total for each in outcomes]),
         np.array([each.length for each in outcomes], np.int64),
         _stack([each.discounted for each in outcomes]),
         np.array([each.seed for each in episodes], np.int64),
         [each.final_info or {} for each in outcomes],
-        np.array(list(map(bool, successes))) if says else None,
+        np.array(list(map(bool, successes))) if is_reported else None,
         {index: each.error for index, each in enumerate(outcomes) if each.error is not None},
         resumed,
     )

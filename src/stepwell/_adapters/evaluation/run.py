@@ -57,7 +57,7 @@ class Run:
                 self._act()
             done = set(self._wait())
             for block in [it for it, future in self._busy.items() if future in done]:
-                self._take(block)
+                self._take_result(block)
             if needs_reset := self._pool.needs_reset:
                 for env_id in self._idle_envs():
                     if env_id in needs_reset and env_id in self._schedule.running:
@@ -108,7 +108,7 @@ class Run:
             return self._pool.wait(futures, timeout=self._policy_seconds)
         return done
 
-    def _take(self, block: int) -> None:
+    def _take_result(self, block: int) -> None:
         pool = self._pool
         try:
             result = self._busy.pop(block).result()
@@ -119,7 +119,7 @@ class Run:
             raise
         if isinstance(result, list):
             for progress in result:
-                self._note(progress)
+                self._record_progress(progress)
             return
         for env_id in result.env_ids.tolist():
             self._starts[env_id] = True
@@ -127,7 +127,7 @@ class Run:
             if pool.status(env_id).episodes_since_seed:
                 self._lose(env_id)
 
-    def _note(self, progress: Progress) -> None:
+    def _record_progress(self, progress: Progress) -> None:
         env_id, success, info, is_at_start = progress
         self._starts[env_id] = is_at_start
         if success is not None:

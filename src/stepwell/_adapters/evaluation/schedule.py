@@ -10,7 +10,7 @@ class Schedule:
     """Hands out episodes by their index, in order, and hands out again those that were lost.
 
     An episode is given up when it has caused more failures than `max_restarts`. Losses that are
-    put down to no environment can't be counted so. An episode that has had several is played at
+    attributed to no environment can't be counted so. An episode that has had several is played at
     the end, with no other, where any failure is its own.
 
     Attributes:
@@ -20,7 +20,7 @@ class Schedule:
     def __init__(self, episodes: Iterable[int], max_restarts: int | None) -> None:
         self.running: dict[int, int] = {}
         self._waiting = deque(episodes)
-        self._suspects: deque[int] = deque()
+        self._to_isolate: deque[int] = deque()
         self._retries: dict[int, int] = {}
         self._most_failures = max_restarts
         self._failures: Counter[int] = Counter()
@@ -29,7 +29,7 @@ class Schedule:
 
     @property
     def is_done(self) -> bool:
-        return not (self.running or self._waiting or self._suspects or self._retries)
+        return not (self.running or self._waiting or self._to_isolate or self._retries)
 
     def assign(self, env_ids: Iterable[int]) -> list[int]:
         """Give an episode to each of these environments that lacks one. Return those served."""
@@ -43,19 +43,19 @@ class Schedule:
     def finish(self, env_id: int) -> int:
         return self.running.pop(env_id)
 
-    def lose(self, env_id: int, is_to_blame: bool, is_explained: bool) -> int | None:
+    def lose(self, env_id: int, caused_it: bool, is_explained: bool) -> int | None:
         """Note that an environment has lost its episode. Return that if it is given up.
 
-        The loss `is_explained` if any environment is to blame for it.
+        The loss `is_explained` if any environment is known to have caused it.
         """
         episode = self.running.pop(env_id)
         is_alone = self._unexplained[episode] >= _LOSSES_BEFORE_ISOLATION
-        self._failures[episode] += is_to_blame or is_alone
+        self._failures[episode] += caused_it or is_alone
         self._unexplained[episode] += not is_explained
         if self._most_failures is not None and self._failures[episode] > self._most_failures:
             return episode
         if self._unexplained[episode] >= _LOSSES_BEFORE_ISOLATION:
-            self._suspects.appendleft(episode)
+            self._to_isolate.appendleft(episode)
         else:
             self._retries[env_id] = episode  # The pool counts its failures in a row by environment.
         return None
@@ -71,6 +71,6 @@ class Schedule:
             return self._retries.pop(env_id)
         if self._waiting:
             return self._waiting.popleft()
-        if self._suspects and not (self.running or self._retries):
-            return self._suspects.popleft()
+        if self._to_isolate and not (self.running or self._retries):
+            return self._to_isolate.popleft()
         return None

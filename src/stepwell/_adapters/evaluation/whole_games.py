@@ -48,7 +48,7 @@ class _Game(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Lies just above the monitor, and so sees the game's own steps and resets."""
 
     must_reset = is_between_lives = has_ended = False
-    unpaid, length = 0.0, 0
+    pending_reward, length = 0.0, 0
     _observation: Any = None
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
@@ -62,7 +62,7 @@ class _Game(gymnasium.Wrapper[Any, Any, Any, Any]):
             # `EpisodicLifeEnv` goes on with an unfinished game, unless it is told that it is over.
             return self._observation, 0.0, True, False, {}
         self._observation, reward, terminated, truncated, _ = transition = self.env.step(action)
-        self.unpaid += float(reward)
+        self.pending_reward += float(reward)
         self.length += 1
         self.has_ended = terminated or truncated
         return transition
@@ -78,7 +78,7 @@ class WholeGames(gymnasium.Wrapper[Any, Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         game, self._options = self._game, options
         game.must_reset, game.is_between_lives = True, False
-        game.unpaid, game.length = 0.0, 0
+        game.pending_reward, game.length = 0.0, 0
         first = self.env.reset(seed=seed, options=options)
         if game.must_reset:
             raise RuntimeError(
@@ -99,5 +99,5 @@ class WholeGames(gymnasium.Wrapper[Any, Any, Any, Any]):
             game.is_between_lives = False
         if terminated or truncated:
             info = {**info, GAME_LENGTH: game.length}
-        reward, game.unpaid = game.unpaid, 0.0
+        reward, game.pending_reward = game.pending_reward, 0.0
         return observation, reward, terminated, truncated, info

@@ -17,19 +17,19 @@ class CallWatcher:
 
     def __init__(self, compares: bool) -> None:
         self._compares = compares
-        self._questions: set[str] = set()
+        self._getters: set[str] = set()
         """The methods that have returned a value for no arguments, as `action_masks` does."""
 
     def make(self, instance: Instance, call: Setting) -> tuple[Any, bool]:
         """Return the result of a call, and whether to repeat the call on new instances."""
-        is_question = not call.has_arguments and call.name in self._questions
-        if is_question or not self._compares:
+        is_getter = not call.has_arguments and call.name in self._getters
+        if is_getter or not self._compares:
             before = None
         else:
             before = instance.run(_digest, ByReference(None))
         result = instance.apply(call)
         if not call.has_arguments and result is not None:
-            self._questions.add(call.name)
+            self._getters.add(call.name)
             return result, False
         # A change to a native simulator shows in no attribute.
         if call.has_arguments and (result is None or call.name.startswith("set")):
@@ -39,10 +39,10 @@ class CallWatcher:
 
 def _digest(env: Any, _: None) -> int:
     """Return a number that changes with whatever the environment's layers hold."""
-    return hash(tuple([(place, _mark(value)) for place, value in contents(env)]))
+    return hash(tuple([(place, _fingerprint(value)) for place, value in contents(env)]))
 
 
-def _mark(value: Any) -> Any:
+def _fingerprint(value: Any) -> Any:
     kind = type(value)
     if kind is np.ndarray:
         return zlib.crc32(value.tobytes())

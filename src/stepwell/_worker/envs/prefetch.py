@@ -26,7 +26,7 @@ from stepwell._worker.envs.managed import ManagedEnv
 from stepwell._worker.envs.remote import RemoteInstance
 
 
-class _Plan(NamedTuple):
+class _ResetInputs(NamedTuple):
     """Records what a reset was started for. Its result is used only if all of this still holds."""
 
     root_seed: int | None
@@ -40,8 +40,8 @@ class _Spare:
 
     remote: RemoteInstance | None = None
     resets: int = 0
-    plan: _Plan | None = None
-    """The plan of the reset that was started on it, until that reset's result is taken."""
+    inputs: _ResetInputs | None = None
+    """The inputs of the reset that was started on it, until that reset's result is taken."""
     unapplied: Settings = field(default_factory=Settings)
     """Settings to apply before its next reset."""
     counts: dict[str, int] = field(default_factory=dict)
@@ -112,7 +112,7 @@ class PrefetchingEnv(ManagedEnv):
         self._spares[self._copy] = _Spare(outgoing, self._resets_of_instance, counts=counts)
         self._instance, self._copy = None, self.episode[0] % self._copies
         incoming = self._spares[self._copy]
-        if options is not None or incoming.plan != self._plan(0):
+        if options is not None or incoming.inputs != self._inputs_for(0):
             self._prepare(0, options)
         del self._spares[self._copy]
         assert incoming.remote is not None
@@ -139,7 +139,7 @@ class PrefetchingEnv(ManagedEnv):
         return super().instance_for_replay(episode)
 
     def _keep(self, setting: Setting) -> None:
-        """Also outdate the resets that spares have begun."""
+        """Keep a setting for later instances, and mark the spares' resets as out of date."""
         super()._keep(setting)
         self._settings_version += 1
         for spare in self._spares.values():
@@ -156,9 +156,9 @@ class PrefetchingEnv(ManagedEnv):
         self._behind.discard(self)
         for ahead in range(1, self._copies):
             spare = self._spares[(self._copy + ahead) % self._copies]
-            if spare.plan == self._plan(ahead):
+            if spare.inputs == self._inputs_for(ahead):
                 continue
-            if spare.plan and spare.remote and not spare.remote.ready():
+            if spare.inputs and spare.remote and not spare.remote.ready():
                 self._behind.add(self)
                 continue
             # If no spare can be had now, the reset that needs it will try again, or raise.
@@ -180,28 +180,28 @@ class PrefetchingEnv(ManagedEnv):
                     each_in_any_case.callback(self._begin, Stage.CLOSE)
             super().close()
 
-    def _plan(self, ahead: int) -> _Plan:
-        """Return the plan of the episode that is `ahead` after the current one."""
-        return _Plan(self.history.root_seed, self.episode[0] + ahead, self._settings_version)
+    def _inputs_for(self, ahead: int) -> _ResetInputs:
+        """Return the inputs of the reset of the episode that is `ahead` after the current one."""
+        return _ResetInputs(self.history.root_seed, self.episode[0] + ahead, self._settings_version)
 
     def _prepare(self, ahead: int, options: Payload | None) -> None:
         """Start the reset of the episode that is `ahead`, after any that its spare is running."""
         copy = (self._copy + ahead) % self._copies
         spare = self._spares[copy]
-        if spare.plan and spare.remote:
+        if spare.inputs and spare.remote:
             self._begin(Stage.RESET)
             try:
                 spare.remote.result()
             except Exception as error:
                 log.warning("A spare of environment %d failed unused: %r", self.env_id, error)
                 self._drop(spare)
-        spare.plan = None
+        spare.inputs = None
         if spare.resets == self._recycle_after:
             self._drop(spare)
         remote = self._remote(copy)
         options = options or self.history.settings.reset_options
         remote.start_reset(list(spare.unapplied), self._fresh_seed(ahead), options)
-        spare.plan, spare.unapplied = self._plan(ahead), Settings()
+        spare.inputs, spare.unapplied = self._inputs_for(ahead), Settings()
         spare.resets += 1
 
     def _remote(self, copy: int) -> RemoteInstance:
@@ -215,5 +215,5 @@ class PrefetchingEnv(ManagedEnv):
         return spare.remote
 
     def _drop(self, spare: _Spare) -> None:
-        remote, spare.remote, spare.plan = spare.remote, None, None
+        remote, spare.remote, spare.inputs = spare.remote, None, None
         self._close_quietly(remote)

@@ -25,35 +25,37 @@ class ThreadGenerators(GlobalGenerators):
     """Owns this process's global generators, for environments that run side by side."""
 
     def __init__(self) -> None:
-        turn = _Turn()
+        switching_lock = _SwitchingLock()
 
         class MT19937(np.random.MT19937):
-            lock: Any = turn  # NumPy enters this around every draw, as for `scipy.stats`.
+            lock: Any = switching_lock  # NumPy enters this around every draw, as for `scipy.stats`.
 
             def __reduce__(self) -> Any:
                 return np.random.MT19937, (), self.state
 
             def _legacy_seeding(self, seed: Any) -> None:
-                with turn:  # Older NumPys choose the bit generator to seed before they lock.
+                with (
+                    switching_lock
+                ):  # Older NumPys choose the bit generator to seed before they lock.
                     np.random.MT19937._legacy_seeding(np.random.mtrand._rand._bit_generator, seed)  # type: ignore[arg-type]
 
         np.random.set_bit_generator(MT19937())  # type: ignore[attr-defined]
         self._has_torch = False
         super().__init__()
         self._switch.awaited = None
-        turn.take = lambda: self._switch.activate((_current.get() or self.spare).state)
-        _replace(np.random, ["seed", "get_state", "set_state"], turn)
+        switching_lock.switch = lambda: self._switch.activate((_current.get() or self.spare).state)
+        _replace(np.random, ["seed", "get_state", "set_state"], switching_lock)
         methods = [it for it in random.__all__ if hasattr(random.Random, it)]
-        _replace(random, methods, turn)
+        _replace(random, methods, switching_lock)
         # Some libraries use this instance, and functions that they imported by name draw from it.
         vars(random._inst).update({it: getattr(random, it) for it in methods})
-        self.spare = self.new()  # The first was seeded before the turns began.
+        self.spare = self.new()  # The first was seeded before the lock switched streams.
 
     def activate(self, stream: Stream) -> None:
         _current.set(stream)
         if not self._has_torch and (torch := imported_torch()):
             self._has_torch = True
-            _give_turns_with(torch)
+            _add_torch_streams(torch)
 
     def bind(self, stream: Stream, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def call(argument: Any) -> Any:
@@ -67,11 +69,11 @@ class ThreadGenerators(GlobalGenerators):
             super().seed(index, word)
 
 
-class _Turn:
-    """A lock that calls `take` whenever it is entered."""
+class _SwitchingLock:
+    """A lock that calls `switch` whenever it is entered."""
 
-    def __init__(self, take: Callable[[], None] = lambda: None) -> None:
-        self.take = take
+    def __init__(self, switch: Callable[[], None] = lambda: None) -> None:
+        self.switch = switch
         self._renew()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._renew)
@@ -79,7 +81,7 @@ class _Turn:
     def __enter__(self) -> None:
         self._lock.acquire()
         try:
-            self.take()
+            self.switch()
         except BaseException:
             self._lock.release()
             raise
@@ -91,16 +93,16 @@ class _Turn:
         self._lock = threading.RLock()
 
 
-def _give_turns_with(torch: Any) -> None:
+def _add_torch_streams(torch: Any) -> None:
     """Give a stream of torch's generator to each environment that calls `torch.manual_seed`.
 
-    torch has no hook for its draws alone, so all operations of such environments take turns.
+    torch has no hook for its draws alone, so all operations of such environments take the lock.
     """
     generator, on_thread = torch.default_generator, threading.local()
     states: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
     active: Stream | None = None
 
-    def take() -> None:
+    def switch() -> None:
         nonlocal active
         if (stream := _current.get()) is not active:
             if active:
@@ -109,36 +111,36 @@ def _give_turns_with(torch: Any) -> None:
                 generator.set_state(states[stream])
             active = stream
 
-    class TakingTurns(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    class Locking(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def __torch_function__(
             self, call: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            with turn:
+            with lock:
                 return call(*args, **kwargs or {})
 
-    def begin_turns() -> None:
+    def lock_operations() -> None:
         if not hasattr(on_thread, "mode"):
-            on_thread.mode = TakingTurns().__enter__()
-        take()
+            on_thread.mode = Locking().__enter__()
+        switch()
 
-    turn = _Turn(begin_turns)
+    lock = _SwitchingLock(lock_operations)
     generator.seed()  # A fork starts with its parent's state.
-    _replace(torch, ["manual_seed"], turn)
+    _replace(torch, ["manual_seed"], lock)
 
 
-def _replace(module: Any, names: list[str], turn: _Turn) -> None:
-    """Have a module's functions take the turn, also where the user has imported them by name."""
+def _replace(module: Any, names: list[str], lock: _SwitchingLock) -> None:
+    """Have a module's functions take the lock, also where the user has imported them by name."""
 
-    def in_turn(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    def locked(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(original, assigned=("__name__", "__doc__"))
         def call(*args: Any, **kwargs: Any) -> Any:
-            with turn:
+            with lock:
                 return original(*args, **kwargs)
 
         call.__module__, call.__qualname__ = module.__name__, name  # So that it pickles.
         return call
 
-    replacements = {id(getattr(module, it)): in_turn(it, getattr(module, it)) for it in names}
+    replacements = {id(getattr(module, it)): locked(it, getattr(module, it)) for it in names}
     for namespace in (vars(module), *watched_namespaces()):
         for name, value in list(namespace.items()):
             if id(value) in replacements:

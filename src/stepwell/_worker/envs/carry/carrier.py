@@ -39,7 +39,7 @@ class Carrier:
         self._on_unsent = on_unsent
         self._history = History()
         self._taken: Carried | None = None
-        self._logs_are_in_step = False
+        self._logs_match = False
         """Whether the instance's lists are known to begin with the history's logs."""
         self._reported: set[str] = set()
 
@@ -62,7 +62,7 @@ class Carrier:
     def follow(self, history: History) -> None:
         """Work on this history from now on."""
         config, self._history = self._config, history
-        self._taken, self._logs_are_in_step = None, False
+        self._taken, self._logs_match = None, False
         self.unsent.clear()
         is_essential = bool(essential(history.carried, config.carry))
         self.is_on = self.has_state and (config.replaces_instances or is_essential)
@@ -84,7 +84,7 @@ class Carrier:
             missing = [name for name in names if name not in found]
             present = _run(instance, layers.all_names, None) if missing else []
             close = {name: difflib.get_close_matches(name, present, 1) for name in missing}
-            self._tell(InitialState(self._env_id, history.carried, close))
+            self._report(InitialState(self._env_id, history.carried, close))
 
     def note_built(self, instance: Instance) -> None:
         if self._config.carry:
@@ -94,17 +94,17 @@ class Carrier:
         """Read an instance's state, to be kept or discarded."""
         carried = self._history.carried
         assert carried is not None
-        request = layers.Take(self._config.carry, self.counts() if self._logs_are_in_step else {})
+        request = layers.Take(self._config.carry, self.counts() if self._logs_match else {})
         taken, problems = instance.carry(layers.take, request)
         if request.have and _paths(taken) != _paths(carried):  # Each spare has a file of its own.
             taken, problems = instance.carry(layers.take, request._replace(have={}))
         for label, problem in problems.items():
             if attribute_of(label) in self._config.carry:
                 # A restart would not mend it, so the caller gets it under any failure policy.
-                self._tell(Failure(self._env_id, None, layers.refusal(label, problem)))
+                self._report(Failure(self._env_id, None, layers.refusal(label, problem)))
             elif label not in self._reported:
                 self._reported.add(label)
-                self._tell(NotCarried(self._env_id, label, problem))
+                self._report(NotCarried(self._env_id, label, problem))
         self._taken = replace(taken, values=None) if only_records or self.allows_spares else taken
 
     def counts(self) -> dict[str, int]:
@@ -115,9 +115,9 @@ class Carrier:
     def keep(self) -> None:
         """Make the state that was taken last the history's."""
         if self._taken:
-            taken, self._taken, self._logs_are_in_step = self._taken, None, True
+            taken, self._taken, self._logs_match = self._taken, None, True
             self._history.update_carried(taken)
-            self._tell(CarriedState(self._env_id, taken))
+            self._report(CarriedState(self._env_id, taken))
 
     def discard(self) -> None:
         self._taken = None
@@ -125,7 +125,7 @@ class Carrier:
     def give(self, instance: Instance, request: layers.Put) -> None:
         """Fill an instance that is about to be reset."""
         if request.carried.logs:
-            self._logs_are_in_step = False
+            self._logs_match = False
         if self.has_state:
             instance.carry(layers.put, request)
 
@@ -144,7 +144,7 @@ class Carrier:
         if self.has_state and Outputs.MONITOR in layers.outputs_of(self._history.carried):
             _run(instance, layers.confirm_replay, None)
 
-    def _tell(self, event: CarryEvent | Failure) -> None:
+    def _report(self, event: CarryEvent | Failure) -> None:
         self.unsent.append(event)
         self._on_unsent()
 

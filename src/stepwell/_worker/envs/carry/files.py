@@ -99,7 +99,7 @@ def read_from(path: str, offset: int) -> Log:
     return Log(offset, offset, bytearray())
 
 
-def bring_back(monitor: Any, text: bytes) -> bytes | None:
+def restore_file(monitor: Any, text: bytes) -> bytes | None:
     """Write `text` back to a monitor's file, if a new process has begun that anew.
 
     The rows of that process are kept after it. Return the rows that the first had written after
@@ -164,7 +164,7 @@ def release_rows(monitor: Any) -> None:
             writer.write_row(row)
 
 
-def pass_written_videos(recorder: Any) -> None:
+def skip_written_videos(recorder: Any) -> None:
     """Raise a `RecordVideo`'s counters past the videos that a lost episode may have left."""
     name = re.compile(rf"{re.escape(recorder.name_prefix)}-(episode|step)-(\d+)\.mp4")
     for path in Path(recorder.video_folder).glob("*.mp4"):

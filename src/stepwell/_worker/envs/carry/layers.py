@@ -110,7 +110,7 @@ def put(env: Any, request: Put, originals: Originals) -> None:
                 files.skip_rows(layer, written, request.repeats_an_ending)
                 files.hold_rows(layer)
         elif known is VIDEO and request.follows_a_loss:
-            files.pass_written_videos(layer)
+            files.skip_written_videos(layer)
 
 
 def take_from(names: tuple[str, ...], env: Any) -> Carried:
@@ -149,7 +149,7 @@ def put_file(monitor: Any, title: str, records: Values, logs: Mapping[str, Log])
     path, log = files.path_of(monitor), logs.get(f"{title}.file")
     if f"{title}.t_start" not in records or records.get(f"{title}.path") != path:
         return b""
-    written = files.bring_back(monitor, bytes(log.entries)) if path and log else b""
+    written = files.restore_file(monitor, bytes(log.entries)) if path and log else b""
     if path:  # Another instance may have written since this one did.
         monitor.results_writer.file_handler.seek(0, os.SEEK_END)
     if written is not None:

@@ -76,12 +76,17 @@ class SharingCheck:
         spec: WorkerSpec,
         builder: Builder,
         streams: GlobalGenerators,
-        apart: Processes,
+        processes: Processes,
         status: Status,
     ) -> None:
         self.problem: SharingProblem | None = None
         self.is_over = False
-        self._block, self._streams, self._apart, self._status = spec.block, streams, apart, status
+        self._block, self._streams, self._processes, self._status = (
+            spec.block,
+            streams,
+            processes,
+            status,
+        )
         self._build: Callable[..., Instance] = builder
         builder.on_built = self._note_layers
         inherited = [it.value for it in spec.factories if isinstance(it, ByReference)]
@@ -189,7 +194,7 @@ class SharingCheck:
             self._separate()
         elif ends and not self.is_over:
             self._end()
-            self._apart.close()
+            self._processes.close()
 
     def _separate(self) -> None:
         """Put an instance that has a process in the place of each, and in the same state."""
@@ -199,8 +204,8 @@ class SharingCheck:
         instances = [it for it in self._instances if not it.is_closed]
         others: list[Instance] = []
         try:
-            check_room(self.problem, len(self._block), self._apart.available_memory())
-            others.extend(it.rebuild(self._apart) for it in instances)
+            check_room(self.problem, len(self._block), self._processes.available_memory())
+            others.extend(it.rebuild(self._processes) for it in instances)
         except (MemoryError, OSError) as obstacle:
             self._obstacle = obstacle
             for other in others:
@@ -230,7 +235,7 @@ class SharingCheck:
                 )
                 self._events.append(Failure(instance.env_id, None, error, streak=1))
         self._status.words[ACTIVITY] = activity
-        self._build = self._apart
+        self._build = self._processes
         self._end()
 
     def _end(self) -> None:
