@@ -1,4 +1,4 @@
-"""What an adapter for another trainer needs besides `Pool`.
+"""Helpers for writing an adapter from `Pool` to another trainer.
 
 An adapter fixes the autoreset mode that its trainer assumes, and reshapes each `Batch`:
 

@@ -29,11 +29,9 @@ class AgentRows(VectorEnv[Any, Any, Any]):
         actions: Any = pool.single_action_space
         if not agents:
             raise ValueError("agents can be rows only if the environment names its possible_agents")
+        of_first = observations[agents[0]], actions[agents[0]]
         for agent in agents:
-            if (observations[agent], actions[agent]) != (
-                observations[agents[0]],
-                actions[agents[0]],
-            ):
+            if (observations[agent], actions[agent]) != of_first:
                 raise ValueError(f"agents {agents[0]!r} and {agent!r} have different spaces")
         self.pool, self.closed = pool, False
         self.num_envs = pool.num_envs * len(agents)

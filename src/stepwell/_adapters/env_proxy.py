@@ -46,9 +46,9 @@ class EnvProxy(RemoteObject):
     @cached_property
     def unwrapped(self) -> "EnvProxy":
         """A proxy for the environment within its wrappers."""
-        ref, core = self._ref, object.__new__(type(self))
+        ref, core = self._remote_ref, object.__new__(type(self))
         vars(core).update(
-            _ref=RemoteRef(ref.pool, ref.env_id, ref.before_use, 1), _prefix=UNWRAPPED
+            _remote_ref=RemoteRef(ref.pool, ref.env_id, ref.before_use, 1), _prefix=UNWRAPPED
         )
         return core
 
@@ -61,21 +61,23 @@ class EnvProxy(RemoteObject):
     get_wrapper_attr = __getattr__
 
     def __setattr__(self, name: str, value: Any) -> None:
-        ref = self._ref
+        ref = self._remote_ref
         ref.before_use()
         ref.pool.set_attr(self._prefix + name, [copied(value)], env_ids=[ref.env_id])
 
     def __repr__(self) -> str:
-        return f"<environment {self._ref.env_id} of {self._ref.pool}>"
+        return f"<environment {self._remote_ref.env_id} of {self._remote_ref.pool}>"
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     @property
     def _whole(self) -> RemoteRef:
-        return RemoteRef(self._ref.pool, self._ref.env_id, self._ref.before_use, place=0)
+        return RemoteRef(
+            self._remote_ref.pool, self._remote_ref.env_id, self._remote_ref.before_use, place=0
+        )
 
     def _call(self, name: str, pool_name: str, /, *args: Any, **kwargs: Any) -> Any:
-        ref = self._ref
+        ref = self._remote_ref
         if name in direct_calls.METHODS:
             direct_calls.check_unrecorded(name, direct_calls.option_that_records(ref.pool.options))
             return self._whole.fetch(_call, pool_name, *args, **kwargs)
@@ -134,6 +136,7 @@ def _refuse_to_replace(index: int, env: Any) -> NoReturn:
 
 
 def has_attribute(name: str, env: Any) -> bool:
+    """Return whether an environment or any of its wrappers has an attribute."""
     try:
         get_attribute(env, name)
     except AttributeError:
@@ -142,6 +145,7 @@ def has_attribute(name: str, env: Any) -> bool:
 
 
 def is_wrapped(wrapper: type, env: Any) -> bool:
+    """Return whether any of an environment's wrappers is an instance of `wrapper`."""
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, wrapper):
             return True

@@ -1,4 +1,4 @@
-"""Fixes and checks what a trainer takes for granted of a pool."""
+"""Sets and checks the options of a pool that a trainer depends on."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -57,5 +57,4 @@ def capped_workers(max_concurrency: Any, options: dict[str, Any]) -> Any:
         return workers
     if options.get("backend") == "ray":
         return limit  # This machine's cores say nothing about the cluster's.
-
     return min(limit, usable_cores())

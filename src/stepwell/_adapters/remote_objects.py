@@ -101,8 +101,8 @@ class RemoteRef:
         """Return a value as it is sent. A stand-in becomes its object again, or else a copy."""
         if not issubclass(type(value), RemoteObject):
             return value
-        is_here = (value._ref.pool, value._ref.env_id) == (self.pool, self.env_id)
-        return value._ref.address if is_here else copied(value)
+        is_here = (value._remote_ref.pool, value._remote_ref.env_id) == (self.pool, self.env_id)
+        return value._remote_ref.address if is_here else copied(value)
 
     def _stand_in(self, value: Any, reply: "_Reply") -> Any:
         if type(value) is not _Mutable:
@@ -115,12 +115,11 @@ class RemoteRef:
         kind = _container_class(plain)
         if plain is np.ndarray:
             container = content.copy().view(kind)
-            container.flags.writeable = (
-                False  # A view or NumPy's `out=` would not reach the worker.
-            )
+            # A write through a view or NumPy's `out=` would not reach the worker.
+            container.flags.writeable = False
         else:
             container = kind(content)
-        container._ref = ref
+        container._remote_ref = ref
         return container
 
 
@@ -132,41 +131,41 @@ class _Reply:
 class RemoteObject:
     """Stands in for an object in a worker. Every use reaches the object as it is then."""
 
-    _ref: RemoteRef
+    _remote_ref: RemoteRef
 
     def __init__(self, ref: RemoteRef) -> None:
-        vars(self)["_ref"] = ref
+        vars(self)["_remote_ref"] = ref
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """The object's class, which `isinstance` looks at."""
-        return type(self) if self._ref.pool.closed else self._ref.fetch(type)
+        return type(self) if self._remote_ref.pool.closed else self._remote_ref.fetch(type)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return self._ref.run(getattr, name)
+        return self._remote_ref.run(getattr, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._ref.change("__setattr__", name, value)
+        self._remote_ref.change("__setattr__", name, value)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._ref.change("__setitem__", key, value)
+        self._remote_ref.change("__setitem__", key, value)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._ref.run(operator.getitem, key)
+        return self._remote_ref.run(operator.getitem, key)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._ref.run(operator.call, *args, **kwargs)
+        return self._remote_ref.run(operator.call, *args, **kwargs)
 
     def __iter__(self) -> Any:
-        return iter(self._ref.run(tuple))
+        return iter(self._remote_ref.run(tuple))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return operator.getitem, ((copied(self),), 0)
 
     def _fetch(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._ref.fetch(function, *args, **kwargs)
+        return self._remote_ref.fetch(function, *args, **kwargs)
 
     __bool__, __len__ = partialmethod(_fetch, bool), partialmethod(_fetch, len)
     __contains__, __float__ = partialmethod(_fetch, operator.contains), partialmethod(_fetch, float)
@@ -176,20 +175,22 @@ class RemoteObject:
 
 def copied(value: Any) -> Any:
     """Return a copy of a stand-in's object, and any other value as it is."""
-    return value._ref.fetch(copy.deepcopy) if issubclass(type(value), RemoteObject) else value
+    return (
+        value._remote_ref.fetch(copy.deepcopy) if issubclass(type(value), RemoteObject) else value
+    )
 
 
 class _RemoteContainer:
     """A list, dict, set or array as it was when read. A change to it is made in the worker too."""
 
-    _ref: RemoteRef | None = None
+    _remote_ref: RemoteRef | None = None
     """`None` in an array that was derived from one, such as a slice or a copy."""
 
     def _change(self: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        if self._ref is None:
+        if self._remote_ref is None:
             return getattr(super(), name)(*args, **kwargs)
-        result = self._ref.change(name, *args, **kwargs)
-        now = self._ref.run(_itself)
+        result = self._remote_ref.change(name, *args, **kwargs)
+        now = self._remote_ref.run(_itself)
         plain: Any = type(self).__bases__[1]
         if plain is np.ndarray:
             self.base[...] = now

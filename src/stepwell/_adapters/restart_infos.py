@@ -25,7 +25,7 @@ class LastInfos:
         return None if pool.options["on_failure"] == "raise" else cls(pool.num_envs)
 
     def fill(self, batch: Batch) -> bool:
-        """Take in a batch, and fill the restarted rows of its `info_list`. Return whether any."""
+        """Give each row that a restart cut short its last info. Return whether there were any."""
         rows = batch.per_env if isinstance(batch, MultiAgentBatch) else batch
         lost = []
         if 1 in rows.truncated.tobytes():  # This runs on every step, and `any` is far slower.

@@ -145,13 +145,13 @@ class _SubEnv(OpaqueEnvProxy):
 
     @cached_property
     def possible_agents(self) -> list[Any]:
-        return list(self._ref.pool.possible_agents or ())
+        return list(self._remote_ref.pool.possible_agents or ())
 
     def get_observation_space(self, agent: Any) -> Space[Any]:
-        return self._ref.pool.single_observation_space[agent]  # type: ignore[index,no-any-return]
+        return self._remote_ref.pool.single_observation_space[agent]  # type: ignore[index,no-any-return]
 
     def get_action_space(self, agent: Any) -> Space[Any]:
-        return self._ref.pool.single_action_space[agent]  # type: ignore[index,no-any-return]
+        return self._remote_ref.pool.single_action_space[agent]  # type: ignore[index,no-any-return]
 
 
 class _MultiAgent(VectorMultiAgentEnv):  # type: ignore[misc]

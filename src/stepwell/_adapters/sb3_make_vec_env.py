@@ -25,7 +25,7 @@ def make_vec_env(
     monitor_kwargs: dict[str, Any] | None = None,
     wrapper_kwargs: dict[str, Any] | None = None,
 ) -> VecEnv:
-    """Do as SB3's `make_vec_env`, but with Stepwell's `SubprocVecEnv` where that is safe.
+    """Build a vec env as SB3's `make_vec_env` does, but in parallel where that is safe.
 
     If workers would get a copy of a mutable argument or of the script's code, the environments stay
     in this process. Naming `vec_env_cls`, or any option of the pool, asks for workers regardless:
@@ -57,7 +57,7 @@ def make_atari_env(
     vec_env_kwargs: dict[str, Any] | None = None,
     monitor_kwargs: dict[str, Any] | None = None,
 ) -> VecEnv:
-    """Do as SB3's `make_atari_env`: call `make_vec_env` with its `AtariWrapper`."""
+    """Build a vec env of Atari games, by calling `make_vec_env` with SB3's `AtariWrapper`."""
     return make_vec_env(
         *(env_id, n_envs, seed, start_index, monitor_dir, AtariWrapper, env_kwargs),
         *(vec_env_cls, vec_env_kwargs, monitor_kwargs, wrapper_kwargs),

@@ -226,7 +226,8 @@ class SubprocVecEnv(ClosingVecEnv):
         return batch.obs, batch.rewards.astype(np.float32), dones, infos
 
 
-# `make_vec_env` gives it in place of one, and `EvalCallback` warns if it is given other kinds.
+# `make_vec_env` returns this class where SB3's returns a `DummyVecEnv`, and `EvalCallback` warns if
+# its vec env is of another kind than the one for training.
 DummyVecEnv.register(SubprocVecEnv)
 
 

@@ -23,7 +23,7 @@ IMMUTABLE = NoneType, int, float, complex, str, bytes, range, np.generic, np.dty
 
 
 def must_stay_in_caller(arguments: Mapping[str, Any], remedy: str) -> bool:
-    """Return whether any argument, by its description, could change later. If so, log `remedy`."""
+    """Return whether any argument could change later. If so, log its key, and `remedy`."""
     shared = next((name for name, value in arguments.items() if can_change(value)), None)
     if shared:
         log.warning(
@@ -37,7 +37,7 @@ def must_stay_in_caller(arguments: Mapping[str, Any], remedy: str) -> bool:
 
 
 def named(what: str, values: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Return keyword arguments by their descriptions."""
+    """Return keyword arguments under keys for a message, such as "the argument 'size'"."""
     return {f"{what} {name!r}": value for name, value in (values or {}).items()}
 
 

@@ -1,4 +1,4 @@
-"""Says when torch's idle threads would take the cores on which workers step.
+"""Warns when torch's idle threads would take the cores on which workers step.
 
 After each forward pass, OpenMP's threads spin for some milliseconds in case more work comes.
 """

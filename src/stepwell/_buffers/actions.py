@@ -86,7 +86,7 @@ class ActionCodec:
     def pack_steps(
         self, steps: Sequence[Any] | NDArray[Any], count: int, parts: list[Rows]
     ) -> list[list[PackedActions]]:
-        """Do as `pack` for each of many steps, and return a list of steps for each part."""
+        """Check and pack the actions of many steps, and return a list of steps for each part."""
         if (
             type(steps) is np.ndarray
             and steps.shape[1:] == (count, *self._raw_shape)
@@ -157,7 +157,7 @@ def are_raw(steps: Sequence[Any]) -> bool:
 
 
 def slice_of(packed: Any, start: int, stop: int, count: int) -> PackedActions:
-    """Return some consecutive ones of `count` packed actions."""
+    """Return the actions from `start` to `stop`, out of `count` that were packed together."""
     if type(packed) is list:
         return packed[start:stop]
     head, body = packed

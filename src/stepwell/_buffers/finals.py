@@ -1,7 +1,7 @@
 """Carries an episode's last observation and info, which same-step autoreset also reports.
 
-Cheap environments end an episode on most steps of a batch, so these avoid the general route of
-infos. A flat array whose info is empty or a record goes into the table, and needs no reply.
+Cheap environments end an episode on most steps of a batch, so these are not sent as other infos
+are. A flat array whose info is empty or a record goes into the table, and needs no reply.
 `_native/finals.c` has the two functions in C.
 """
 

@@ -15,7 +15,7 @@ Copied: TypeAlias = tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None]
 
 
 def copy_frame(columns: tuple[Copied, ...], rows: Rows, positions: Rows, frame: int, /) -> None:
-    """Copy `rows` of each column to `positions` of a frame, which is counted round its frames."""
+    """Copy `rows` of each column to `positions` of a frame, modulo its number of frames."""
     for column, frames, gate in columns:
         if gate is None:
             frames[frame % len(frames), positions] = column[rows]

@@ -106,7 +106,7 @@ class RecordWriter:
             if not usable or known.setdefault(key, type(value)) is not type(value):
                 return None
         if len(known) > MAX_KEYS or any(f"_{key}" in known for key in known):
-            return None  # The latter is also the name of a mask.
+            return None  # `_key` would clash with the mask of `key`.
         if len(known) > len(self._fields):
             # Keys that turn up later are sorted, since each worker meets them in its own order.
             first = self._first_keys = self._first_keys or len(known)

@@ -27,6 +27,7 @@ def call_attribute(env: Any, call: tuple[str, Any, Any]) -> Any:
 
 
 def call_function(env: Any, function: Callable[[Any], Any]) -> Any:
+    """Return `function(env)`."""
     return function(env)
 
 

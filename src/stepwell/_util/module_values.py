@@ -60,7 +60,8 @@ def _own_among(loaded: list[tuple[str, Any]]) -> list[ModuleType]:
 
 
 def namespace_of(module: ModuleType) -> dict[str, Any]:
-    namespace: dict[str, Any] = object.__getattribute__(module, "__dict__")  # Loads no lazy module.
+    """Return a module's globals, without making a lazy module load itself."""
+    namespace: dict[str, Any] = object.__getattribute__(module, "__dict__")
     return namespace
 
 

@@ -1,4 +1,4 @@
-"""Splits and joins users' arrays, which may be nested in dicts and tuples and may be tensors."""
+"""Checks, splits and joins users' arrays, which may be tensors, or nested in dicts and tuples."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 
 class FreeEnvs:
-    """The ids of the environments that no lease holds. Any thread may use it."""
+    """Keeps the ids of the environments that no lease holds. Any thread may use it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -34,6 +34,7 @@ class FreeEnvs:
             self.give(request.result())
 
     def give(self, env_id: int) -> None:
+        """Give a free environment to the first that waits, or keep it for the next to ask."""
         with self._lock:
             while self._waiting:
                 if (request := self._waiting.popleft()).set_running_or_notify_cancel():

@@ -1,4 +1,4 @@
-"""One task's use of one environment."""
+"""Holds one environment of a pool for one asyncio task."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping

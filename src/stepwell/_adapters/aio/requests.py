@@ -1,8 +1,8 @@
-"""The requests of one user of one environment, with their results as the environment gives them.
+"""Turns a lease's calls into requests to the pool, and their results into the environment's own.
 
-Each is a generator for the driver's thread. It yields the future that it awaits, and returns its
-result. A lost episode is an error, and never a row that stands in for a step, since its user would
-take that for a real end.
+A request is a generator that the driver's thread runs. It yields each future that it awaits, and
+returns its result. A lost episode is an error, and never a row that stands in for a step, since the
+lease's user would take that for a real end.
 """
 
 from collections.abc import Generator, Mapping, Sequence
@@ -33,7 +33,7 @@ class EpisodeLostError(StepwellError, RuntimeError):
 
 
 class EnvUse:
-    """One user's use of one environment.
+    """Makes the requests of one lease or broadcast, and notices when its episode is lost.
 
     Attributes:
         resets: How many resets this user has made.
@@ -79,7 +79,7 @@ class EnvUse:
         return copy_value(result) if pool.options["workers"] == 0 else result
 
     def _result(self, future: PendingCall[Any]) -> Any:
-        """Return a result, or raise its error, or that the episode or a call's effect is gone."""
+        """Return a future's result. Raise if it failed, or the episode or a call was lost."""
         status = self._pool.status(self.env_id)
         lacks_calls = self._interruptions not in (None, status.interruptions)
         if lacks_calls:

@@ -179,9 +179,8 @@ class Simulator:
             after = to_numpy(self._pick(self._masked_reset(np.arange(self.num_envs) == 0)[0]))
         except Exception as error:
             return f"a masked reset raises {error!r}"
-        self._checks_resets = (
-            True  # One step may have changed nothing, so each later reset is checked.
-        )
+        # One step may have changed nothing, so each later reset is checked.
+        self._checks_resets = True
         if _same_rows(before, after, np.arange(self.num_envs) > 0):
             return None
         return "a masked reset changes the other environments' rows"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_Z = 1.959964  # Of a 95% interval.
+_Z = 1.959964  # The normal quantile for a two-sided 95% interval.
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Episode:
 
 
 class Outcome(NamedTuple):
-    """How one episode went. One that has an `error` could not be finished."""
+    """The result of one episode. One that has an `error` could not be finished."""
 
     total: Any = None
     discounted: Any = None
@@ -109,6 +109,7 @@ def _mean(values: Any, where: NDArray[np.bool_]) -> str:
 
 
 def evaluation_of(episodes: list[Episode], outcomes: list[Outcome], resumed: int) -> Evaluation:
+    """Return the `Evaluation` of some episodes, given the outcome of each."""
     successes = [each.success for each in outcomes]
     is_reported = any(success is not None for success in successes)
     return Evaluation(

@@ -1,4 +1,4 @@
-"""Checks the arguments of an evaluation, and joins its parts."""
+"""Defines `evaluate`, which checks its arguments and runs the episodes that have no result yet."""
 
 import os
 from collections.abc import Iterable
@@ -129,7 +129,10 @@ def _listed(episodes: Any, root: int) -> list[Episode]:
 
 def _pool_options(given: PoolOptions, plays_in_workers: bool) -> dict[str, Any]:
     if given.get("prefetch") or given.get("seeding") == "episode":
-        raise ValueError("evaluate gives each episode its own seed, so it can't use prefetch")
+        raise ValueError(
+            "evaluate gives each episode its own seed, so it can't use prefetch or "
+            'seeding="episode"'
+        )
     fixed = {**given, "record_episodes": True}
     options: dict[str, Any] = {**resolve(for_trainer(fixed, "evaluate", AutoresetMode.DISABLED))}
     if plays_in_workers and options["on_failure"] == "replay":

@@ -1,6 +1,6 @@
 """Computes an id for a policy and its task, which is the same in every run of one program.
 
-Whatever can't be looked into makes the id unique, so doubt leads to a refusal to resume.
+Whatever can't be looked into makes the id unique, so that in doubt a file is not resumed.
 """
 
 import gc
@@ -28,7 +28,7 @@ _before_running: dict[str, str] = {}
 
 @contextmanager
 def identity(values: Any) -> Iterator[str]:
-    """Give the id of some values. They keep it despite what changes them within the context.
+    """Yield an id for some values, which they keep even if they are changed within the context.
 
     A policy may have a memory or count its calls, and is then still the same in the next call.
     """
@@ -41,11 +41,12 @@ def identity(values: Any) -> Iterator[str]:
 
 
 def digest_of(values: Any) -> str:
+    """Return 16 hex digits that change with some values, and with the user's code in them."""
     return _DigesterOfCode()(values).hex()[:16]
 
 
 class _DigesterOfCode(Digester):
-    """Also digests the user's functions and classes, with all that they refer to.
+    """Digests values together with the user's functions and classes, and all that those refer to.
 
     That is what cloudpickle would store of a script's, without file names and line numbers.
     """

@@ -23,9 +23,8 @@ def progress(total: int, earlier: Mapping[int, Outcome]) -> Iterator[Callable[[O
         nonlocal successes, failures
         successes += bool(outcome.success)
         failures += outcome.error is not None
-        counts = f", {successes} succeeded" * bool(successes) + f", {failures} failed" * bool(
-            failures
-        )
+        counts = f", {successes} succeeded" if successes else ""
+        counts += f", {failures} failed" if failures else ""
         bar.update(task, advance=1, description=f"Evaluating{counts}")
 
     columns = *Progress.get_default_columns(), MofNCompleteColumn()

@@ -22,9 +22,10 @@ _BEFORE_HEAD = re.compile(rb'(?={"stepwell": \d+, "episodes": )')
 
 
 class ResultsFile:
-    """Every line says which evaluation it is of, so that any set of whole lines can be resumed.
+    """Reads the episodes that a file of results has for one evaluation, and appends new ones.
 
-    The file is opened for each line, so other jobs and editors may use it meanwhile.
+    Every line says which evaluation it is of, so that any set of whole lines can be resumed. The
+    file is opened for each line, so other jobs and editors may use it meanwhile.
 
     Attributes:
         outcomes: By index, the episodes that the file had when it was read.

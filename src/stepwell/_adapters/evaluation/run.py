@@ -21,7 +21,7 @@ _SHORTEST_WAIT = 0.001
 
 @dataclass(frozen=True)
 class Method:
-    """How episodes are to be played."""
+    """Holds the policy of an evaluation, and says where and how it is called."""
 
     policy: Policy
     is_chunked: bool
@@ -30,7 +30,10 @@ class Method:
 
 
 class Run:
-    """Serves each worker as soon as it has nothing to do or, in lock step, all of them together."""
+    """Plays an evaluation's episodes on a pool.
+
+    It serves each worker as soon as that has nothing to do or, in lock step, all of them together.
+    """
 
     def __init__(
         self,

@@ -41,6 +41,7 @@ class Schedule:
         return started
 
     def finish(self, env_id: int) -> int:
+        """Note that an environment has finished its episode, and return that episode."""
         return self.running.pop(env_id)
 
     def lose(self, env_id: int, caused_it: bool, is_explained: bool) -> int | None:

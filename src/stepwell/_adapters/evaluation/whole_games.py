@@ -45,7 +45,7 @@ class _GameOverError(Exception):
 
 
 class _Game(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Lies just above the monitor, and so sees the game's own steps and resets."""
+    """Wraps the monitor directly, to see the game's own rewards, steps and resets."""
 
     must_reset = is_between_lives = has_ended = False
     pending_reward, length = 0.0, 0

@@ -37,10 +37,12 @@ def is_multi_agent(env: Any) -> bool:
 
 
 def is_turn_based(env: Any) -> bool:
+    """Return whether `env` is one of PettingZoo's turn-based (AEC) games."""
     return is_pettingzoo(env) and hasattr(env, "agent_iter")
 
 
 def is_pettingzoo(env: Any) -> bool:
+    """Return whether `env` has PettingZoo's interface, in which the spaces are methods."""
     return callable(getattr(env, "observation_space", None))
 
 
@@ -103,10 +105,8 @@ class AgentsAdapter(ABC):
         agent_spaces, env = self._agent_spaces, self._env
         unknown = AnyValue(), AnyValue(), None
         observations, actions, rewards = agent_spaces.row_spaces() if agent_spaces else unknown
-        metadata, render_mode = (
-            dict(getattr(env, "metadata", {})),
-            getattr(env, "render_mode", None),
-        )
+        metadata = dict(getattr(env, "metadata", {}))
+        render_mode = getattr(env, "render_mode", None)
         return Description(
             observations, actions, rewards, metadata, render_mode, None, True, agent_spaces
         )

@@ -15,7 +15,7 @@ from stepwell._worker.envs.builder import Builder, is_async
 
 
 class _Awaited(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Lies between an async layer and the plain wrappers above it, such as `TimeLimit`."""
+    """Waits for an async layer, so that plain wrappers such as `TimeLimit` can wrap it."""
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         return waiting(self.env.reset)(seed=seed, options=options)

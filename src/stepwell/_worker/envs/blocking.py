@@ -1,4 +1,4 @@
-"""Lets bare loops and peers step an async environment, by giving it an event loop of its own."""
+"""Gives an async environment an event loop of its own, so that code without one can step it."""
 
 import asyncio
 import inspect

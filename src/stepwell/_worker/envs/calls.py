@@ -13,7 +13,10 @@ from stepwell._worker.envs.instance import Instance
 
 
 class CallWatcher:
-    """Makes one environment's calls. If it `compares`, it reads the attributes around each."""
+    """Makes one environment's calls, and says which of them new instances need too.
+
+    If it `compares`, it reads the environment's attributes before and after each call.
+    """
 
     def __init__(self, compares: bool) -> None:
         self._compares = compares

@@ -81,9 +81,10 @@ def of_torch() -> list[memoryview]:
     spare = torch.empty(2, dtype=torch.float64, device="cpu").normal_(generator=probe)[1].item()
     torch.empty(1, dtype=torch.float64, device="cpu").normal_(generator=probe.manual_seed(_MARK))
     start = bytes(_at(probe._cdata, _TWISTER_BYTES)).find(struct.pack("Q", _MARK))
-    if start < 0 or struct.unpack("d", _at(probe._cdata + start + _TORCH_BYTES - 16, 8)) != (
-        spare,
-    ):
+    if start < 0:
+        return []
+    (stored,) = struct.unpack("d", _at(probe._cdata + start + _TORCH_BYTES - 16, 8))
+    if stored != spare:
         return []
     return [_at(torch.default_generator._cdata + start, _TORCH_BYTES)]
 

@@ -44,9 +44,8 @@ class GlobalGenerators:
 
     def new(self) -> "Stream":
         """Return a stream that nothing else has, and make it the active one."""
-        self._each.add(
-            stream := Stream(self, self._unused.pop() if self._unused else self._new_state())
-        )
+        stream = Stream(self, self._unused.pop() if self._unused else self._new_state())
+        self._each.add(stream)
         weakref.finalize(stream, self._unused.append, stream.state).atexit = False
         stream.seed(np.random.SeedSequence())
         return stream

@@ -34,9 +34,8 @@ class ThreadGenerators(GlobalGenerators):
                 return np.random.MT19937, (), self.state
 
             def _legacy_seeding(self, seed: Any) -> None:
-                with (
-                    switching_lock
-                ):  # Older NumPys choose the bit generator to seed before they lock.
+                # Older NumPys choose the bit generator to seed before they lock.
+                with switching_lock:
                     np.random.MT19937._legacy_seeding(np.random.mtrand._rand._bit_generator, seed)  # type: ignore[arg-type]
 
         np.random.set_bit_generator(MT19937())  # type: ignore[attr-defined]

@@ -29,7 +29,7 @@ class Outputs(Flag):
 
 @contextmanager
 def going_on_with(outputs: Outputs) -> Iterator[None]:
-    """Have the wrappers that are built meanwhile take such files for their own."""
+    """Make wrappers that are built in this context continue existing files of these kinds."""
     with (
         _monitors_appending() if Outputs.MONITOR in outputs else nullcontext(),
         _videos_expected() if Outputs.VIDEOS in outputs else nullcontext(),

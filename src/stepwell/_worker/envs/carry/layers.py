@@ -124,6 +124,7 @@ def put_into(carried: Carried, env: Any) -> None:
 
 
 def refusal(label: str, problem: str) -> TypeError:
+    """Return the error for an attribute that can't be carried."""
     return TypeError(f"{label} can't be carried, as it {problem}")
 
 

@@ -56,6 +56,7 @@ def check_room(problem: SharingProblem, count: int, available: int) -> None:
 
 
 def no_room_error(problem: SharingProblem, obstacle: Exception) -> RuntimeError:
+    """Return the error for environments that need a process each, and can't all get one."""
     return RuntimeError(
         f"each environment needs a process of its own, since they {problem.reason}; but so many "
         f"don't fit: {obstacle}. Use fewer environments, or if sharing a process does them no "
@@ -81,12 +82,8 @@ class SharingCheck:
     ) -> None:
         self.problem: SharingProblem | None = None
         self.is_over = False
-        self._block, self._streams, self._processes, self._status = (
-            spec.block,
-            streams,
-            processes,
-            status,
-        )
+        self._block, self._streams = spec.block, streams
+        self._processes, self._status = processes, status
         self._build: Callable[..., Instance] = builder
         builder.on_built = self._note_layers
         inherited = [it.value for it in spec.factories if isinstance(it, ByReference)]

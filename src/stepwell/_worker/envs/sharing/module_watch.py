@@ -46,10 +46,9 @@ class ModuleWatch:
     def hold(self, values: Iterable[Any]) -> None:
         """Watch these objects of the factories' too."""
         for value in values:
-            if f"held {id(value)}" not in self._held and not issubclass(
-                type(value), _MADE_BY_IMPORTS
-            ):
-                self._held[owner := f"held {id(value)}"] = value
+            owner = f"held {id(value)}"
+            if owner not in self._held and not issubclass(type(value), _MADE_BY_IMPORTS):
+                self._held[owner] = value
                 self._digests[owner] = {_HELD: Digester(_own_names())(value)}
 
     def add(self, layers: Iterable[Any]) -> None:

@@ -20,7 +20,7 @@ _RECORDED = "reset", "run", "carry", "apply", "generator_state", "set_generator_
 
 
 def fix_entropy(env: Any, seed: int | None) -> None:
-    """Have the generators that are given no seed get theirs from `seed`, or as usual again."""
+    """Seed each new generator that is given no seed from `seed`. `None` undoes this."""
     source = secrets.randbits if seed is None else random.Random(seed).getrandbits
     vars(bit_generator)["randbits"] = source
 
@@ -120,6 +120,6 @@ class RecordedInstance:
 
 def _digest(method: str, result: Any) -> bytes | None:
     """Digest what a reset or a step has shown, but for its info, which often holds a time."""
-    return (
-        Digester()(result[:-1]) if method in ("reset", "step") and type(result) is tuple else None
-    )
+    if method in ("reset", "step") and type(result) is tuple:
+        return Digester()(result[:-1])
+    return None
