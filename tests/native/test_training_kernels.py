@@ -19,6 +19,7 @@ from stepwell._training.kernels import (
     losses,
     network,
     normalizing,
+    off_policy,
     optimizer,
     steps,
     watch,
@@ -72,8 +73,8 @@ def some_networks(chance, activation):
     return tuple(layers(chance, it, activation) for it in sizes), floats(chance, rows, inputs)
 
 
-def both_passes(module, networks, inputs, threads=1):
-    memory = module.reserve(networks, len(inputs) + 3)
+def both_passes(module, networks, inputs, threads=1, memory=None):
+    memory = module.reserve(networks, len(inputs) + 3) if memory is None else memory
     outputs = module.forward(networks, inputs, memory, threads)
     module.backward(networks, tuple(map(np.cos, outputs)), memory, threads)
     gradients = [array.copy() for each in networks for layer in each for array in layer[4:]]
@@ -147,6 +148,18 @@ def test_no_bit_depends_on_the_threads_or_on_the_other_rows():
             parts = [inputs[at : at + size] for at in range(0, len(inputs), size)]
             outputs = np.concatenate([kernels.forward(networks, it)[0] for it in parts])
             assert_agree(outputs, alone[0], 0, 0)
+
+
+@each_instruction_set
+def test_no_bit_depends_on_what_other_networks_left_in_the_memory():
+    chance = np.random.default_rng(0)
+    others = (layers(chance, [70, 70, 70, 70], Activation.TANH),) * 3
+    memory = kernels.reserve(others, 99)
+    for activation in Activation:
+        kernels.forward(others, np.full((99, 70), np.nan, np.float32), memory)
+        networks, inputs = some_networks(chance, activation)
+        expected = both_passes(kernels, networks, inputs)
+        assert_agree(both_passes(kernels, networks, inputs, memory=memory), expected, 0, 0)
 
 
 def test_threads_of_python_may_compute_side_by_side():
@@ -305,6 +318,70 @@ def test_the_losses_agree(is_odd):
         compare(losses, "advantages", rewards, values, starts[:-1], last, starts[-1], 0.9, 0.8)
 
 
+@pytest.mark.parametrize("is_odd", [False, True])
+def test_the_off_policy_losses_agree(is_odd):
+    chance = np.random.default_rng(0)
+    for _ in range(60):
+        rows, count = int(chance.choice([1, 2, 5, 33])), chance.integers(1, 4)
+        values, next_values = floats(chance, 2, count, rows, 1, scale=2).round()  # Some tie.
+        rewards, discounts, penalties = floats(chance, 3, rows)
+        if is_odd:
+            for array in values, next_values:
+                array.flat[chance.integers(array.size)] = chance.choice([-np.inf, np.inf, np.nan])
+        compare(off_policy, "actor_loss", tuple(values))
+        for it in None, penalties:
+            arguments = tuple(values), tuple(next_values), it, rewards, discounts
+            compare(off_policy, "critic_loss", *arguments, 0.5)
+        values, next_values = (it[..., 0].T.copy() for it in (values, next_values))
+        actions = chance.integers(count, size=(rows, 1))
+        compare(off_policy, "q_loss", values, actions, next_values, rewards, discounts)
+
+
+@pytest.mark.parametrize("module", [off_policy, kernels], ids=["twin", "fastest"])
+@pytest.mark.parametrize("action", [-1, 2, 1 << 40])
+def test_an_action_outside_the_q_values_is_refused(module, action):
+    values = np.zeros((2, 2), np.float32)
+    with pytest.raises(ValueError, match="outside its space"):
+        module.q_loss(values, np.array([0, action]), values, PAIR, PAIR)
+
+
+@pytest.mark.parametrize("is_odd", [False, True])
+def test_squashed_gaussians_agree(is_odd):
+    chance = np.random.default_rng(0)
+    for _ in range(60):
+        rows, size = chance.integers(1, 6, 2)
+        outputs, (noise, of_actions) = floats(chance, rows, 2 * size), floats(chance, 2, rows, size)
+        outputs = with_odd_values(chance, outputs) if is_odd else outputs
+        compare(steps, "has_nan", outputs)
+        compare(off_policy, "joined", outputs, noise)
+        for drawn in None, noise:
+            sample = compare(off_policy, "squashed_sample", outputs, drawn, -1, 0.1, 1e-6)
+        compare(off_policy, "squashed_gradients", outputs, sample, of_actions, 0.3, 1e-6)
+
+
+def test_an_action_near_its_limit_is_rounded_as_in_the_twin():
+    means = np.linspace(-10, 10, 2001, dtype=np.float32)
+    arguments = np.stack([means, 0 * means], 1), None, -20, 2, 1e-6
+    actual, expected = kernels.squashed_sample(*arguments), off_policy.squashed_sample(*arguments)
+    assert_agree(actual[0], expected[0], 0, 0)
+    assert_agree(actual[1], expected[1])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.uint8, ">f4"])
+@pytest.mark.parametrize("shape", [(), (1,), (3, 2)])
+def test_transitions_agree(dtype, shape):
+    chance = np.random.default_rng(0)
+    obs, next_obs = chance.integers(99, size=(2, 5, 3, *shape)).astype(dtype)
+    actions, rewards = chance.integers(9, size=(5, 3, 1)), floats(chance, 5, 3)
+    dones, timeouts = chance.integers(2, size=(2, 5, 3)).astype(np.float32)
+    arrays = obs, actions, next_obs, rewards, dones, timeouts
+    compare(off_policy, "transitions", chance.integers(15, size=40), *arrays, 0.9)
+    with pytest.raises(IndexError):
+        kernels.transitions(np.array([15]), *arrays, 0.9)
+    with pytest.raises(IndexError):
+        kernels.transitions(np.array([14]), obs[:4], *arrays[1:], 0.9)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.uint8, ">f4"])
 @pytest.mark.parametrize("shape", [(), (1,), (3, 2)])
 def test_normalizing_agrees(dtype, shape):
@@ -425,6 +502,13 @@ MISFITS = {
     "masks": lambda it, x: kernels.softmax(x, np.array([0, 3]), np.ones(2, bool)),
     "noise": lambda it, x: kernels.gaussian_sample(x, x[:1], x[1:]),
     "targets": lambda it, x: kernels.value_loss(x, x, None, 1),
+    "joined": lambda it, x: kernels.joined(x, x[1:]),
+    "deviations": lambda it, x: kernels.squashed_sample(x, None, 0, 1, 0),
+    "sample": lambda it, x: kernels.squashed_gradients(x, (x, x, x, x), x, 1, 0),
+    "rewards": lambda it, x: kernels.q_loss(x, np.zeros(len(x), np.int64), x, PAIR, PAIR),
+    "critics": lambda it, x: kernels.critic_loss((PAIR[:, None],), (x,), None, PAIR, PAIR, 1),
+    "no critics": lambda it, x: kernels.actor_loss(()),
+    "too many critics": lambda it, x: kernels.actor_loss((PAIR[:, None],) * 33),
     "statistics": lambda it, x: kernels.normalized(x, PAIR, PAIR, 0, 1),
 }
 

@@ -28,7 +28,9 @@ def drawing(draws: Draws, rows: int) -> Callable[[], Any]:
 
 
 def normal(shape: tuple[int, ...], std: float = 1.0) -> Any:
-    return _empty(*shape).normal_(0, std).numpy()
+    array = np.empty(shape, np.float32)  # This takes a third of the time of `torch.empty`.
+    torch.from_numpy(array).normal_(0, std)
+    return array
 
 
 def draw_matrices(distribution: StateDependent, holder: Any, rows: int, device: Any) -> None:

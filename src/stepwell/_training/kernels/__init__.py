@@ -15,6 +15,7 @@ from stepwell._training.kernels import (
     losses,
     network,
     normalizing,
+    off_policy,
     optimizer,
     steps,
     threads,
@@ -35,7 +36,7 @@ def _fastest(twin: _Twin) -> _Twin:
 
 
 def _fastest_if_usual(twin: Callable[..., Any]) -> Callable[..., Any]:
-    """For a twin that takes whatever NumPy broadcasts, which the C refuses."""
+    """Return a function that calls the C, or the twin for types and shapes that the C refuses."""
     fastest = _fastest(twin)
 
     def call(*arguments: Any) -> Any:
@@ -63,10 +64,18 @@ categorical_gradients = _fastest(distributions.categorical_gradients)
 advantages = _fastest(losses.advantages)
 policy_loss = _fastest(losses.policy_loss)
 value_loss = _fastest(losses.value_loss)
+transitions = _fastest_if_usual(off_policy.transitions)
+joined = _fastest_if_usual(off_policy.joined)
+squashed_sample = _fastest(off_policy.squashed_sample)
+squashed_gradients = _fastest(off_policy.squashed_gradients)
+q_loss = _fastest(off_policy.q_loss)
+critic_loss = _fastest(off_policy.critic_loss)
+actor_loss = _fastest(off_policy.actor_loss)
 merged_moments = _fastest_if_usual(normalizing.merged_moments)
 normalized = _fastest_if_usual(normalizing.normalized)
 store_step = _fastest(steps.store_step)
 step_each = _fastest(steps.step_each)
+has_nan = _fastest(steps.has_nan)
 clipped = _fastest_if_usual(steps.clipped)
 rest_threads = _fastest(threads.rest_threads)
 still_hold = _fastest(watch.still_hold)

@@ -2,7 +2,6 @@
 
 #include "module.h"
 
-#define LOG_ROOT_TWO_PI 0.918938533f
 #define MASKED_LOGIT -1e8f
 
 typedef struct {

@@ -58,12 +58,17 @@ new_array(PyObject **array, int type, npy_intp rows, npy_intp columns)
 }
 
 PyObject *
-pair_of(PyObject *first, PyObject *second)
+tuple_of(PyObject *const *arrays, npy_intp count)
 {
-    PyObject *pair = PyErr_Occurred() ? NULL : PyTuple_Pack(2, first, second);
-    Py_XDECREF(first);
-    Py_XDECREF(second);
-    return pair;
+    PyObject *tuple = PyErr_Occurred() ? NULL : PyTuple_New(count);
+    for (npy_intp at = 0; at < count; at++) {
+        if (tuple) {
+            PyTuple_SET_ITEM(tuple, at, arrays[at]);
+        } else {
+            Py_XDECREF(arrays[at]);
+        }
+    }
+    return tuple;
 }
 
 static void
@@ -138,6 +143,7 @@ PyInit__extension(void)
     PyMethodDef *parts[] = {
         network_functions,     optimizer_functions, distribution_functions, loss_functions,
         normalizing_functions, step_functions,      thread_functions,       watch_functions,
+        off_policy_functions,
     };
     PyObject *module = intern_names() < 0 ? NULL : PyModule_Create(&definition);
     for (size_t index = 0; module && index < sizeof parts / sizeof *parts; index++) {

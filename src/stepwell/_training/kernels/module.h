@@ -14,12 +14,15 @@
 #include "dense.h"
 
 #define MOST_THREADS 16
+#define MOST_NETWORKS 32 /* These two are as in network.py. */
+#define MOST_LAYERS 128
+#define LOG_ROOT_TWO_PI 0.918938533f
 
 extern const Dense *dense; /* The best that this processor can run. */
 
 extern PyMethodDef network_functions[], optimizer_functions[], distribution_functions[],
     loss_functions[], normalizing_functions[], step_functions[], thread_functions[],
-    watch_functions[];
+    watch_functions[], off_policy_functions[];
 
 int intern_names(void); /* For steps.c. */
 
@@ -52,6 +55,13 @@ floats_to_write(PyObject *array, npy_intp count)
     return items_of(array, NPY_FLOAT32, 1, &count);
 }
 
+static inline int
+is_plain_array(PyObject *value)
+{
+    PyArrayObject *array = (PyArrayObject *)value;
+    return PyArray_CheckExact(value) && PyArray_ISCARRAY_RO(array) && PyArray_ISNUMBER(array);
+}
+
 static inline ptrdiff_t
 parts_in(ptrdiff_t count, ptrdiff_t part)
 {
@@ -65,5 +75,11 @@ clamp(float x, float low, float high)
     return x < low ? low : x > high ? high : x;
 }
 
-/* Returns the tuple of two new arrays, or releases them and returns NULL if an exception is set. */
-PyObject *pair_of(PyObject *first, PyObject *second);
+/* Returns the tuple of new arrays, or releases them and returns NULL if an exception is set. */
+PyObject *tuple_of(PyObject *const *arrays, npy_intp count);
+
+static inline PyObject *
+pair_of(PyObject *first, PyObject *second)
+{
+    return tuple_of((PyObject *[]){first, second}, 2);
+}

@@ -2,8 +2,6 @@
 
 #include "module.h"
 
-#define MOST_NETWORKS 32 /* As in network.py. */
-#define MOST_LAYERS 128
 #define OUTPUTS_IN_A_TASK 24
 #define ALIGNMENT 64
 #define LONG_WORK 10000000 /* Multiplications, for which other threads of Python may run. */

@@ -38,7 +38,10 @@ Network: TypeAlias = tuple[Layer, ...]
 
 
 def reserve(networks: tuple[Network, ...], rows: int, /) -> Any:
-    """Return the memory in which `forward` keeps up to this many rows for `backward`."""
+    """Return the memory in which `forward` keeps up to this many rows for `backward`.
+
+    Memory that was reserved for other networks serves too, if its `len` is no less.
+    """
     return [[] for _ in networks]
 
 
@@ -81,7 +84,7 @@ def backward(
     """
     ones = np.ones(len(gradients[0]), np.float32)  # A product with them is the fastest sum.
     of_inputs = []
-    for layers, deltas, kept in zip(networks, gradients, memory, strict=True):
+    for layers, deltas, kept in zip(networks, gradients, memory[: len(networks)], strict=True):
         for depth in reversed(range(len(layers))):
             layer, (inputs, before, after) = layers[depth], kept[depth]
             if layer.activation:

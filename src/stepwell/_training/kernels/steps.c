@@ -24,13 +24,6 @@ intern_names(void)
                : -1;
 }
 
-static int
-is_plain_array(PyObject *value)
-{
-    PyArrayObject *array = (PyArrayObject *)value;
-    return PyArray_CheckExact(value) && PyArray_ISCARRAY_RO(array) && PyArray_ISNUMBER(array);
-}
-
 /* Returns where `array[index]` lies, or NULL if it can't be written directly. */
 static char *
 row_to_write(PyObject *object, Py_ssize_t index)
@@ -290,6 +283,23 @@ step_each(PyObject *Py_UNUSED(module), PyObject *arguments)
 }
 
 static PyObject *
+has_nan(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    PyObject *array;
+    npy_intp count = -1;
+    if (!PyArg_UnpackTuple(arguments, "has_nan", 1, 1, &array)) {
+        return NULL;
+    }
+    const float *values = items_of(array, NPY_FLOAT32, 0, &count);
+    for (npy_intp at = 0; values && at < count; at++) {
+        if (isnan(values[at])) {
+            Py_RETURN_TRUE;
+        }
+    }
+    return values ? Py_NewRef(Py_False) : NULL;
+}
+
+static PyObject *
 clipped(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     PyObject *of_actions, *of_low, *of_high;
@@ -316,6 +326,7 @@ clipped(PyObject *Py_UNUSED(module), PyObject *arguments)
 PyMethodDef step_functions[] = {
     FUNCTION(store_step),
     FUNCTION(step_each),
+    FUNCTION(has_nan),
     FUNCTION(clipped),
     NO_MORE_FUNCTIONS,
 };

@@ -57,6 +57,10 @@ def copy_of(value: Any, depth: int = 0) -> Any:
     return value.copy("K") if is_plain_array else deepcopy(value)
 
 
+def has_nan(values: Floats, /) -> bool:
+    return bool(np.isnan(values).any())
+
+
 def clipped(actions: Floats, low: Floats, high: Floats, /) -> Any:
     """Do as `np.clip`, for a batch of actions and the bounds of one."""
     return np.minimum(np.maximum(actions, low), high)

@@ -2,7 +2,7 @@
 
 In each, `act` gives a batch's actions, or `None` if torch would refuse a NaN. `sample` gives them
 with their log-probabilities as `[rows]`, and `backward` takes a loss's gradients of both, for the
-latest sample that `learns`.
+latest sample that `learns`. The other samples use the critics' `memory`.
 """
 
 from functools import lru_cache, partial
@@ -17,9 +17,10 @@ from stepwell._training import kernels, latest, noise
 from stepwell._training.distributions import NEARLY_ONE, StateDependent
 from stepwell._training.kernels.distributions import LOG_ROOT_TWO_PI
 from stepwell._training.kernels.network import Activation, Floats, Layer
+from stepwell._training.kernels.off_policy import rounded_tanh
 from stepwell._training.known import UnknownError, require
 from stepwell._training.modules import Weights
-from stepwell._training.off_policy.passes import Passes
+from stepwell._training.off_policy.passes import Memory, Passes
 
 _DISTRIBUTION_METHODS = (
     *("proba_distribution", "actions_from_params", "log_prob_from_params"),
@@ -30,69 +31,62 @@ _DISTRIBUTION_METHODS = (
 class GaussianActor:
     """Has a layer for the means and one for the deviations, which are computed as one."""
 
-    def __init__(self, module: Any, weights: Weights) -> None:
+    def __init__(self, module: Any, weights: Weights, memory: Memory) -> None:
         self._holder, self._device = module.action_dist, module.device
         require(self._holder, theirs.SquashedDiagGaussianDistribution, *_DISTRIBUTION_METHODS)
         *hidden, of_means, of_log_std = weights.network(module.latent_pi, module.mu, module.log_std)
-        self._halves = of_means, of_log_std
         joined = [np.concatenate([of_means[at], of_log_std[at]]) for at in (0, 1, 4, 5)]
-        self._last = Layer(joined[0], joined[1], Activation.IDENTITY, 0, *joined[2:])
-        self._network, self._columns = (*hidden, self._last), len(of_means.biases)
-        self._passes = {it: Passes(self._network, learns=it) for it in (False, True)}
+        last = Layer(joined[0], joined[1], Activation.IDENTITY, 0, *joined[2:])
+        self._network, self._columns = (*hidden, last), len(of_means.biases)
+        # Each array of the two layers, with its part of the joined layer's.
+        self._parameters: list[tuple[Floats, Floats]] = []
+        self._gradients: list[tuple[Floats, Floats]] = []
+        for half, rows in (of_means, np.s_[: self._columns]), (of_log_std, np.s_[self._columns :]):
+            self._parameters.append((half.weights, last.weights[rows]))
+            self._parameters.append((half.biases, last.biases[rows]))
+            self._gradients.append((half.weight_gradients, last.weight_gradients[rows]))
+            self._gradients.append((half.bias_gradients, last.bias_gradients[rows]))
+        self._passes = {
+            True: Passes(self._network),
+            False: Passes(self._network, learns=False, memory=memory),
+        }
         self._noise = lru_cache(1)(partial(noise.drawing, [("normal_", self._columns)]))
         self._kept: Any = None
 
     def act(self, inputs: Floats, deterministic: bool, threads: int) -> Any:
-        self._join()
+        self.begin_step()
         (outputs,) = kernels.forward((self._network,), inputs, None, threads)
-        if np.isnan(outputs).any():
+        if kernels.has_nan(outputs):
             return None
-        means, log_std = outputs[:, : self._columns], _limited(outputs[:, self._columns :])
-        drawn = means if deterministic else means + np.exp(log_std) * noise.normal(means.shape)
+        # Threads may predict side by side, so each call has noise of its own.
+        drawn = None if deterministic else noise.normal((len(inputs), self._columns))
+        actions, _, offsets, log_std = self._squashed(outputs, drawn)
+        means = outputs[:, : self._columns]
         latest.show(self._holder, self._device, None, means, log_std)
-        self._holder.gaussian_actions = latest.tensor_of(drawn, self._device)
-        return np.tanh(drawn)
+        self._holder.gaussian_actions = latest.tensor_of(means + offsets, self._device)
+        return actions
 
     def begin_step(self) -> None:
-        self._join()
+        for own, joined in self._parameters:
+            joined[...] = own
 
     def sample(self, inputs: Floats, threads: int, learns: bool) -> tuple[Any, Any]:
-        # As `[columns, rows]`, since NumPy is slow along a short last axis.
-        outputs = self._passes[learns].forward(inputs, threads)[0].T.copy()
-        means, unlimited = outputs[: self._columns], outputs[self._columns :]
-        log_std, z = _limited(unlimited), self._noise(len(inputs))().T.copy()
-        offsets = np.exp(log_std) * z
-        actions = _rounded_tanh(means + offsets)
-        slopes = 1 - actions * actions
-        padded = slopes + self._holder.epsilon
-        surprises = np.add.reduce(0.5 * z * z + log_std + np.log(padded))
+        (outputs,) = self._passes[learns].forward(inputs, threads)
+        sample = self._squashed(outputs, self._noise(len(inputs))())
         if learns:
-            self._kept = actions, slopes, padded, offsets, log_std == unlimited
-        return actions.T, -self._columns * LOG_ROOT_TWO_PI - surprises
+            self._kept = outputs, sample
+        return sample[0], sample[1]
 
     def backward(self, of_actions: Floats, of_log_prob: float, threads: int) -> None:
-        actions, slopes, padded, offsets, is_within_limits = self._kept
-        of_means = (2 * of_log_prob * actions / padded + of_actions.T) * slopes
-        of_log_std = (of_means * offsets - of_log_prob) * is_within_limits
-        self._passes[True].backward([np.concatenate([of_means, of_log_std]).T.copy()], threads)
-        last, columns = self._last, self._columns
-        for half, some in zip(self._halves, (slice(columns), slice(columns, None)), strict=True):
-            half.weight_gradients[...] = last.weight_gradients[some]
-            half.bias_gradients[...] = last.bias_gradients[some]
+        (outputs, sample), epsilon = self._kept, self._holder.epsilon
+        of_outputs = kernels.squashed_gradients(outputs, sample, of_actions, of_log_prob, epsilon)
+        self._passes[True].backward([of_outputs], threads)
+        for own, joined in self._gradients:
+            own[...] = joined
 
-    def _join(self) -> None:
-        first, second = self._halves
-        np.concatenate([first.weights, second.weights], out=self._last.weights)
-        np.concatenate([first.biases, second.biases], out=self._last.biases)
-
-
-def _rounded_tanh(x: Any) -> Any:
-    """Return the nearest float32, as torch nearly always does. `1 - y * y` shows the last bit."""
-    return np.tanh(x, dtype=np.float64).astype(np.float32)
-
-
-def _limited(log_std: Any) -> Any:
-    return np.minimum(np.maximum(log_std, policies.LOG_STD_MIN), policies.LOG_STD_MAX)
+    def _squashed(self, outputs: Floats, drawn: Floats | None) -> Any:
+        low, high = policies.LOG_STD_MIN, policies.LOG_STD_MAX
+        return kernels.squashed_sample(outputs, drawn, low, high, self._holder.epsilon)
 
 
 class StateDependentActor:
@@ -102,7 +96,7 @@ class StateDependentActor:
     computed as a layer.
     """
 
-    def __init__(self, module: Any, weights: Weights) -> None:
+    def __init__(self, module: Any, weights: Weights, memory: Memory) -> None:
         self._holder = holder = module.action_dist
         self._device = module.device
         methods = "get_std", "sample_weights", "get_noise", *_DISTRIBUTION_METHODS
@@ -127,11 +121,11 @@ class StateDependentActor:
         )
         self._passes = {
             learns: (
-                Passes(self._hidden, learns=learns) if hidden else None,
-                Passes((self._of_means,), (self._of_noise,), learns=learns),
-                Passes((self._of_variance,), learns=learns),
+                Passes(self._hidden, learns=learns, memory=shared) if hidden else None,
+                Passes((self._of_means,), (self._of_noise,), learns=learns, memory=shared),
+                Passes((self._of_variance,), learns=learns, memory=shared),
             )
-            for learns in (False, True)
+            for learns, shared in ((True, None), (False, memory))
         }
         self._kept: Any = None
 
@@ -143,7 +137,7 @@ class StateDependentActor:
         matrices = None if deterministic else noise.reading_matrices(self._holder, len(inputs))()
         arguments = means, hidden, distribution.std(), matrices, distribution.epsilon
         drawn, log_std = kernels.state_dependent(*arguments)
-        if np.isnan(means + log_std).any():
+        if kernels.has_nan(means + log_std):
             return None
         latest.show(self._holder, self._device, None, means, distribution.log_std.copy(), hidden)
         return np.tanh(drawn)
@@ -162,7 +156,7 @@ class StateDependentActor:
         unlimited, offsets = heads.forward(hidden, threads)
         (variance,) = spread.forward(hidden * hidden, threads)
         means = self._limited(unlimited)
-        actions = _rounded_tanh(means + offsets)
+        actions = rounded_tanh(means + offsets)
         # SB3 takes the probability of what it gets back from the actions.
         inside = np.minimum(np.maximum(actions, -NEARLY_ONE), NEARLY_ONE)
         distances, slopes = np.arctanh(inside) - means, 1 - inside * inside

@@ -14,7 +14,7 @@ from stepwell._training.kernels.network import Floats, Network
 from stepwell._training.known import UnknownError, require
 from stepwell._training.modules import Weights, features_of
 from stepwell._training.off_policy.actors import GaussianActor, StateDependentActor
-from stepwell._training.off_policy.passes import Passes
+from stepwell._training.off_policy.passes import Memory, Passes
 from stepwell._training.tensors import Arrays, Parameters
 from stepwell._training.threads import for_many_passes, for_one_pass
 
@@ -46,6 +46,7 @@ class FusedPolicy:
         for name, (base, *methods) in self._parts.items():
             require(parts[name], base, *_PART_METHODS, *methods)
         self.features = features_of([(it, it.features_extractor) for it in parts.values()])
+        self._memory = Memory()
         self._read_networks(module)
         self.weights.parameters_of(module)
         self.parameters = {name: self.weights.parameters_of(it) for name, it in parts.items()}
@@ -88,6 +89,10 @@ class FusedPolicy:
         """Return how many threads should work on minibatches of this size."""
         return for_many_passes(rows * sum(self._sizes), self._cores)
 
+    def _passes(self, *networks: Network, learns: bool) -> Passes:
+        """Return passes in the shared memory: no other may run before a backward pass."""
+        return Passes(*networks, learns=learns, memory=self._memory)
+
     def _read_networks(self, module: Any) -> None:
         raise NotImplementedError
 
@@ -100,14 +105,14 @@ class DqnPolicy(FusedPolicy):
     _parts: ClassVar = dict.fromkeys(["q_net", "q_net_target"], (dqn.QNetwork, "_predict"))
 
     def _read_networks(self, module: Any) -> None:
-        self.q_net = Passes(self.weights.network(module.q_net.q_net))
-        self.q_net_target = Passes(self.weights.network(module.q_net_target.q_net), learns=False)
+        self.q_net = self._passes(self.weights.network(module.q_net.q_net), learns=True)
+        self.q_net_target = self._passes(
+            self.weights.network(module.q_net_target.q_net), learns=False
+        )
 
     def _act(self, inputs: Floats, deterministic: bool, threads: int) -> Any:
         (values,) = kernels.forward(self.q_net.networks, inputs, None, threads)
-        actions = values.argmax(1)
-        first = values.item(0, actions.item(0)) if len(values) == 1 else values.max()
-        return actions if first == first else None  # `argmax` prefers a NaN.
+        return None if kernels.has_nan(values) else values.argmax(1)
 
 
 class ActorCriticPolicy(FusedPolicy):
@@ -128,7 +133,8 @@ class ActorCriticPolicy(FusedPolicy):
         critics, targets = ([*map(self.weights.network, it)] for it in self._listed)
         if not critics or any(len(it[-1].biases) != 1 for it in critics + targets):
             raise UnknownError("the critics don't give one value each")
-        self.critic, self.critic_target = Passes(*critics), Passes(*targets, learns=False)
+        self.critic = self._passes(*critics, learns=True)
+        self.critic_target = self._passes(*targets, learns=False)
         self._read_actor(module, critics)
 
     def _act(self, inputs: Floats, deterministic: bool, threads: int) -> Any:
@@ -150,12 +156,12 @@ class Td3Policy(ActorCriticPolicy):
 
     def _read_actor(self, module: Any, critics: list[Network]) -> None:
         self.actor = Passes(self.weights.network(module.actor.mu))
-        self.actor_target = Passes(self.weights.network(module.actor_target.mu), learns=False)
-        self.critic_of_actor = Passes(critics[0], learns=False)
+        self.actor_target = self._passes(self.weights.network(module.actor_target.mu), learns=False)
+        self.critic_of_actor = self._passes(critics[0], learns=False)
 
     def _squashed(self, inputs: Floats, deterministic: bool, threads: int) -> Any:
         (actions,) = kernels.forward(self.actor.networks, inputs, None, threads)
-        return None if np.isnan(actions).any() else actions
+        return None if kernels.has_nan(actions) else actions
 
 
 class SacPolicy(ActorCriticPolicy):
@@ -186,8 +192,8 @@ class SacPolicy(ActorCriticPolicy):
 
     def _read_actor(self, module: Any, critics: list[Network]) -> None:
         kind = StateDependentActor if module.actor.use_sde else GaussianActor
-        self.actor: Any = kind(module.actor, self.weights)
-        self.critic_of_actor = Passes(*critics, learns=False)
+        self.actor: Any = kind(module.actor, self.weights, self._memory)
+        self.critic_of_actor = self._passes(*critics, learns=False)
         self.weights.watch.add_object(module.actor.action_dist, latest.SET_BY_USE)
 
     def _squashed(self, inputs: Floats, deterministic: bool, threads: int) -> Any:

@@ -44,24 +44,21 @@ def sample(buffer: Any, size: int, normalizer: Any, gamma: float) -> Transitions
         actions, rewards = _AS_ARRAY(data.actions), _column(data.rewards)
         return Transitions(obs, actions, next_obs, rewards, (1 - _column(data.dones)) * discounts)
 
-    rows = np.random.randint(0, buffer.buffer_size if buffer.full else buffer.pos, size)
+    places = np.random.randint(0, buffer.buffer_size if buffer.full else buffer.pos, size)
     if buffer.n_envs > 1:  # With one to choose from, NumPy draws no number.
-        rows = rows * buffer.n_envs + np.random.randint(0, buffer.n_envs, size)
-    obs, next_obs = _rows_of(buffer.observations, rows), _rows_of(buffer.next_observations, rows)
-    rewards, dones = buffer.rewards.take(rows), buffer.dones.take(rows)
+        places = places * buffer.n_envs + np.random.randint(0, buffer.n_envs, size)
+    arrays = buffer.observations, buffer.actions, buffer.next_observations
+    obs, actions, next_obs, rewards, discounts = kernels.transitions(
+        places, *arrays, buffer.rewards, buffer.dones, buffer.timeouts, gamma
+    )
     if normalizer is not None:
         obs, next_obs = normalizer.normalize_obs(obs), normalizer.normalize_obs(next_obs)
         rewards = normalizer.normalize_reward(rewards[:, None]).astype(np.float32)[:, 0]
-    discounts = (1 - dones * (1 - buffer.timeouts.take(rows))) * gamma
-    return Transitions(obs, _rows_of(buffer.actions, rows), next_obs, rewards, discounts)
-
-
-def _rows_of(array: Any, rows: Any) -> Any:
-    return array.reshape((-1, *array.shape[2:])).take(rows, 0)
+    return Transitions(obs, actions, next_obs, rewards, discounts)
 
 
 def _column(tensor: Any) -> Any:
-    return _AS_ARRAY(tensor).astype(np.float32, copy=False).reshape(-1)
+    return np.ascontiguousarray(_AS_ARRAY(tensor), np.float32).reshape(-1)
 
 
 def add(buffer: Any, obs: Any, next_obs: Any, *others: Any) -> None:

@@ -56,9 +56,6 @@ class Update:
         self.batch = batch = replay.sample(model.replay_buffer, self._size, normalizer, gamma)
         return features(batch.obs), features(batch.next_obs)
 
-    def targets(self, next_values: Floats) -> Any:
-        return self.batch.rewards + self.batch.discounts * next_values
-
     def checked(self, loss: Any) -> float:
         """Return a loss. If that is not finite, first let torch refuse what it would have."""
         if not math.isfinite(loss):
@@ -90,16 +87,14 @@ def train_dqn(update: Update, steps: int) -> None:
         inputs, next_inputs = update.sample()
         (next_values,) = policy.q_net_target.forward(next_inputs, threads)
         (values,) = policy.q_net.forward(inputs, threads)
-        actions, rows = update.batch.actions, len(inputs)
-        is_taken = actions == np.arange(values.shape[1])
-        taken = values[is_taken]
-        if len(taken) != rows:  # An action is out of range, which torch refuses.
-            taken = torch.tensor(values).gather(1, torch.tensor(actions).long()).numpy()[:, 0]
-        errors = taken - update.targets(np.maximum.reduce(next_values, 1))
-        slopes = np.minimum(np.maximum(errors, -1), 1)
-        losses.append(update.checked(slopes.dot(errors - 0.5 * slopes)) / rows)
-        of_values = np.zeros(values.shape, np.float32)
-        of_values[is_taken] = slopes / rows
+        _, actions, _, rewards, discounts = update.batch
+        actions = np.ascontiguousarray(actions, np.int64)
+        try:
+            of_values, loss = kernels.q_loss(values, actions, next_values, rewards, discounts)
+        except ValueError:  # For an action that is out of range, torch has an error.
+            torch.tensor(values).gather(1, torch.tensor(actions))
+            raise
+        losses.append(update.checked(loss))
         policy.q_net.backward([of_values], threads)
         update.descend("q_net")
     update.model._n_updates += steps
@@ -118,15 +113,13 @@ def train_td3(update: Update, steps: int) -> None:
         drawn = noise.normal(next_actions.shape, model.target_policy_noise)
         next_actions += np.minimum(np.maximum(drawn, -limit), limit)
         next_actions = np.minimum(np.maximum(next_actions, -1), 1)
-        targets = update.targets(_least_next_values(update, next_inputs, next_actions))
-        critic_losses.append(_train_critics(update, inputs, targets, 1.0))
+        loss = _train_critics(update, inputs, kernels.joined(next_inputs, next_actions), None, 1.0)
+        critic_losses.append(loss)
 
         if model._n_updates % model.policy_delay == 0:
             (actions,) = policy.actor.forward(inputs, threads)
-            (values,) = policy.critic_of_actor.forward(_joined(inputs, actions), threads)
-            actor_losses.append(-float(values.sum()) / len(values))
-            of_values = np.full(values.shape, -1 / len(values), np.float32)
-            of_actions = policy.critic_of_actor.backward([of_values], threads, actions.shape[1])
+            of_actions, loss = _actor_loss(update, inputs, actions)
+            actor_losses.append(loss)
             policy.actor.backward([of_actions], threads)
             update.descend("actor")
             update.blend("critic")
@@ -139,8 +132,7 @@ def train_td3(update: Update, steps: int) -> None:
 def train_sac(update: Update, steps: int) -> None:
     """Do as `SAC.train` (Haarnoja et al., 2018)."""
     model, policy, threads = update.model, update.policy, update.threads
-    actor, critics = policy.actor, policy.critic_of_actor
-    learns_coefficient = model._learns_entropy_coefficient()
+    actor, learns_coefficient = policy.actor, model._learns_entropy_coefficient()
     if learns_coefficient:
         _, [(_, log_coefficient, of_log_coefficient)] = policy.entropy(model.log_ent_coef)
     else:
@@ -159,16 +151,12 @@ def train_sac(update: Update, steps: int) -> None:
         coefficients.append(coefficient)
 
         next_actions, next_log_probs = actor.sample(next_inputs, threads, learns=False)
-        next_values = _least_next_values(update, next_inputs, next_actions)
-        targets = update.targets(next_values - coefficient * next_log_probs)
-        critic_losses.append(_train_critics(update, inputs, targets, 0.5))
+        next_joined = kernels.joined(next_inputs, next_actions)
+        loss = _train_critics(update, inputs, next_joined, coefficient * next_log_probs, 0.5)
+        critic_losses.append(loss)
 
-        values = _stacked(critics.forward(_joined(inputs, actions), threads))
-        least = np.minimum.reduce(values)
-        actor_losses.append(coefficient * mean_log_prob - float(np.add.reduce(least)) / rows)
-        is_least = np.arange(len(values))[:, None] == values.argmin(0)
-        of_values = is_least * np.float32(-1 / rows)
-        of_actions = critics.backward(of_values[..., None], threads, actions.shape[1])
+        of_actions, loss = _actor_loss(update, inputs, actions)
+        actor_losses.append(coefficient * mean_log_prob + loss)
         actor.backward(of_actions, coefficient / rows, threads)
         update.descend("actor")
         if step % model.target_update_interval == 0:
@@ -181,26 +169,25 @@ def train_sac(update: Update, steps: int) -> None:
     update.record("ent_coef_loss", coefficient_losses)
 
 
-def _least_next_values(update: Update, next_inputs: Floats, next_actions: Floats) -> Any:
-    each = update.policy.critic_target.forward(_joined(next_inputs, next_actions), update.threads)
-    return np.minimum.reduce(_stacked(each))
-
-
-def _train_critics(update: Update, inputs: Floats, targets: Floats, weight: float) -> float:
-    """Take a step on `weight` times the critics' summed mean squared errors, and return that."""
-    critics, threads, scale = update.policy.critic, update.threads, weight / len(inputs)
-    errors = _stacked(critics.forward(_joined(inputs, update.batch.actions), threads)) - targets
-    loss = update.checked(np.add.reduce(errors * errors, None)) * scale
-    critics.backward((2 * scale * errors)[..., None], threads)
+def _train_critics(
+    update: Update, inputs: Floats, next_joined: Floats, penalties: Floats | None, weight: float
+) -> float:
+    """Take a step on `kernels.critic_loss`, and return it. `next_joined` has the next actions."""
+    policy, threads = update.policy, update.threads
+    _, actions, _, rewards, discounts = update.batch
+    next_values = policy.critic_target.forward(next_joined, threads)
+    values = policy.critic.forward(kernels.joined(inputs, actions), threads)
+    of_values, loss = kernels.critic_loss(
+        values, next_values, penalties, rewards, discounts, weight
+    )
+    update.checked(loss)
+    policy.critic.backward(of_values, threads)
     update.descend("critic")
     return loss
 
 
-def _joined(inputs: Floats, actions: Any) -> Any:
-    joined = np.empty((len(inputs), inputs.shape[1] + actions.shape[1]), np.float32)
-    return np.concatenate([inputs, actions], 1, out=joined)
-
-
-def _stacked(each: tuple[Floats, ...]) -> Any:
-    """Return the critics' values as `[critics, rows]`."""
-    return np.concatenate(each).reshape(len(each), -1)
+def _actor_loss(update: Update, inputs: Floats, actions: Floats) -> tuple[Floats, float]:
+    """Return the gradients of the actions under `kernels.actor_loss`, and that loss."""
+    critics, threads = update.policy.critic_of_actor, update.threads
+    of_values, loss = kernels.actor_loss(critics.forward(kernels.joined(inputs, actions), threads))
+    return critics.backward(of_values, threads, actions.shape[1]), loss
