@@ -1,5 +1,6 @@
 """Takes the steps of a torch optimiser with the kernels, on that optimiser's own state."""
 
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ _STATE = {Adam: ("exp_avg", "exp_avg_sq"), RMSprop: (None, "square_avg")}
 _UNDERSTOOD = {"params", "param_names", "lr", "initial_lr", "foreach"}
 _UNDERSTOOD |= {"betas", "alpha", "eps", "weight_decay"}
 """Any other setting of an optimiser must be off."""
+_FLAG_AND_HOOKS = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def require_known(optimizer: Any, parameters: Parameters) -> None:
@@ -22,7 +24,7 @@ def require_known(optimizer: Any, parameters: Parameters) -> None:
         raise UnknownError(f"the optimiser is {type(optimizer).__name__}")
     require(optimizer, type(optimizer), "step", "zero_grad")
     tensors = [tensor for tensor, _, _ in parameters]
-    if any(_hooks_of(optimizer)) or any(map(_has_hooks, tensors)):
+    if any(_hooks_of(optimizer)) or any(_hooks_of_tensors(tensors)):
         raise UnknownError("the optimiser or a parameter has hooks")
     if len(optimizer.param_groups) != 1:
         raise UnknownError("the optimiser has several groups of parameters")
@@ -53,7 +55,8 @@ class FusedOptimizer:
         watch = self._arrays.watch
         watch.add_object(optimizer)
         watch.add(optimizer.param_groups[0], ignored=_UNDERSTOOD)
-        for namespace in *_hooks_of(optimizer), optimizer.state, *optimizer.state.values():
+        hooks = *_hooks_of(optimizer), *_hooks_of_tensors(self._tensors)
+        for namespace in *hooks, optimizer.state, *optimizer.state.values():
             watch.add(namespace)
 
     def serves(self, optimizer: Any, holder: Arrays) -> bool:
@@ -91,7 +94,7 @@ class FusedOptimizer:
     def _present_outline(self) -> Any:
         """Return what a `Watch` can't see."""
         groups = [(id(it), *map(id, it["params"])) for it in self._optimizer.param_groups]
-        return groups, [(it.requires_grad, _has_hooks(it)) for it in self._tensors]
+        return groups, list(map(_FLAG_AND_HOOKS, self._tensors))
 
 
 def _hooks_of(optimizer: Any) -> list[Any]:
@@ -99,5 +102,6 @@ def _hooks_of(optimizer: Any) -> list[Any]:
     return [*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 
 
-def _has_hooks(tensor: Any) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+def _hooks_of_tensors(tensors: list[Any]) -> list[Any]:
+    """Return the tensors' dicts of hooks. A tensor has none before its first hook."""
+    return [it for tensor in tensors for it in _FLAG_AND_HOOKS(tensor)[1:] if it is not None]

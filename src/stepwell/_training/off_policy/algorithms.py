@@ -45,26 +45,31 @@ class OffPolicy(Fused, OffPolicyAlgorithm):
         log_interval: int | None = None,
     ) -> RolloutReturn:
         """Take steps and store them as SB3 does. A made-up row of a lost episode is left out."""
-        shown = {"self": self, "env": env, "callback": callback, "train_freq": train_freq}
-        shown |= {"replay_buffer": replay_buffer, "action_noise": action_noise}
-        shown |= {"learning_starts": learning_starts, "log_interval": log_interval}
+        arguments = {
+            "callback": callback,
+            "train_freq": train_freq,
+            "replay_buffer": replay_buffer,
+            "action_noise": action_noise,
+            "learning_starts": learning_starts,
+            "log_interval": log_interval,
+        }
         routes, inherited = self._routes, super().collect_rollouts
         if not _is_possible(env, train_freq):  # For that, SB3 has errors.
-            return inherited(env, **dict(list(shown.items())[2:]))
-        base = layers_of(env)[0]
+            return inherited(env, **arguments)
+        layers = layers_of(env)
         try:
             policy = routes.for_rollout(self, inherited)
         except UnknownError as error:
             routes.note("Rollouts", "lock step", str(error), is_slow=True)
-            with steps_without_idle_threads(base):
-                return inherited(env, **dict(list(shown.items())[2:]))
+            with steps_without_idle_threads(layers[0]):
+                return inherited(env, **arguments)
         if not routes.latest:
             our_vec_env().warns_of_spinning = False
         routes.note("Rollouts", "lock step", "the policy changes every few steps")
-        if is_in_workers(base):
+        if is_in_workers(layers[0]):
             kernels.rest_threads()
         policy.weights.set_training(False)
-        return rollout.collect(shown)
+        return rollout.collect({"self": self, "env": env, **arguments}, layers)
 
     def _learning(self, callback: Any) -> AbstractContextManager[None]:
         """Spare each step some checks, unless a callback, a subclass or a patch may look at it."""

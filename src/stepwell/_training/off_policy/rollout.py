@@ -7,10 +7,10 @@ from stable_baselines3.common.type_aliases import RolloutReturn, TrainFrequencyU
 
 from stepwell._training.known import is_silent
 from stepwell._training.off_policy import replay
-from stepwell._training.vec_envs import faster_steps, layers_of
+from stepwell._training.vec_envs import faster_steps
 
 
-def collect(shown: dict[str, Any]) -> RolloutReturn:
+def collect(shown: dict[str, Any], layers: list[Any]) -> RolloutReturn:
     """Take a rollout. `shown` has the arguments of SB3's method, and serves as its `locals`."""
     model, env, callback, frequency, buffer, noise, learning_starts, log_interval = shown.values()
     count, steps, episodes = env.num_envs, 0, 0
@@ -20,7 +20,7 @@ def collect(shown: dict[str, Any]) -> RolloutReturn:
         model._reset_sde_noise(count)
     callback.on_rollout_start()
     may_write = model._may_write_buffer(buffer)
-    with (replacements := faster_steps(layers_of(env))):
+    with (replacements := faster_steps(layers)):
         while (steps if counts_steps else episodes) < frequency.frequency:
             if model.use_sde and model.sde_sample_freq > 0 and steps % model.sde_sample_freq == 0:
                 model._reset_sde_noise(count)

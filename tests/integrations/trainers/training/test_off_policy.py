@@ -246,6 +246,20 @@ def test_what_a_callback_changes_counts(name, change):
     assert assert_same_run(name, run).update_route == route
 
 
+@pytest.mark.parametrize("had_a_hook", [False, True])
+def test_a_new_hook_of_a_parameter_counts(had_a_hook):
+    def add_hook(model):
+        return last_layer(model).weight.register_hook(torch.neg)
+
+    def run(kind):
+        model = build(kind)
+        if had_a_hook:  # That leaves an empty dict, which the next hook goes into.
+            add_hook(model).remove()
+        return learn(model, 3, Acting(14, lambda it: add_hook(it.model)))
+
+    assert assert_same_run("SAC", run).update_route == "torch"
+
+
 def test_a_new_entropy_coefficient_and_a_new_list_of_critics_count():
     def change(callback):
         model = callback.model
