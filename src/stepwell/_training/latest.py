@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from stepwell._training.tensors import tensor_of
+
 SET_BY_USE = {
     *("distribution", "distributions", "_latent_sde", "gaussian_actions"),
     *("weights_dist", "exploration_mat", "exploration_matrices"),
@@ -52,11 +54,6 @@ def show(holder: Any, device: torch.device, masks: Any, *arguments: Any) -> None
     held[name] = Late(partial(_distribution, holder, name, device, masks, arguments))
     if len(arguments) == 3:
         held["_latent_sde"] = tensor_of(arguments[2], device)
-
-
-def tensor_of(array: Any, device: torch.device) -> torch.Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.to(device)
 
 
 def _distribution(holder: Any, name: str, device: Any, masks: Any, arguments: Any) -> Any:

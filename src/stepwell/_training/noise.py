@@ -11,13 +11,14 @@ import torch
 
 from stepwell._training.distributions import Draws, StateDependent
 from stepwell._training.latest import Late
+from stepwell._training.tensors import tensor_of
 
 
 def drawing(draws: Draws, rows: int) -> Callable[[], Any]:
     """Return a function that gives one step's noise as `[rows, columns]`, until its next call."""
-    tensors = [_empty(rows, columns) for _, columns in draws]
+    arrays = [np.empty((rows, columns), np.float32) for _, columns in draws]
+    tensors = map(torch.from_numpy, arrays)
     fills = [getattr(tensor, method) for tensor, (method, _) in zip(tensors, draws, strict=True)]
-    arrays = [tensor.numpy() for tensor in tensors]
 
     def draw() -> Any:
         for fill in fills:
@@ -28,6 +29,7 @@ def drawing(draws: Draws, rows: int) -> Callable[[], Any]:
 
 
 def normal(shape: tuple[int, ...], std: float = 1.0) -> Any:
+    """Return a new array of normal noise around zero."""
     array = np.empty(shape, np.float32)  # This takes a third of the time of `torch.empty`.
     torch.from_numpy(array).normal_(0, std)
     return array
@@ -38,9 +40,7 @@ def draw_matrices(distribution: StateDependent, holder: Any, rows: int, device: 
     std, shape = distribution.std(), (len(distribution.log_std), distribution.columns)
     holder.weights_dist = Late(lambda: _normal_around_zero(np.broadcast_to(std, shape), device))
     for name, leading in ("exploration_mat", ()), ("exploration_matrices", (rows,)):
-        tensor = _empty(*leading, *shape).normal_()
-        tensor.numpy()[...] *= std
-        setattr(holder, name, tensor if device.type == "cpu" else tensor.to(device))
+        setattr(holder, name, tensor_of(normal((*leading, *shape)) * std, device))
 
 
 def reading_matrices(holder: Any, rows: int) -> Callable[[], Any]:
@@ -61,7 +61,3 @@ def reading_matrices(holder: Any, rows: int) -> Callable[[], Any]:
 def _normal_around_zero(std: Any, device: Any) -> Any:
     scale = torch.tensor(std, device=device)
     return torch.distributions.Normal(torch.zeros_like(scale), scale)
-
-
-def _empty(*shape: int) -> torch.Tensor:
-    return torch.empty(shape, dtype=torch.float32, device="cpu")

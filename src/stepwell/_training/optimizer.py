@@ -9,7 +9,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from stepwell._training.kernels.optimizer import Rates, Trained
 from stepwell._training.known import UnknownError, require
-from stepwell._training.tensors import Arrays, Parameters
+from stepwell._training.tensors import Arrays, Parameters, tensor_of
 
 _STATE = {Adam: ("exp_avg", "exp_avg_sq"), RMSprop: (None, "square_avg")}
 _UNDERSTOOD = {"params", "param_names", "lr", "initial_lr", "foreach"}
@@ -80,8 +80,8 @@ class FusedOptimizer:
     def show_gradients(self) -> None:
         """Give each parameter's `grad` a copy of its last gradients."""
         for tensor, _, gradients in self._parameters:
-            new = torch.from_numpy(gradients.copy()) if tensor.requires_grad else None
-            tensor.grad = new if new is None or tensor.is_cpu else new.to(tensor.device)
+            is_trained = tensor.requires_grad
+            tensor.grad = tensor_of(gradients.copy(), tensor.device) if is_trained else None
 
     def _read(self, tensor: Any, array: Any, gradients: Any) -> Trained:
         state, names = self._optimizer.state[tensor], _STATE[type(self._optimizer)]

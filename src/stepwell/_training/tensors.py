@@ -44,6 +44,12 @@ class Arrays:
             far.copy_(near)
 
 
+def tensor_of(array: Any, device: torch.device) -> torch.Tensor:
+    """Return an array as a tensor on a device. On the CPU they share their memory."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.to(device)
+
+
 def hold_memory(module: Any) -> list[Any]:
     """Make the memory of a new module's parameters last for as long as the result is kept.
 

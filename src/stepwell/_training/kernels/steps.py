@@ -12,7 +12,7 @@ import numpy as np
 
 from stepwell._training.kernels.network import Floats
 
-_IMMUTABLE = frozenset({type(None), *np.ScalarType} - {memoryview, np.void, np.object_})
+IMMUTABLE = frozenset({type(None), *np.ScalarType} - {memoryview, np.void, np.object_})
 
 
 def store_step(step: int, /, *columns_and_values: Any) -> None:
@@ -50,7 +50,7 @@ def copy_of(value: Any, depth: int = 0) -> Any:
     if type(value) in (dict, OrderedDict) and depth < 3:  # A deeper one may hold itself.
         copy = value.copy()
         for key, item in value.items():
-            if type(item) not in _IMMUTABLE:
+            if type(item) not in IMMUTABLE:
                 copy[key] = copy_of(item, depth + 1)
         return copy
     is_plain_array = type(value) is np.ndarray and not value.dtype.hasobject

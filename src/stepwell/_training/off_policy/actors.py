@@ -21,6 +21,7 @@ from stepwell._training.kernels.off_policy import rounded_tanh
 from stepwell._training.known import UnknownError, require
 from stepwell._training.modules import Weights
 from stepwell._training.off_policy.passes import Memory, Passes
+from stepwell._training.tensors import tensor_of
 
 _DISTRIBUTION_METHODS = (
     *("proba_distribution", "actions_from_params", "log_prob_from_params"),
@@ -29,7 +30,7 @@ _DISTRIBUTION_METHODS = (
 
 
 class GaussianActor:
-    """Has a layer for the means and one for the deviations, which are computed as one."""
+    """Samples from a Gaussian. Its layers of means and of deviations are computed as one layer."""
 
     def __init__(self, module: Any, weights: Weights, memory: Memory) -> None:
         self._holder, self._device = module.action_dist, module.device
@@ -63,10 +64,11 @@ class GaussianActor:
         actions, _, offsets, log_std = self._squashed(outputs, drawn)
         means = outputs[:, : self._columns]
         latest.show(self._holder, self._device, None, means, log_std)
-        self._holder.gaussian_actions = latest.tensor_of(means + offsets, self._device)
+        self._holder.gaussian_actions = tensor_of(means + offsets, self._device)
         return actions
 
     def begin_step(self) -> None:
+        """Copy the two layers' parameters into the joined layer."""
         for own, joined in self._parameters:
             joined[...] = own
 
@@ -157,23 +159,23 @@ class StateDependentActor:
         (variance,) = spread.forward(hidden * hidden, threads)
         means = self._limited(unlimited)
         actions = rounded_tanh(means + offsets)
-        # SB3 takes the probability of what it gets back from the actions.
+        # SB3 inverts the tanh to find the probability, so the same rounding is needed here.
         inside = np.minimum(np.maximum(actions, -NEARLY_ONE), NEARLY_ONE)
         distances, slopes = np.arctanh(inside) - means, 1 - inside * inside
         padded = slopes + self._distribution.squash_epsilon
-        surprises = 0.5 * (distances * distances / variance + np.log(variance)) + np.log(padded)
+        terms = 0.5 * (distances * distances / variance + np.log(variance)) + np.log(padded)
         if learns:
-            pull = distances / variance
-            through_log_prob = (2 * inside * slopes / padded - pull) * (inside == actions)
-            by_variance = 0.5 * (pull * pull - 1 / variance)
-            self._kept = hidden, actions, pull, through_log_prob, by_variance, means == unlimited
-        return actions, -(surprises + LOG_ROOT_TWO_PI).sum(1)
+            by_mean = distances / variance
+            through_log_prob = (2 * inside * slopes / padded - by_mean) * (inside == actions)
+            by_variance = 0.5 * (by_mean * by_mean - 1 / variance)
+            self._kept = hidden, actions, by_mean, through_log_prob, by_variance, means == unlimited
+        return actions, -(terms + LOG_ROOT_TWO_PI).sum(1)
 
     def backward(self, of_actions: Floats, of_log_prob: float, threads: int) -> None:
-        hidden, actions, pull, through_log_prob, by_variance, is_within_limits = self._kept
+        hidden, actions, by_mean, through_log_prob, by_variance, is_within_limits = self._kept
         body, heads, spread = self._passes[True]
         of_offsets = of_actions * (1 - actions * actions) + of_log_prob * through_log_prob
-        of_means = (of_offsets + of_log_prob * pull) * is_within_limits
+        of_means = (of_offsets + of_log_prob * by_mean) * is_within_limits
         width = hidden.shape[1] if body else 0
         of_hidden = heads.backward([of_means, of_offsets], threads, width)
         of_squares = spread.backward([of_log_prob * by_variance], threads, width)

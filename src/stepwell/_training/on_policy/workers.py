@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 import stepwell
 from stepwell._training.features import map_arrays
 from stepwell._training.kernels.network import Layer
-from stepwell._training.known import UnknownError, changed_method, require
+from stepwell._training.known import UnknownError, changed_method, is_silent, require
 from stepwell._training.on_policy import worker_actor
 from stepwell._training.on_policy.policy import FusedPolicy
 from stepwell._training.on_policy.rollout import Collection
@@ -225,9 +225,7 @@ def _watching(callback: Any, base: Any) -> Iterator[Any]:
         is_apart = judged is not base and is_in_workers(judged) and callback.deterministic
         if not is_apart or callback.callback or callback.callback_on_new_best:
             yield callback
-    elif kind not in _ONLY_REPORTING and (
-        kind is not callbacks.ConvertCallback or callback.callback
-    ):
+    elif kind not in _ONLY_REPORTING and not is_silent(callback):
         yield callback
 
 

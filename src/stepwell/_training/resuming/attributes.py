@@ -15,7 +15,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
-_SIMPLE = frozenset({type(None), *np.ScalarType} - {memoryview, np.void, np.object_})
+from stepwell._training.kernels.steps import IMMUTABLE
+
 _DEEPEST = 20
 
 
@@ -80,7 +81,7 @@ def is_data(value: Any, taken: Collection[int] = (), depth: int = 0) -> bool:
             return all(is_data(it, taken, depth + 1) for it in value.items())
         if isinstance(value, list | tuple | deque | set | frozenset):
             return all(is_data(it, taken, depth + 1) for it in value)
-    return kind in _SIMPLE or kind is RunningMeanStd
+    return kind in IMMUTABLE or kind is RunningMeanStd
 
 
 def _digest(value: Any) -> bytes:
