@@ -1,4 +1,4 @@
-"""SB3's algorithms, with acting and updating in compiled code. It uses only public names.
+"""SB3's algorithms, with acting and updating in compiled code. It uses the engine's public names.
 
 | To read about                            | See                                            |
 |------------------------------------------|------------------------------------------------|
@@ -12,6 +12,6 @@
 | Stepping vec envs                        | `vec_envs`, `idle_threads`                     |
 | The arithmetic, in C and in NumPy        | `kernels`, `threads`                           |
 
-torch's tensors stay the one truth: the arrays are views of their memory. Workers import `kernels`,
+The arrays are views of torch's tensors, so both see every change. Workers import `kernels`,
 `features`, `distributions` and `worker_actor`, so those import neither torch nor SB3.
 """

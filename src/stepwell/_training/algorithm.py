@@ -15,7 +15,7 @@ from stepwell._training.tensors import hold_memory
 
 
 class Fused(BaseAlgorithm):
-    """Stands before one of SB3's algorithms among the bases of a class."""
+    """A mixin for one of SB3's algorithms, which comes before it among the bases of a class."""
 
     _classes: ClassVar[tuple[type, Any]]
     """Our class, and the library's that it replaces."""
@@ -102,7 +102,7 @@ class Fused(BaseAlgorithm):
         raise NotImplementedError
 
     def _fused_actions(self, observation: Any, deterministic: bool, *masks: Any) -> Any:
-        """Return what `predict` would, or `None` to leave that to SB3."""
+        """Return the actions that `predict` would, or `None` to leave that to SB3."""
         policy = self._policy_to_predict()
         return policy and policy.predict(observation, deterministic, *masks)
 

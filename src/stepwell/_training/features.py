@@ -28,7 +28,7 @@ class Flattened:
         return np.ascontiguousarray(obs, np.float32)
 
     def batched(self, given: Any) -> tuple[Any, bool] | None:
-        """Return `predict`'s argument as a batch, and whether it was one; `None` if it is odd."""
+        """Return `predict`'s argument as a batch, and whether it was one; `None` if unknown."""
         if type(given) is not np.ndarray and not isinstance(given, int | np.integer):
             return None
         obs = np.asarray(given)
@@ -56,7 +56,7 @@ class Joined:
         return np.concatenate([part(obs[key]) for key, part in self.parts.items()], 1)
 
     def batched(self, given: Any) -> tuple[Any, bool] | None:
-        """Do as `Flattened.batched`."""
+        """Return `predict`'s argument as a batch, and whether it was one; `None` if unknown."""
         if not isinstance(given, dict) or given.keys() != self.parts.keys():
             return None
         each = {key: part.batched(given[key]) for key, part in self.parts.items()}

@@ -1,4 +1,4 @@
-"""Keeps up what SB3's distributions hold of their latest use, which callbacks may read."""
+"""Sets the attributes in which SB3's distributions keep their latest use, for callbacks to read."""
 
 import copy
 from collections.abc import Callable
@@ -17,7 +17,7 @@ SET_BY_USE = {
 
 
 class Late:
-    """Stands for one of torch's distributions, which takes 50 µs to make, until somebody looks."""
+    """A proxy that makes one of torch's distributions at its first use, since that takes 50 µs."""
 
     def __init__(self, make: Callable[[], Any]) -> None:
         self._make, self._made = make, None
@@ -48,7 +48,7 @@ class Late:
 
 
 def show(holder: Any, device: torch.device, masks: Any, *arguments: Any) -> None:
-    """Have SB3's distribution be as after `proba_distribution` of these arrays, and its masks."""
+    """Leave SB3's distribution as `proba_distribution` of these arrays and masks would."""
     held = vars(holder)
     name = "distributions" if "distributions" in held else "distribution"
     held[name] = Late(partial(_distribution, holder, name, device, masks, arguments))

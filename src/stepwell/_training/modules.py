@@ -26,7 +26,7 @@ _ACTIVATIONS = {
 }
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _LARGEST_OFF_THE_GPU = 1_000_000
-"""The most parameters for which the CPU is taken to beat a GPU."""
+"""The most parameters for which the CPU is assumed to be faster than a GPU."""
 
 
 class Weights(Arrays):
@@ -71,7 +71,7 @@ class Weights(Arrays):
                 tensor.data.copy_(torch.from_numpy(array))
 
     def set_training(self, is_training: bool) -> None:
-        """Do as the module's `train`, in a fiftieth of the time."""
+        """Set the mode as the module's `train` does, in a fiftieth of the time."""
         for namespace in self._namespaces:
             namespace["training"] = is_training
 
@@ -117,7 +117,7 @@ class Weights(Arrays):
 
 
 def features_of(extractors: Iterable[tuple[Any, Any]]) -> Flattened | Joined:
-    """Return what features extractors do, which must be the same. Each comes after its policy."""
+    """Return the one flattening that all these pairs of a policy and its extractor do."""
     first, *others = [_features_of(*it) for it in extractors]
     if any(repr(it) != repr(first) for it in others):  # Equal dicts may differ in their order.
         raise UnknownError("the actor and the critic have different features")

@@ -64,13 +64,13 @@ class FusedOptimizer:
         is_same = optimizer is self._optimizer and holder is self._holder
         return is_same and self._arrays.watch.holds() and self._present_outline() == self._outline
 
-    def begin(self, most_norm: float | None = None) -> Rates:
+    def begin(self, max_norm: float | None = None) -> Rates:
         """Bring the arrays up to date, and return the rates for `kernels.descend`."""
         self._arrays.read()
         (group,) = self._optimizer.param_groups
         betas = group["betas"] if "betas" in group else (0, group["alpha"])
         rates = group["lr"], *betas, group["eps"], group["weight_decay"]
-        return Rates(*map(float, rates), most_norm)  # type: ignore[call-arg]
+        return Rates(*map(float, rates), max_norm)  # type: ignore[call-arg]
 
     def end(self) -> None:
         """Leave the state as torch's steps would have. The parameters' holder must `write` too."""

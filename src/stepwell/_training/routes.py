@@ -13,7 +13,9 @@ from stepwell._training.known import UnknownError, is_unchanged
 from stepwell._training.optimizer import FusedOptimizer
 from stepwell._training.tensors import Arrays, Parameters
 
-_USES_TO_REPAY_A_READING, _MOST_CREDIT = 4, 40
+# Reading a policy anew is slow, so one that is changed at nearly every step is left to torch. A
+# budget decides that, in the time that one fused step saves.
+_COST_OF_READING, _MOST_BUDGET, _REFILL = 4, 40, 0.05
 
 _log = logging.getLogger("stepwell")
 
@@ -21,13 +23,13 @@ _log = logging.getLogger("stepwell")
 class Routes:
     """Keeps one model's fused policy and optimisers while they serve, and logs changes of route.
 
-    Its methods raise `UnknownError` for what must take SB3's own code. A copy of it is `()`.
+    Its methods raise `UnknownError` for what must take SB3's own code. It is pickled as `()`.
 
     Attributes:
         latest: For `"Rollouts"` and `"Updates"`, the route last taken and the reason for it.
         slow: Those of the two whose latest took SB3's own code.
-        unshown: While nobody can look at the model, the optimisers whose gradients are due.
-        memory: What keeps the memory of the model's first parameters.
+        unshown: Within `unobserved`, the optimisers whose `grad`s are out of date. Else `None`.
+        memory: What `hold_memory` returned for the model's policy.
     """
 
     def __init__(self, ours: type, theirs: type, fuse: Callable[[Any, int], Any]) -> None:
@@ -42,8 +44,7 @@ class Routes:
         self._cores = stepwell.usable_cores()
         self._refused: Any = None
         """A policy that was unknown when it was last read."""
-        self._credit: float = _MOST_CREDIT
-        """How many calls of torch's the fused policy has lately saved, less its readings."""
+        self._budget: float = _MOST_BUDGET
 
     def __reduce__(self) -> Any:
         return tuple, ()
@@ -52,7 +53,7 @@ class Routes:
     def unobserved(self) -> Iterator[None]:
         """Wrap a call of `learn` in which only the environments run code of the user's.
 
-        Gradients are then shown at its end, and the modules are checked only before each update.
+        Each `grad` is then set at its end, and the modules are checked only before each update.
         """
         self._policy = self._policy and self._if_unchanged(self._policy.module)
         self.unshown = {}
@@ -66,28 +67,24 @@ class Routes:
         while self.unshown:
             self.unshown.popitem()[1].show_gradients()
 
-    def policy(self, module: Any) -> Any:
-        """Return the fused form of a policy as it is now."""
-        return self._if_unchanged(module) or self._read(module)
-
     def policy_for_a_step(self, module: Any) -> Any:
-        """Do as `policy`, or return `None` if that raised before, or would not pay."""
+        """Return the fused form of a policy, or `None` if it is unknown or changes too often."""
         if policy := self._if_unchanged(module, self.unshown is None):
-            self._credit += self._credit < _MOST_CREDIT
+            self._budget += self._budget < _MOST_BUDGET
             return policy
         if module is self._refused:
             return None
-        if self._credit < 0:  # It is changed at nearly every step.
-            self._credit += 0.05
+        if self._budget < 0:
+            self._budget += _REFILL
             return None
-        self._credit -= _USES_TO_REPAY_A_READING
+        self._budget -= _COST_OF_READING
         try:
             return self._read(module)
         except UnknownError:
             return None
 
     def for_rollout(self, model: Any, inherited: Any) -> Any:
-        """Return the policy for a rollout. `inherited` is the method that ours stands before."""
+        """Return the policy for a rollout. `inherited` is the method that ours overrides."""
         self._require_inherited(inherited, "collect_rollouts")
         if model._last_obs is None:
             raise UnknownError("there is no observation yet")
@@ -98,7 +95,7 @@ class Routes:
         self._require_inherited(inherited, "train")
         if torch.is_anomaly_enabled() or not torch.is_grad_enabled():
             raise UnknownError("autograd is off, or is looking for anomalies")
-        return self.policy(model.policy)
+        return self._if_unchanged(model.policy) or self._read(model.policy)
 
     def optimizer(
         self, name: str, theirs: Any, holder: Arrays, parameters: Parameters

@@ -15,7 +15,7 @@ class Arrays:
     """Makes arrays that are views of tensors, or copies of those that are on a GPU or have gaps.
 
     Attributes:
-        watch: It holds for as long as the arrays stand for the tensors.
+        watch: It holds until a tensor's memory moves.
     """
 
     def __init__(self) -> None:

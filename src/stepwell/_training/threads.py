@@ -3,7 +3,7 @@
 import torch
 
 _WORK_FOR_A_THREAD = 250_000
-"""The multiplications of a forward pass that repay one more thread, if that is awake."""
+"""The multiplications of a forward pass for which one more thread helps, if it is awake."""
 _WORK_TO_WAKE_A_THREAD = 10_000_000
 
 
@@ -13,4 +13,5 @@ def for_many_passes(work: int, cores: int) -> int:
 
 
 def for_one_pass(work: int, cores: int) -> int:
+    """Return the threads for a single pass, which must first wake them."""
     return 1 if work < _WORK_TO_WAKE_A_THREAD else for_many_passes(work, cores)

@@ -55,7 +55,7 @@ class _Replacement(partial[Any]):
     name: str
 
     def __reduce__(self) -> Any:
-        """Become the object's own method, as a signal's handler may save a `VecNormalize`."""
+        """Pickle as the object's own method, since a signal handler may save a `VecNormalize`."""
         layer = self.args[0]
         return partial, (getattr(type(layer), self.name), layer)
 

@@ -69,7 +69,7 @@ descend(PyObject *Py_UNUSED(module), PyObject *arguments)
                           &beta2, &epsilon, &weight_decay, &limit, &threads)) {
         return NULL;
     }
-    double most_norm = limit == Py_None ? 0 : PyFloat_AsDouble(limit);
+    double max_norm = limit == Py_None ? 0 : PyFloat_AsDouble(limit);
     if (PyErr_Occurred()) {
         return NULL;
     }
@@ -105,7 +105,7 @@ descend(PyObject *Py_UNUSED(module), PyObject *arguments)
         for (ptrdiff_t index = 0; index < count; index++) {
             sum += parts[index].sum_of_squares;
         }
-        float scale = (float)most_norm / (sqrtf((float)sum) + 1e-6f);
+        float scale = (float)max_norm / (sqrtf((float)sum) + 1e-6f);
         descent.rates.scale = scale > 1 ? 1 : scale;
     }
     run_tasks(descend_task, &descent, count, threads);

@@ -28,18 +28,18 @@ class Rates(NamedTuple):
     """For RMSprop, its alpha."""
     epsilon: float
     weight_decay: float
-    most_norm: float | None
+    max_norm: float | None
 
 
 def descend(trained: tuple[Trained, ...], rates: Rates, threads: int = 1, /) -> None:
-    """Scale the gradients down to a joint norm of any `most_norm`, and take a step, in place."""
+    """Scale the gradients down to a joint norm of any `max_norm`, and take a step, in place."""
     # Tensors are joined, since a call of NumPy costs more than a small tensor's arithmetic.
     groups = [(kind, [*zip(*it, strict=True)]) for kind, it in itertools.groupby(trained, _kind_of)]
     joined = [np.concatenate(fields[1]) for _, fields in groups]
     scale = 1
-    if rates.most_norm is not None:
+    if rates.max_norm is not None:
         norm = np.sqrt(sum([it.dot(it) for it in joined]))
-        scale = min(np.float32(rates.most_norm) / (norm + np.float32(1e-6)), 1)
+        scale = min(np.float32(rates.max_norm) / (norm + np.float32(1e-6)), 1)
     for ((steps, is_adam), fields), direction in zip(groups, joined, strict=True):
         parameters, gradients, averages, squares, counts = fields
         if scale != 1:

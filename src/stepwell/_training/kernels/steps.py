@@ -1,6 +1,6 @@
 """What a rollout does at every step, besides acting.
 
-NumPy would do each in a microsecond, but its code would push the environment's out of the caches.
+They are in C because NumPy's code, though fast, would push the environment's out of the caches.
 """
 
 from collections import OrderedDict

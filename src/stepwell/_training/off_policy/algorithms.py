@@ -23,11 +23,11 @@ from stepwell._training.vec_envs import is_in_workers, layers_of, our_vec_env
 _IN_A_STEP = "_on_step", "_sample_action", "_update_info_buffer", "dump_logs"
 
 Optimizers = dict[str, tuple[Any, Arrays, Parameters]]
-"""By a name, one of torch's optimisers and what `FusedOptimizer` takes beside it."""
+"""The arguments of a `FusedOptimizer` for each of a model's optimisers, by name."""
 
 
 class OffPolicy(Fused, OffPolicyAlgorithm):
-    """Stands before one of SB3's off-policy algorithms among the bases of a class."""
+    """A mixin that fuses the rollouts and updates of one of SB3's off-policy algorithms."""
 
     @property
     def rollout_route(self) -> str:
@@ -72,7 +72,7 @@ class OffPolicy(Fused, OffPolicyAlgorithm):
         return rollout.collect({"self": self, "env": env, **arguments}, layers)
 
     def _learning(self, callback: Any) -> AbstractContextManager[None]:
-        """Spare each step some checks, unless a callback, a subclass or a patch may look at it."""
+        """Skip some checks at each step, unless a callback, a subclass or a patch runs there."""
         kind = type(self)
         is_patched = any(callable(it) and hasattr(kind, name) for name, it in vars(self).items())
         is_plain = self.__class__ in self._classes and not is_patched
@@ -109,7 +109,7 @@ class OffPolicy(Fused, OffPolicyAlgorithm):
     def _train_fused(
         self, train: Callable[[updates.Update, int], None], steps: int, size: int
     ) -> None:
-        """Update by this function if all is known, and otherwise by SB3's `train`."""
+        """Update with this `train` if the policy and optimisers are known, or else with SB3's."""
         routes = self._routes
         try:
             if not (steps >= 1 and size >= 1):
@@ -129,7 +129,7 @@ class OffPolicy(Fused, OffPolicyAlgorithm):
         routes.note("Updates", "fused", "the policy and its optimisers are known")
         policy.weights.set_training(True)
         self._update_learning_rate([it[0] for it in each.values()])
-        with updates.Update(self, policy, stepped, size, self._most_norm()) as update:
+        with updates.Update(self, policy, stepped, size, self._max_norm()) as update:
             train(update, steps)
 
     def _policy_to_update(self) -> Any:
@@ -150,18 +150,16 @@ class OffPolicy(Fused, OffPolicyAlgorithm):
     def _is_stepped(self, optimizer: str, steps: int) -> bool:
         return True
 
-    def _most_norm(self) -> float | None:
+    def _max_norm(self) -> float | None:
         return None
 
 
 def _is_possible(env: Any, train_freq: Any) -> bool:
     if VecEnv not in type(env).__mro__ or not train_freq.frequency > 0:
         return False
-    unit = train_freq.unit
-    return unit is TrainFrequencyUnit.STEP or (unit, env.num_envs) == (
-        TrainFrequencyUnit.EPISODE,
-        1,
-    )
+    if train_freq.unit is TrainFrequencyUnit.EPISODE:
+        return bool(env.num_envs == 1)
+    return train_freq.unit is TrainFrequencyUnit.STEP
 
 
 class SAC(OffPolicy, stable_baselines3.SAC, replaces=stable_baselines3.SAC):
@@ -196,7 +194,7 @@ class SAC(OffPolicy, stable_baselines3.SAC, replaces=stable_baselines3.SAC):
 
 
 class TD3(OffPolicy, stable_baselines3.TD3, replaces=stable_baselines3.TD3):
-    """SB3's TD3, with the same run several times as fast. All that is said of `SAC` holds."""
+    """SB3's TD3, with the same run several times as fast. See `SAC` for the details."""
 
     __module__ = "stepwell.sb3"
     _fused_policy = Td3Policy
@@ -211,13 +209,13 @@ class TD3(OffPolicy, stable_baselines3.TD3, replaces=stable_baselines3.TD3):
 
 
 class DDPG(TD3, stable_baselines3.DDPG, replaces=stable_baselines3.DDPG):
-    """SB3's DDPG, with the same run several times as fast. All that is said of `SAC` holds."""
+    """SB3's DDPG, with the same run several times as fast. See `SAC` for the details."""
 
     __module__ = "stepwell.sb3"
 
 
 class DQN(OffPolicy, stable_baselines3.DQN, replaces=stable_baselines3.DQN):
-    """SB3's DQN, with the same run many times as fast. All that is said of `SAC` holds."""
+    """SB3's DQN, with the same run many times as fast. See `SAC` for the details."""
 
     __module__ = "stepwell.sb3"
     _fused_policy = DqnPolicy
@@ -243,5 +241,5 @@ class DQN(OffPolicy, stable_baselines3.DQN, replaces=stable_baselines3.DQN):
             raise UnknownError("the target network has gradients, which count in their norm")
         return {"q_net": (self.policy.optimizer, policy.weights, policy.parameters["q_net"])}
 
-    def _most_norm(self) -> float | None:
+    def _max_norm(self) -> float | None:
         return float(self.max_grad_norm)

@@ -27,7 +27,7 @@ _CRITIC = ContinuousCritic, "q1_forward"
 
 
 class FusedPolicy:
-    """Stands for a policy whose parts are modules such as `actor` and `critic_target`.
+    """Holds a policy's networks, from parts such as `actor` and `critic_target`, and acts.
 
     Attributes:
         weights: The policy's parameters. This object serves for as long as their watch holds.
@@ -68,12 +68,12 @@ class FusedPolicy:
                 raise UnknownError(f"the model's {name} is not its policy's")
 
     def predict(self, given: Any, deterministic: bool) -> Any:
-        """Return the actions of the policy's `predict`, or `None` if the input is anything odd."""
+        """Return the actions of the policy's `predict`, or `None` to leave this input to SB3."""
         batched = self.features.batched(given)
         return batched and self.act(*batched, deterministic)
 
     def act(self, obs: Any, is_batch: bool, deterministic: bool) -> Any:
-        """Do as `predict`, for what `features.batched` has returned."""
+        """Return the actions for what `features.batched` has returned, or `None` for a NaN."""
         inputs = self.features(obs)
         threads = for_one_pass(len(inputs) * self._sizes[0], self._cores)
         if (actions := self._act(inputs, deterministic, threads)) is None:
@@ -116,7 +116,7 @@ class DqnPolicy(FusedPolicy):
 
 
 class ActorCriticPolicy(FusedPolicy):
-    """Has critics of an observation and an action, and an actor whose actions are within ±1."""
+    """A policy with critics of an observation and an action, and an actor that acts within ±1."""
 
     def require_parts_of(self, model: Any) -> None:
         super().require_parts_of(model)

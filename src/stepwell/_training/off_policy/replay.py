@@ -34,7 +34,7 @@ def is_plain(buffer: Any, methods: tuple[str, ...]) -> bool:
 
 
 def sample(buffer: Any, size: int, normalizer: Any, gamma: float) -> Transitions:
-    """Do as the buffer's `sample`, which is called unless the buffer is a plain one."""
+    """Draw a minibatch as the buffer's `sample` does. Unless the buffer is plain, call that."""
     if not is_plain(buffer, _SAMPLING):
         data = buffer.sample(size, env=normalizer)
         discounts = gamma if data.discounts is None else _column(data.discounts)
@@ -62,7 +62,7 @@ def _column(tensor: Any) -> Any:
 
 
 def add(buffer: Any, obs: Any, next_obs: Any, *others: Any) -> None:
-    """Do as the `add` of a plain buffer, with its arguments."""
+    """Store a step as the `add` of a plain buffer does, with its arguments."""
     actions, rewards, dones, infos = others
     at = buffer.pos
     # fmt: off
@@ -82,7 +82,7 @@ def add(buffer: Any, obs: Any, next_obs: Any, *others: Any) -> None:
 
 
 class WithoutLostRows:
-    """Stands for a buffer in a step that has made-up rows, which end the episodes that were lost.
+    """Wraps a buffer for one step, and keeps out the made-up rows that end lost episodes.
 
     A buffer takes a row of every environment at once, so each made-up one is replaced by a second
     copy of a real one. If there is none, nothing is added. In a buffer that reads consecutive rows,
@@ -106,14 +106,14 @@ class WithoutLostRows:
         )
         infos = [infos[row] for row in rows]
         for row in lost:
-            if _reads_on(buffer) and not dones[row]:
+            if _reads_consecutive_rows(buffer) and not dones[row]:
                 dones[row], infos[row] = True, infos[row] | {"TimeLimit.truncated": True}
         buffer.add(obs, next_obs, actions, rewards, dones, infos)
 
 
 def end_episodes(buffer: Any, rows: Iterable[int]) -> None:
-    """Have these environments' last rows end as at a time limit, if the buffer reads on."""
-    if not (_reads_on(buffer) and buffer.size()):
+    """End these environments' episodes as at a time limit, if the buffer reads consecutive rows."""
+    if not (_reads_consecutive_rows(buffer) and buffer.size()):
         return
     for row in rows:
         if not buffer.dones[buffer.pos - 1, row]:
@@ -123,6 +123,6 @@ def end_episodes(buffer: Any, rows: Iterable[int]) -> None:
                 buffer._compute_episode_length(row)
 
 
-def _reads_on(buffer: Any) -> bool:
+def _reads_consecutive_rows(buffer: Any) -> bool:
     """Return whether a buffer may take consecutive rows for steps of one episode."""
     return buffer.optimize_memory_usage or type(buffer) not in (ReplayBuffer, DictReplayBuffer)

@@ -15,7 +15,7 @@ from stepwell._training.optimizer import FusedOptimizer
 
 
 class Update:
-    """Samples minibatches and steps optimisers. The model is whole after each, even at Ctrl-C.
+    """Samples minibatches and steps optimisers. Even at Ctrl-C, the model can then be saved.
 
     Attributes:
         batch: The latest minibatch.
@@ -29,12 +29,12 @@ class Update:
         policy: FusedPolicy,
         optimizers: dict[str, FusedOptimizer],
         size: int,
-        most_norm: float | None,
+        max_norm: float | None,
     ) -> None:
         self.model, self.threads, self._size = model, policy.threads(size), size
         self.policy: Any = policy
         self._optimizers = optimizers
-        self._rates = {name: it.begin(most_norm) for name, it in optimizers.items()}
+        self._rates = {name: it.begin(max_norm) for name, it in optimizers.items()}
 
     def __enter__(self) -> Self:
         return self

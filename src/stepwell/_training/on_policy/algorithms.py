@@ -21,14 +21,14 @@ Rollouts = Literal["auto", "workers"]
 
 
 class OnPolicy(Fused, OnPolicyAlgorithm):
-    """Stands before one of SB3's on-policy algorithms among the bases of a class."""
+    """A mixin that fuses the rollouts and updates of one of SB3's on-policy algorithms."""
 
     rollouts: Rollouts = "auto"
     _has_masks: ClassVar[bool] = False
     _fused_policy = FusedPolicy
 
     def __init_subclass__(cls, replaces: Any = None, **keywords: Any) -> None:
-        """Give a class that `replaces` one of the library's its constructor, with `rollouts`."""
+        """Add the keyword `rollouts` to the constructor of a class that `replaces` SB3's."""
         super().__init_subclass__(replaces, **keywords)
         if replaces is None:
             return
@@ -151,7 +151,7 @@ class PPO(OnPolicy, stable_baselines3.PPO, replaces=stable_baselines3.PPO):
 
 
 class A2C(OnPolicy, stable_baselines3.A2C, replaces=stable_baselines3.A2C):
-    """SB3's A2C, with the same run many times as fast. All that is said of `PPO` holds."""
+    """SB3's A2C, with the same run many times as fast. See `PPO` for the details."""
 
     __module__ = "stepwell.sb3"
 

@@ -119,10 +119,8 @@ class FusedPolicy(TorchPolicy):
             outputs, hidden = self._outputs(inputs, self._threads)
             (values,) = kernels.forward(self.networks[1:], inputs, None, self._threads)
         else:
-            hidden, (outputs, values) = (
-                None,
-                kernels.forward(self.networks, inputs, None, self._threads),
-            )
+            outputs, values = kernels.forward(self.networks, inputs, None, self._threads)
+            hidden = None
         allowed = masks if masks is None else np.ascontiguousarray(masks, np.bool_)
         self._latest = outputs, hidden, allowed
         if not (sample := self.distribution.sample(outputs, self._draw(), allowed, hidden)):
@@ -140,7 +138,7 @@ class FusedPolicy(TorchPolicy):
         return self.values(batched[0])[0] if batched else super().value_of_one(obs)
 
     def predict(self, given: Any, deterministic: bool, masks: Any = None) -> Any:
-        """Return the actions of the policy's `predict`, or `None` if the input is anything odd."""
+        """Return the actions of the policy's `predict`, or `None` to leave this input to SB3."""
         if (batched := self.features.batched(given)) is None:
             return None
         obs, is_batch = batched
@@ -192,7 +190,7 @@ class FusedPolicy(TorchPolicy):
         return for_many_passes(rows * self._size, self._cores)
 
     def _outputs(self, inputs: Floats, threads: int) -> tuple[Floats, Any]:
-        """Return the actor's outputs, and what `hidden` does."""
+        """Return the actor's outputs, and its last hidden layer's if they are needed."""
         if (hidden := self.hidden(inputs, threads)) is None:
             return kernels.forward(self.networks[:1], inputs, None, threads)[0], None
         return kernels.forward((self.networks[0][-1:],), hidden, None, threads)[0], hidden

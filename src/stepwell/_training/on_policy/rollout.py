@@ -18,12 +18,12 @@ from stepwell._training.vec_envs import Replacements
 
 
 class Collection:
-    """One rollout in the making.
+    """Takes the steps of one rollout, and stores them in its buffer.
 
     Attributes:
         step: How many steps have been stored.
         policy: What acts now. It may be changed at any step, even to one that is unknown.
-        has_callback: Whether anybody is told of the steps.
+        has_callback: Whether `learn` was given a callback.
     """
 
     def __init__(

@@ -29,7 +29,7 @@ class Losses(NamedTuple):
 
 
 class Update:
-    """Takes gradient steps on a model's full buffer. It is whole after each, even at Ctrl-C."""
+    """Takes gradient steps on a model's full buffer. Even at Ctrl-C, it can then be saved."""
 
     def __init__(
         self, model: Any, policy: FusedPolicy, optimizer: FusedOptimizer, size: int | None
@@ -96,7 +96,7 @@ class Update:
             del obs, inputs  # With images they are large, and the next would be made beside them.
 
     def explained_variance(self) -> float:
-        """Do as SB3's function of this name, which would take a fifth of an update of A2C's."""
+        """Return what SB3's function of this name would, which takes a fifth of A2C's update."""
         returns, values = self._buffer.returns, self._buffer.values
         whole, left = _sum_of_squares(returns), _sum_of_squares(returns - values)
         return math.nan if whole == 0 else float(1 - left / whole)
@@ -118,13 +118,13 @@ def train_ppo(model: Any, update: Update, least_to_normalize: int) -> None:
     clip = model.clip_range(left)
     clip_values = None if model.clip_range_vf is None else model.clip_range_vf(left)
     least = least_to_normalize if model.normalize_advantage else math.inf
-    most_divergence = math.inf if model.target_kl is None else 1.5 * model.target_kl
+    max_kl = math.inf if model.target_kl is None else 1.5 * model.target_kl
     seen: list[Losses] = []
     for epoch in range(model.n_epochs):
         before_epoch, has_diverged = len(seen), False
         for losses in update.epoch(least, clip, clip_values):
             seen.append(losses)
-            if has_diverged := losses.divergence > most_divergence:
+            if has_diverged := losses.divergence > max_kl:
                 break
         model._n_updates += 1
         if has_diverged:

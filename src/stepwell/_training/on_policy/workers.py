@@ -152,7 +152,7 @@ def _play(
     if collection.take(len(rollout), replacements, act):
         return True
 
-    # The wrappers must arrive where the environments are, but learn nothing after the stop.
+    # The wrappers must see the steps that were taken, but learn nothing after the stop.
     normalizers = [it for it in layers if type(it) is VecNormalize and it.training]
     _set_training(normalizers, False)
     replacements.put_in()

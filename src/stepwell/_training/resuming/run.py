@@ -48,7 +48,7 @@ _log = logging.getLogger("stepwell")
 def learn(
     model: Any, inherited: Callable[..., Any], call: inspect.BoundArguments, path: Any, every: Any
 ) -> None:
-    """Make SB3's call of `learn`, from the checkpoint in a folder if that has one."""
+    """Call SB3's `learn`, going on from the checkpoint in a folder if that has one."""
     if not isinstance(path, str | os.PathLike) or path == "":
         raise TypeError(f"checkpoint must be the path of a folder, not {path!r}")
     if isinstance(every, bool) or not isinstance(every, numbers.Real) or not every >= 0:  # type: ignore[operator]
@@ -62,7 +62,7 @@ def learn(
 
 @contextmanager
 def _noting_sigterm() -> Iterator[list[Any]]:
-    """Yield a list that grows at SIGTERM. If it has, call any earlier handler and exit at last."""
+    """Yield a list that grows at SIGTERM. If it has, then call any earlier handler and exit."""
     frames: list[Any] = []
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGTERM) in (signal.SIG_IGN, None):
@@ -216,7 +216,7 @@ class Run:
         return result
 
     def _begin(self) -> None:
-        """Finish the start, now that the callbacks have done what they do at one."""
+        """Save or load the rest of the state, now that the callbacks have started."""
         model, stored = self._model, self._stored
         surroundings.discard_later_events(model.logger, model.num_timesteps)
         for changes in self._callbacks.values():
