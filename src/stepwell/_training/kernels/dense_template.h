@@ -282,7 +282,7 @@ INLINE void
 infer_tile(int height, const Layer *layer, ptrdiff_t o, const float *in, float *out)
 {
     const float *weights[4];
-    Four biases;
+    Four biases = {0};
     ptrdiff_t inputs = layer->inputs, whole = inputs - inputs % LANES;
     UNROLLED for (int i = 0; i < 4; i++) {
         ptrdiff_t at = LEAST(o + i, layer->outputs - 1); /* The last may be computed again. */
