@@ -7,6 +7,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from stepwell import Batch, Pool
+from stepwell._adapters.idle_threads import IdleThreads
 from stepwell._adapters.restart_infos import LastInfos
 from stepwell.adapting import Tree, batch_infos, copy_value
 
@@ -45,6 +46,7 @@ class AgentRows(VectorEnv[Any, Any, Any]):
         self._observations = Tree(self.single_observation_space)
         self._actions = Tree(self.single_action_space)
         self._last_infos = LastInfos.of(pool)
+        self._idle_threads = IdleThreads.of(pool)
         self._obs, self._present = self._current()
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -57,6 +59,8 @@ class AgentRows(VectorEnv[Any, Any, Any]):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         tree, count = self._actions, len(self._agents)
+        if self._idle_threads:
+            self._idle_threads.before_step()
         batch: Any = self.pool.step(
             {
                 agent: tree.join([leaf.pick(actions)[index::count] for leaf in tree.leaves])

@@ -20,6 +20,7 @@ from stepwell._adapters.gymnasium_arguments import (
     masked_ids,
     split_name,
 )
+from stepwell._adapters.idle_threads import IdleThreads
 from stepwell._adapters.logs import log_close_error
 from stepwell._adapters.restart_infos import LastInfos, columns_of
 from stepwell._util.arguments import one_each
@@ -118,6 +119,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         self._call: PendingCall[tuple[Any, ...]]
         self._steps_in_halves = "step" in self._in_halves
         self._last_infos = LastInfos.of(pool)
+        self._idle_threads = IdleThreads.of(pool)
 
     @cached_property  # Unlike a property, it lets a subclass assign its own.
     def envs(self) -> list[Any]:
@@ -160,6 +162,8 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         if self._pending or self._steps_in_halves:
             self.step_async(actions)
             return self.step_wait()
+        if self._idle_threads:
+            self._idle_threads.before_step()
         batch = self.pool.step(actions)
         infos = self._infos(batch) if self._last_infos else batch.infos
         return batch.obs, batch.rewards, batch.terminated, batch.truncated, infos
@@ -167,6 +171,8 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
     def step_async(self, actions: Any) -> None:
         """Start a step, whose results `step_wait` returns."""
         self._begin("step")
+        if self._idle_threads:
+            self._idle_threads.before_step()
         self.pool.send(actions)
         self._pending = "step"
 

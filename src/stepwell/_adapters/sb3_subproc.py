@@ -15,9 +15,9 @@ from stepwell import Batch, Pool, PoolOptions
 from stepwell._adapters import direct_calls
 from stepwell._adapters.env_proxy import EnvList, has_attribute, is_wrapped, proxies
 from stepwell._adapters.fixed_options import for_trainer, listed, require_kind
+from stepwell._adapters.idle_threads import IdleThreads
 from stepwell._adapters.restart_infos import LastInfos, with_default_none
 from stepwell._adapters.sb3_factory import Sb3Factory
-from stepwell._adapters.spinning_threads import note_spinning
 from stepwell.adapting import (
     EnvFactory,
     InProcess,
@@ -69,13 +69,9 @@ class SubprocVecEnv(ClosingVecEnv):
 
     Attributes:
         pool: The `Pool` underneath.
-        warns_of_spinning: Whether the next step logs a warning if torch's threads would compete
-            with the workers. Stepwell's algorithms act without those, and clear it on the class.
     """
 
     __module__ = "stepwell.sb3"
-
-    warns_of_spinning = True
 
     def __init__(
         self,
@@ -92,6 +88,7 @@ class SubprocVecEnv(ClosingVecEnv):
         self._recording_option = direct_calls.option_that_records(fixed)
         require_kind(pool, False, "see stepwell.MultiAgentVectorEnv.agents_as_rows")
         self._last_infos = LastInfos.of(pool)
+        self._idle_threads = IdleThreads.of(pool)
         # The pool reports these beside a new episode's info, but they are about the old one.
         self._keys_of_ending = ["env_failure"] + ["episode"] * bool(options.get("record_episodes"))
         tree = Tree(pool.single_action_space)
@@ -138,9 +135,13 @@ class SubprocVecEnv(ClosingVecEnv):
     def step(self, actions: np.ndarray[Any, Any]) -> VecEnvStepReturn:
         if self._steps_in_halves:
             return super().step(actions)
+        if self._idle_threads:
+            self._idle_threads.before_step()
         return self.results_of(self.pool.step(actions))
 
     def step_async(self, actions: np.ndarray[Any, Any]) -> None:
+        if self._idle_threads:
+            self._idle_threads.before_step()
         self.pool.send(actions if self._acts_in_arrays else OnePerEnv(actions))
 
     def step_wait(self) -> VecEnvStepReturn:
@@ -202,9 +203,6 @@ class SubprocVecEnv(ClosingVecEnv):
 
     def results_of(self, batch: Batch) -> VecEnvStepReturn:
         """Return a step of `pool` as `step` gives it: an ended row has its old episode's info."""
-        if self.warns_of_spinning:
-            self.warns_of_spinning = False
-            note_spinning(self.pool)
         if self._last_infos:
             self._last_infos.fill(batch)
         infos, dones = list(batch.info_list), batch.ended

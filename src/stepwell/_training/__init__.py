@@ -9,7 +9,7 @@
 | What is known to be right                | `known`, `versions`                            |
 | torch's modules and optimisers as arrays | `tensors`, `modules`, `optimizer`              |
 | From an observation to an action         | `features`, `distributions`, `noise`, `latest` |
-| Stepping vec envs                        | `vec_envs`, `idle_threads`                     |
+| Stepping vec envs                        | `vec_envs`                                     |
 | The arithmetic, in C and in NumPy        | `kernels`, `threads`                           |
 
 The arrays are views of torch's tensors, so both see every change. Workers import `kernels`,

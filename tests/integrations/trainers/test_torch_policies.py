@@ -4,6 +4,7 @@ from functools import partial
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 from gymnasium import spaces
 
@@ -12,7 +13,7 @@ pytest.importorskip("stable_baselines3")
 import torch
 
 import stepwell
-from stepwell._adapters import spinning_threads
+from stepwell._adapters import idle_threads
 from stepwell.sb3 import SubprocVecEnv
 from tests.support.envs import counters
 
@@ -33,20 +34,39 @@ def test_a_torch_policy_may_take_and_return_tensors():
     np.testing.assert_allclose(rollout.state.numpy(), last, atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("threads", "policy", "lines"), [(2, "active", 1), (2, "passive", 0), (1, "active", 0)]
-)
-def test_spinning_threads_are_reported_once_and_only_if_they_spin(
-    threads, policy, lines, monkeypatch, caplog, request
-):
+@pytest.mark.parametrize(("ended", "spinning", "ends_them"), [(1, 2, True), (2, 1, False)])
+def test_idle_threads_are_ended_while_that_is_faster(ended, spinning, ends_them, monkeypatch):
+    clock, pauses = [0], []
+    monkeypatch.setattr(idle_threads, "perf_counter", lambda: clock[0])
+    threads = idle_threads.IdleThreads(pauses.append)
+
+    def share_of_pauses(steps, ended, spinning):
+        first = len(pauses)
+        for step in range(steps):
+            before = len(pauses)
+            threads.before_step()
+            is_ended = len(pauses) > before
+            clock[0] += ended if is_ended else spinning
+            clock[0] += 1000 * (step < 16 and step % 8 == 0 and is_ended == ends_them)  # An update.
+        return (len(pauses) - first) / steps
+
+    assert round(share_of_pauses(4096, ended, spinning), 1) == ends_them
+    assert round(share_of_pauses(4096, spinning, ended), 1) != ends_them
+
+
+@pytest.mark.parametrize("kind", [SubprocVecEnv, stepwell.AsyncVectorEnv])
+def test_a_step_ends_torchs_idle_threads_and_changes_no_bit(kind, request, caplog):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
-    monkeypatch.setenv("OMP_WAIT_POLICY", policy)
-    monkeypatch.setattr(spinning_threads, "usable_cores", lambda: 2)
-    monkeypatch.setattr(SubprocVecEnv, "warns_of_spinning", True)
-    spinning_threads._log_remedy.cache_clear()
-    for _ in range(2):
-        with SubprocVecEnv([partial(gym.make, "CartPole-v1")] * 2, workers=2) as envs:
-            torch.set_num_threads(threads)
-            envs.reset()
+    torch.set_num_threads(2)
+    matrix, seen = torch.randn(300, 300), []
+    expected = (matrix @ matrix).tanh()
+    with kind([partial(gym.make, "CartPole-v1")] * 2, workers=2) as envs:
+        envs.reset()
+        for _ in range(16):
+            assert torch.equal((matrix @ matrix).tanh(), expected)
+            seen += psutil.Process().threads()
             envs.step(np.zeros(2, int))
-    assert ["torch.set_num_threads(1)" in line for line in caplog.messages] == [True] * lines
+    # Each step of the second turn has ended a thread, and the next product has started another.
+    assert len({it.id for it in seen}) >= len(seen) // 16 + 5
+    assert torch.get_num_threads() == 2
+    assert not caplog.messages

@@ -12,13 +12,12 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from stepwell._training import kernels
 from stepwell._training.algorithm import Fused
-from stepwell._training.idle_threads import steps_without_idle_threads
 from stepwell._training.known import UnknownError, changed_method, is_unchanged
 from stepwell._training.off_policy import replay, rollout, updates
 from stepwell._training.off_policy.policies import DqnPolicy, FusedPolicy, SacPolicy, Td3Policy
 from stepwell._training.optimizer import require_known
 from stepwell._training.tensors import Arrays, Parameters
-from stepwell._training.vec_envs import is_in_workers, layers_of, our_vec_env
+from stepwell._training.vec_envs import is_in_workers, layers_of
 
 _IN_A_STEP = "_on_step", "_sample_action", "_update_info_buffer", "dump_logs"
 
@@ -61,10 +60,7 @@ class OffPolicy(Fused, OffPolicyAlgorithm):
             policy = routes.for_rollout(self, inherited)
         except UnknownError as error:
             routes.note("Rollouts", "lock step", str(error), is_slow=True)
-            with steps_without_idle_threads(layers[0]):
-                return inherited(env, **arguments)
-        if not routes.latest:
-            our_vec_env().warns_of_spinning = False
+            return inherited(env, **arguments)
         routes.note("Rollouts", "lock step", "the policy changes every few steps")
         if is_in_workers(layers[0]):
             kernels.rest_threads()

@@ -8,14 +8,13 @@ from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from stepwell._training.algorithm import Fused
-from stepwell._training.idle_threads import steps_without_idle_threads
 from stepwell._training.known import UnknownError, require
 from stepwell._training.on_policy import workers
 from stepwell._training.on_policy.policy import FusedPolicy, TorchPolicy
 from stepwell._training.on_policy.rollout import Collection, base_of_buffer
 from stepwell._training.on_policy.update import Update, train_a2c, train_ppo
 from stepwell._training.optimizer import FusedOptimizer, require_known
-from stepwell._training.vec_envs import faster_steps, layers_of, our_vec_env
+from stepwell._training.vec_envs import faster_steps, layers_of
 
 Rollouts = Literal["auto", "workers"]
 
@@ -97,11 +96,8 @@ class OnPolicy(Fused, OnPolicyAlgorithm):
             policy = None
         if policy is None:
             masking = [] if use_masking is None else [use_masking]
-            with steps_without_idle_threads(layers_of(env)[0]):
-                return inherited(env, callback, buffer, steps, *masking)
+            return inherited(env, callback, buffer, steps, *masking)
 
-        if not routes.latest:
-            our_vec_env().warns_of_spinning = False
         policy.weights.set_training(False)
         refresh = self._any_policy
         collection = Collection(self, env, callback, buffer, steps, use_masking, policy, refresh)

@@ -244,7 +244,7 @@ def test_a_cnn_on_several_threads_keeps_them_and_gives_sb3s_bits(caplog):
         envs = in_workers(IMAGE) if kind is PPO else vec_env.DummyVecEnv(tasks(4, IMAGE))
         model = build(kind, envs, policy="CnnPolicy", batch_size=80, n_epochs=1)
         torch.set_num_threads(2)
-        results = outcome(learn(model, 1)), torch.get_num_threads(), "step" in vars(envs)
+        results = outcome(learn(model, 1)), torch.get_num_threads()
         torch.set_num_threads(1)
         envs.close()
         return results
