@@ -12,8 +12,8 @@ from time import perf_counter
 from typing import Self
 
 from stepwell import Pool
+from stepwell._util import openmp
 
-_SOFT_PAUSE = 1
 _STEPS_OF_A_TURN, _STEPS_OF_A_TRIAL, _STEPS_BETWEEN_TRIALS = 8, 128, 4096
 _OUTLIERS = 2  # The longest times of a trial may hold an update of the policy, or an evaluation.
 
@@ -35,14 +35,14 @@ class IdleThreads:
         if torch is None or pool.options["workers"] == 0 or pool.options["backend"] == "ray":
             return None
         pause = getattr(ctypes.CDLL(torch.__file__), "omp_pause_resource_all", None)
-        return cls(pause) if pause else None
+        return cls(pause) if pause and openmp.may_be_paused else None
 
     def before_step(self) -> None:
         if (step := self._steps % _STEPS_BETWEEN_TRIALS) <= _STEPS_OF_A_TRIAL:
             self._try_both(step)
         self._steps += 1
         if self._ends_them:
-            self._pause(_SOFT_PAUSE)
+            self._pause(openmp.SOFT_PAUSE)
 
     def _try_both(self, step: int) -> None:
         """Note the time since the last step, and choose the way of this one."""

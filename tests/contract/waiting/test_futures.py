@@ -138,7 +138,11 @@ def test_a_play_stops_at_the_end_of_an_episode(way, transport):
 
 @pytest.mark.parametrize("way", ["chunks", "policy"])
 def test_a_play_gives_each_environment_its_own_actions_in_any_order(way):
-    source = np.array([[1, 1], [0, 0]]) if way == "chunks" else lambda obs, ids, starts: ids
+    def policy(obs, env_ids, episode_start):
+        env_ids += 1  # Each call has an array of its own.
+        return env_ids - 1
+
+    source = np.array([[1, 1], [0, 0]]) if way == "chunks" else policy
     with Pool(counters(2, length=2), workers=1, autoreset_mode="Disabled") as pool:
         pool.reset()
         (future,) = pool.send_play(source, [1, 0], chunked=way == "chunks").values()

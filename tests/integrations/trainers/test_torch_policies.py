@@ -16,6 +16,7 @@ import stepwell
 from stepwell._adapters import idle_threads
 from stepwell.sb3 import SubprocVecEnv
 from tests.support.envs import counters
+from tests.support.scripts import run_python
 
 
 def test_a_torch_policy_may_take_and_return_tensors():
@@ -70,3 +71,28 @@ def test_a_step_ends_torchs_idle_threads_and_changes_no_bit(kind, request, caplo
     assert len({it.id for it in seen}) >= len(seen) // 16 + 5
     assert torch.get_num_threads() == 2
     assert not caplog.messages
+
+
+@pytest.mark.parametrize("first_import", ["import stepwell", ""])
+def test_a_fork_of_a_process_with_torchs_threads_can_build_and_step(first_import, tmp_path):
+    code = f"""
+import multiprocessing, signal, gymnasium, torch
+{first_import}
+
+def trial():
+    import stepwell
+    signal.alarm(60)
+    torch.set_num_threads(1)
+    with stepwell.AsyncVectorEnv([lambda: gymnasium.make("CartPole-v1")] * 2, workers=2) as envs:
+        envs.reset(seed=0)
+        for _ in range(20):
+            envs.step(envs.action_space.sample())
+
+torch.set_num_threads(2)
+torch.ones(1 << 20).tanh()
+child = multiprocessing.get_context("fork").Process(target=trial)
+child.start()
+child.join()
+print(child.exitcode)
+"""
+    assert run_python("-c", code, cwd=tmp_path) == ["0"]

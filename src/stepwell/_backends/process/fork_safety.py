@@ -18,6 +18,7 @@ from typing import Any
 
 from stepwell._backends.process import descriptors
 from stepwell._backends.process.features import has_fast_link
+from stepwell._util import openmp  # noqa: F401  # It acts before each fork.
 from stepwell._util.module_values import namespace_of, own_modules
 from stepwell._worker.envs.sharing.reach import held_by
 
@@ -36,7 +37,6 @@ _HAS_STARTED: dict[str, Callable[[Any], Any]] = {
     "stable_retro": lambda module: True,
 }
 _LONGEST_IMPORT_SECONDS = 20.0
-_OMP_PAUSE_SOFT = 1
 
 
 def obstacle() -> str | None:
@@ -52,7 +52,7 @@ def obstacle() -> str | None:
             target = os.readlink(f"/proc/self/fd/{number}")
             if _DEVICES.match(target) or (target.startswith("socket:") and _is_display(number)):
                 return f"this process has a GPU or a display open ({target})"
-    if found := _DRIVERS_AND_RUNTIMES.search(_mappings()):
+    if found := _DRIVERS_AND_RUNTIMES.search(Path("/proc/self/maps").read_text(errors="replace")):
         return f"this process has loaded {found[0][1:]}"
     for task in Path("/proc/self/task").iterdir():
         with suppress(OSError):
@@ -92,11 +92,7 @@ def _exit_handlers() -> list[Any]:
 
 
 def fork() -> int:
-    """Fork, while no library is half imported and OpenMP has no threads to wait for."""
-    # GNU OpenMP would wait for ever for the threads that a fork lacks. It restarts them at need.
-    for path in set(re.findall(r"/.*/libgomp[^/\n]*$", _mappings(), re.MULTILINE)):
-        with suppress(OSError, AttributeError):
-            ctypes.CDLL(path, os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_SOFT)
+    """Fork, while no library is half imported."""
     ctypes.CDLL(None).fflush(None)
     # Python warns of any thread. Unlike `catch_warnings`, a filter is safe beside other threads.
     warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning, re.escape(__name__))
@@ -120,10 +116,6 @@ def _another_thread_is_importing() -> bool:
     owners = {name: getattr(lock(), "owner", None) for name, lock in locks.items()}
     busy = {name for name, owner in owners.items() if owner not in (None, threading.get_ident())}
     return bool(busy and busy - {module.__name__ for module in own_modules()})
-
-
-def _mappings() -> str:
-    return Path("/proc/self/maps").read_text(errors="replace")
 
 
 def _is_display(descriptor: int) -> bool:

@@ -145,7 +145,6 @@ class PolicyActor:
     ) -> None:
         self._policy, self._agents, self._is_chunked = policy, policy.source.agents, is_chunked
         self._env_ids, self._id_array = env_ids, np.array(env_ids, np.int64)
-        self._id_array.flags.writeable = False
         self._observe = buffers.observations.reader(where, copy=True)
         self._read_starts = copier(buffers.episode_start, where)
         self._codec = ActionCodec(schema.action_space)
@@ -153,16 +152,16 @@ class PolicyActor:
             self._acting = partial(acting_masks, self._agents, buffers, where, schema.with_finals)
 
     def act(self, step: int) -> Any:
-        actions = actions_of(self._ask({}))
+        actions = actions_of(self._ask(self._id_array.copy(), {}))
         if self._is_chunked:
             return Chunks.checked(actions, self._codec.tree, len(self._env_ids))
         return self._packed(actions)
 
-    def _ask(self, keywords: dict[str, Any]) -> Any:
+    def _ask(self, env_ids: NDArray[np.int64], keywords: dict[str, Any]) -> Any:
         obs = self._observe()
         if self._agents:
             obs = self._agents.observations(obs)[0]
-        return self._policy.ready()(obs, self._id_array, self._read_starts(), **keywords)
+        return self._policy.ready()(obs, env_ids, self._read_starts(), **keywords)
 
     def _packed(self, actions: Any) -> PackedActions:
         if self._agents:
@@ -175,6 +174,7 @@ class _RolloutActor(PolicyActor):
 
     def __init__(self, policy: Policy, schema: Schema, buffers: Buffers, where: Rows) -> None:
         super().__init__(policy, schema, buffers, where, policy.source.env_ids)
+        self._id_array.flags.writeable = False  # Every step gives the same array.
         self._inputs, self.state = policy.source.inputs, policy.source.state
         self._record_shapes: dict[str, tuple[int, ...]] | None = None
 
@@ -184,7 +184,7 @@ class _RolloutActor(PolicyActor):
             keywords["inputs"] = map_leaves(itemgetter(step), self._inputs)
         if self.state is not None:
             keywords["state"] = self.state
-        actions, record, state = self._ask(keywords), None, None
+        actions, record, state = self._ask(self._id_array, keywords), None, None
         if type(actions) is PolicyOutput:
             actions, record, state = actions.actions, actions.record, actions.state
         packed = self._packed(actions if type(actions) is np.ndarray else _without_tensors(actions))
