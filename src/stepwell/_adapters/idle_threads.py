@@ -14,7 +14,8 @@ from typing import Self
 from stepwell import Pool
 from stepwell._util import openmp
 
-_STEPS_OF_A_TURN, _STEPS_OF_A_TRIAL, _STEPS_BETWEEN_TRIALS = 8, 128, 4096
+# After shorter turns, the system has not yet moved the workers away from a thread that spins.
+_STEPS_OF_A_TURN, _STEPS_OF_A_TRIAL, _STEPS_BETWEEN_TRIALS = 64, 256, 4096
 _OUTLIERS = 2  # The longest times of a trial may hold an update of the policy, or an evaluation.
 
 

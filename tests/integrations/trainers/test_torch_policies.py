@@ -48,7 +48,7 @@ def test_idle_threads_are_ended_while_that_is_faster(ended, spinning, ends_them,
             threads.before_step()
             is_ended = len(pauses) > before
             clock[0] += ended if is_ended else spinning
-            clock[0] += 1000 * (step < 16 and step % 8 == 0 and is_ended == ends_them)  # An update.
+            clock[0] += 1000 * (step in (0, 64) and is_ended == ends_them)  # An update.
         return (len(pauses) - first) / steps
 
     assert round(share_of_pauses(4096, ended, spinning), 1) == ends_them
@@ -63,12 +63,12 @@ def test_a_step_ends_torchs_idle_threads_and_changes_no_bit(kind, request, caplo
     expected = (matrix @ matrix).tanh()
     with kind([partial(gym.make, "CartPole-v1")] * 2, workers=2) as envs:
         envs.reset()
-        for _ in range(16):
+        for _ in range(72):
             assert torch.equal((matrix @ matrix).tanh(), expected)
             seen += psutil.Process().threads()
             envs.step(np.zeros(2, int))
     # Each step of the second turn has ended a thread, and the next product has started another.
-    assert len({it.id for it in seen}) >= len(seen) // 16 + 5
+    assert len({it.id for it in seen}) >= len(seen) // 72 + 5
     assert torch.get_num_threads() == 2
     assert not caplog.messages
 
@@ -85,7 +85,7 @@ def trial():
     torch.set_num_threads(1)
     with stepwell.AsyncVectorEnv([lambda: gymnasium.make("CartPole-v1")] * 2, workers=2) as envs:
         envs.reset(seed=0)
-        for _ in range(20):
+        for _ in range(80):
             envs.step(envs.action_space.sample())
 
 torch.set_num_threads(2)
