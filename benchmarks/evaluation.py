@@ -49,10 +49,10 @@ def limit(policy, episodes):
 
 
 def ours(policy, episodes, **options):
+    # By default, a factory that changes `BUILT` would get a process for each environment.
+    options |= {"num_envs": NUM_ENVS, "workers": usable_cores(), "context": "fork"}
     start = time.perf_counter()
-    result = stepwell.evaluate(
-        policy, built, episodes, num_envs=NUM_ENVS, context="fork", **options
-    )
+    result = stepwell.evaluate(policy, built, episodes, **options)
     return result.lengths.sum() / (time.perf_counter() - start)
 
 
