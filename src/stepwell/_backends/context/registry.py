@@ -6,7 +6,7 @@ from typing import Any
 
 from gymnasium.envs.registration import EnvSpec, parse_env_id, registry
 
-from stepwell._backends.pickling import Pickled, for_worker
+from stepwell._backends.pickling import Pickled
 
 _NAMING = ("id", "namespace", "name", "version")
 
@@ -19,7 +19,7 @@ def export() -> dict[str, Pickled]:
             specs[env_id] = spec.sealed
         else:
             with suppress(Exception):  # An id that nobody uses must not stop the pool.
-                specs[env_id] = Pickled(for_worker(spec))
+                specs[env_id] = Pickled.of(spec)
     return specs
 
 

@@ -7,7 +7,9 @@ from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.wrappers import TimeLimit
 
+from stepwell._adapters.env_proxy import is_wrapped
 from stepwell._pool.storage.failure_file import FailureFile, Recipe
 from stepwell._pool.storage.replay_command import PLACEHOLDER, RECORDERS
 from stepwell._tools.environments import find, refuses_arguments, resolve
@@ -101,8 +103,8 @@ def _with_recorded_arguments(
         env, taken = factory(**own), {}
     if unused := [key for key in recorded if key not in taken | own]:
         say(f"The factory does not take these recorded arguments: {', '.join(unused)}.")
-    if limit != -1 and isinstance(env, gymnasium.Env) and not _has_limit(env):
-        env = gymnasium.wrappers.TimeLimit(env, limit)
+    if limit != -1 and isinstance(env, gymnasium.Env) and not is_wrapped(TimeLimit, env):
+        env = TimeLimit(env, limit)
     return env
 
 
@@ -126,11 +128,3 @@ def _accepted(function: Any, kwargs: dict[str, Any], by_name: bool) -> dict[str,
         return {}
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values()) and not by_name
     return {key: value for key, value in kwargs.items() if takes_any or key in parameters}
-
-
-def _has_limit(env: gymnasium.Env[Any, Any]) -> bool:
-    while isinstance(env, gymnasium.Wrapper):
-        if isinstance(env, gymnasium.wrappers.TimeLimit):
-            return True
-        env = env.env
-    return False
