@@ -83,21 +83,27 @@ class Runner:
         return segment
 
     def _play(self, command: Run) -> Played:
-        attachment, source = self._attachment, command.source
-        rows = list(command.rows or attachment.out.all_rows)
-        recorder = OutcomeRecorder(rows, attachment, self._host.status, self._events)
-        if not (source is None or isinstance(source, PolicySource | list)):
+        source, rows = command.source, list(command.rows or self._attachment.out.all_rows)
+        recorder = OutcomeRecorder(rows, self._attachment, self._host.status, self._events)
+        if source is None or isinstance(source, PolicySource):
+            self._follow_policy(command, rows, recorder)
+        else:
+            assert not isinstance(source, list)
             self._take_steps([0], GivenActions([source.open()]), recorder)
-        # A worker that has never had the policy has any running episode from one that was lost.
-        elif self._has_policy() or not recorder.end_running_episodes("its worker was lost"):
-            if isinstance(source, PolicySource) and not self._has_policy():
-                self._policy = Policy(replace(source, torch_seed=None), 0, self._before_policy)
-            if self._policy:
-                env_ids = [self._spec.block[row] for row in rows]
-                place = attachment.schema, attachment.table.buffers, rows, env_ids
-                actor = PolicyActor(self._policy, *place, command.is_chunked)
-                self._take_steps(command.steps, actor, recorder)
         return recorder.finish(self._has_policy())
+
+    def _follow_policy(self, command: Run, rows: list[int], recorder: OutcomeRecorder) -> None:
+        if not self._has_policy():
+            # A worker that has never had the policy has any running episode from one that was lost.
+            if recorder.end_running_episodes("its worker was lost"):
+                return
+            if isinstance(source := command.source, PolicySource):
+                self._policy = Policy(replace(source, torch_seed=None), 0, self._before_policy)
+        if self._policy:
+            schema, buffers = self._attachment.schema, self._attachment.table.buffers
+            env_ids = [self._spec.block[row] for row in rows]
+            actor = PolicyActor(self._policy, schema, buffers, rows, env_ids, command.is_chunked)
+            self._take_steps(command.steps, actor, recorder)
 
     def _has_policy(self) -> bool:
         return self._policy is not None and self._policy.is_open
