@@ -99,6 +99,11 @@ class StateWarning(UserWarning):
     __module__ = "stepwell"
 
 
+def was_killed(error: BaseException) -> bool:
+    """Return whether a process got SIGKILL. That comes from outside, and is no replay's fault."""
+    return isinstance(error, WorkerDiedError) and error.exitcode == -9
+
+
 def error_of(kinds: tuple[type[Exception], ...], message: str) -> Exception:
     """Return an error that each of `kinds` catches, and that is named after the first.
 

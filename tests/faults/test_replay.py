@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepwell import Pool
-from stepwell._worker.recovery import journal
+from stepwell._pool.recovery import journal
 from tests.support.compare import assert_identical
 from tests.support.envs import Counter, SimulatorError, break_down, counters, noop, when
 from tests.support.faults import FAULTS, deadlines_for, kill, once, pid

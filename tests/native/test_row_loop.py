@@ -7,6 +7,7 @@ import itertools
 import signal
 import sys
 from collections import OrderedDict, namedtuple
+from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 from unittest import mock
@@ -23,10 +24,10 @@ from stepwell._backends.inline import InlineWorker
 from stepwell._buffers.row_writers import RowWriter
 from stepwell._buffers.table import Schema
 from stepwell._native import _extension
-from stepwell._protocol.commands import Attach, Build, Reset, Step
+from stepwell._protocol.commands import Attach, Build, Recover, Reset, Step
 from stepwell._protocol.config import WorkerConfig, WorkerSpec
 from stepwell._protocol.deadlines import Deadlines
-from stepwell._protocol.failures import FailurePolicy
+from stepwell._protocol.failures import FailureAction, FailurePolicy, FailureState
 from stepwell._protocol.payloads import ByReference
 from stepwell._protocol.replies import Failure
 from stepwell._protocol.status import ACTIVITY
@@ -165,6 +166,7 @@ class Run:
 
     def __init__(self, loop, script, space=FLOATS, mode="SameStep", policy="raise", vectors=False):
         self.loop, mode = loop, AutoresetMode(mode)
+        self.action = FailureAction[policy.upper()]
         failures = FailurePolicy(policy, max_restarts=10**9, restart_delay=0)
         config = WorkerConfig(mode, failures, Deadlines(), vector_rewards=vectors)
         make = ByReference(partial(Scripted, space, itertools.cycle(script)))
@@ -178,15 +180,20 @@ class Run:
 
     def step(self, rows=None):
         """Returns all that the step has left behind, in a form that can be compared."""
-        attachment, raised = self.worker.attachment, None
+        attachment, raised, failures = self.worker.attachment, None, []
         with mock.patch.object(serial, "_step_rows", self.loop):
             try:
-                attachment.serial.step(Step(rows, [0] * len(rows or range(ROWS))), self.out, None)
+                attachment.block.run(Step(rows, [0] * len(rows or range(ROWS))))
+                recovering, recovery = attachment.block.recover(), None
+                with suppress(StopIteration):
+                    while True:
+                        failures.append(recovering.send(recovery).failure)
+                        recovery = Recover(self.action, FailureState())
             except BaseException as error:
                 raised = repr(error), self.words[ACTIVITY] % 2**32
         events = [
-            (it.env_id, it.action, repr(it.error)) if type(it) is Failure else it
-            for it in self.worker._events
+            (it.env_id, it.stage, repr(it.error)) if type(it) is Failure else it
+            for it in failures + self.worker._events
         ]
         self.worker._events.clear()
         columns = {name: it.tobytes() for name, it in attachment.table.columns.items()}

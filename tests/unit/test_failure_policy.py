@@ -36,13 +36,13 @@ def test_an_episode_that_cannot_be_replayed_is_restarted():
 
 def test_a_failure_that_a_replay_gets_past_does_not_count():
     policy = FailurePolicy("replay", max_restarts=1)
-    assert actions_for(9, policy, policy.after_recovery) == [REPLAY] * 9
-    assert policy.after_recovery(FailureState()) == FailureState()
+    assert actions_for(9, policy, FailureState.after_recovery) == [REPLAY] * 9
+    assert FailureState().after_recovery() == FailureState()
 
 
 def test_a_replay_that_goes_wrong_counts_once_and_the_next_failure_gets_its_own():
     policy = FailurePolicy("replay", max_restarts=2)
-    assert actions_for(3, policy, policy.after_failed_replay) == [REPLAY, REPLAY, RAISE]
+    assert actions_for(3, policy, FailureState.after_failed_replay) == [REPLAY, REPLAY, RAISE]
 
 
 def test_the_decision_counts_the_failure_that_it_is_about():

@@ -9,14 +9,17 @@ from gymnasium import spaces
 
 from stepwell._buffers.actions import ActionCodec
 from stepwell._buffers.table import Schema, Table
+from stepwell._pool.partition import Partition
+from stepwell._pool.recovery import journal
+from stepwell._pool.recovery.journal import Journal
+from stepwell._pool.recovery.reproducers import reproducer_of
 from stepwell._protocol.payloads import ByReference
 from stepwell._protocol.settings import Setting, Settings
+from stepwell._protocol.starts import NO_EPISODE, Starts
 from stepwell._protocol.state import FailedCall, History, Start
-from stepwell._worker.recovery import journal
-from stepwell._worker.recovery.journal import NO_EPISODE, Journal
 from tests.support.compare import assert_identical
 
-SPACE, ROWS, FIRST_ID = spaces.Discrete(10**6), 3, 10
+SPACE, ROWS = spaces.Discrete(10**6), 3
 
 
 class Recording:
@@ -25,16 +28,17 @@ class Recording:
     def __init__(self, space=SPACE):
         schema = Schema(ROWS, SPACE, space, None, with_backup=True, with_journal=True)
         self.table, self.codec = Table.allocate(schema), ActionCodec(space)
-        self.journal = Journal(self.table, schema, FIRST_ID, warns=True)
+        self.journal = Journal(self.table, self.codec, Partition(ROWS, 1))
+        self.starts = Starts(self.table.columns)
 
     def begin(self, row, seed=0, generator=None, given=False):
-        self.journal.begin(row, seed, generator, given)
+        self.starts.begin(row, seed, generator, given)
 
     def step(self, actions, rows=None):
         count = len(rows or range(ROWS))
         self.table.back_up(rows)
         self.table.columns["steps"][rows or slice(None)] += 1
-        self.journal.note_step(rows, *self.codec.pack(actions, count, [slice(None)]))
+        self.journal.note_step(0, rows, *self.codec.pack(actions, count, [slice(None)]))
 
     def episode(self, row):
         return self.journal.episode(row, Settings())
@@ -49,7 +53,7 @@ def test_there_is_no_episode_before_a_reset_or_after_a_failure(recording):
     assert recording.episode(0) == NO_EPISODE
     recording.begin(0)
     assert recording.episode(0).actions == []
-    recording.journal.forget(0)
+    recording.starts.forget(0)
     assert recording.episode(0) == NO_EPISODE
 
 
@@ -141,7 +145,7 @@ def test_an_episode_past_the_limit_is_given_up_with_one_warning(monkeypatch, cap
     for _ in range(1600):
         recording.step([1], [1])
     assert "limit of 20 steps" in recording.episode(1)
-    assert [line.split(" can't")[0] for line in caplog.messages] == [f"Environment {FIRST_ID + 1}"]
+    assert [line.split(" can't")[0] for line in caplog.messages] == ["Environment 1"]
     recording.begin(1)
     recording.step([2], [1])
     assert recording.episode(1).actions == [2]
@@ -201,7 +205,7 @@ def test_settings_count_towards_the_limit(recording, caplog):
 
 def test_a_reproducer_needs_the_episode_before_unless_its_reset_was_seeded(recording):
     def reproducer(actions, reset):
-        found = recording.journal.reproducer(0, History(), FailedCall(actions, reset), None)
+        found = reproducer_of(FailedCall(actions, reset), recording.episode(0), History())
         return found.episode.start.seed, found.episode.actions, found.actions, found.resets
 
     recording.begin(0, seed=5)

@@ -57,7 +57,7 @@ class WorkerHandle:
     """
 
     def __init__(self, worker: RunningWorker, on_reply: Callable[[Future, Any], Any]) -> None:
-        """`on_reply` returns true if it has made the future a further command, to be run next."""
+        """If a command is unfinished, `on_reply` returns what is to run next, with its future."""
         self.worker = worker
         self.unanswered: deque[Future] = deque()
         self.answered = self._posted = 0
@@ -96,13 +96,13 @@ class WorkerHandle:
             return False
         future = self.unanswered.popleft()
         self.answered += 1
-        goes_on = False
+        next_up = None
         try:
             if reply or self.reports_empty_replies:
-                goes_on = bool(self._on_reply(future, reply))
+                next_up = self._on_reply(future, reply)
         finally:
-            if goes_on:
-                self.unanswered.appendleft(future)
+            if next_up:
+                self._put_first(next_up)
             else:
                 future.done = True
         if self.unanswered:
@@ -123,6 +123,15 @@ class WorkerHandle:
         while self.unanswered:
             future = self.unanswered.popleft()
             future.error, future.done = error, True
+
+    def _put_first(self, futures: list[Future]) -> None:
+        """Have these run before all others.
+
+        A paused worker refuses the commands that were posted to it meanwhile. Those are posted
+        again, and futures without a command take the refusals.
+        """
+        refused = [Future(futures[0].part, None, None) for _ in range(self.answered, self._posted)]
+        self.unanswered.extendleft(reversed(refused + futures))
 
     def _post_waiting(self) -> None:
         self._posted = max(self._posted, self.answered)

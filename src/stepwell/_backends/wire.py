@@ -11,12 +11,20 @@ from typing import Any
 from stepwell._backends import pickling
 from stepwell._buffers.actions import are_raw, is_raw
 from stepwell._buffers.freezing import raw_form, thaw
-from stepwell._protocol.commands import Attach, InstanceCall, PolicySource, Restore, Run, Step
+from stepwell._protocol.commands import (
+    Attach,
+    InstanceCall,
+    PolicySource,
+    Recover,
+    Restore,
+    Run,
+    Step,
+)
 from stepwell._protocol.replies import CarriedState, Failure, Overflow, Reply
 
 _STEP, _INSTANCE_CALL, _OVERFLOW, _RESULT = b"\1", b"\2", b"\3", b"\4"
-_INSTANCE_STEP, _OBSERVED = b"\5", b"\6"
-_LAST_TAG, _PICKLE = 6, pickle.PROTO[0]
+_INSTANCE_STEP, _OBSERVED, _PAUSED = b"\5", b"\6", b"\7"
+_LAST_TAG, _PICKLE = 7, pickle.PROTO[0]
 _PROTOCOL = pickle.HIGHEST_PROTOCOL
 
 
@@ -38,7 +46,7 @@ def encode_command(command: Any) -> bytes:
             return _INSTANCE_CALL + pickle.dumps(call, _PROTOCOL)
         except Exception:
             return _INSTANCE_CALL + pickling.for_worker(call)  # Its class can't be imported.
-    holds_users_values = isinstance(command, Attach | Restore)
+    holds_users_values = isinstance(command, Attach | Restore | Recover)
     if type(command) is Run:
         source = command.source
         has_objects = isinstance(source, list) and not are_raw(source)
@@ -63,7 +71,7 @@ def decode_command(message: bytes) -> Any:
 def encode_reply(reply: Reply) -> bytes:
     """Encode a reply. One whose result can't be pickled reports that as a failure."""
     result = reply.result
-    if not reply.events:
+    if not (reply.events or reply.is_paused):
         try:
             if type(result) is Overflow:
                 fields = result.infos, result.variable_observations, result.finals
@@ -73,20 +81,27 @@ def encode_reply(reply: Reply) -> bytes:
             return _RESULT + pickle.dumps(result, _PROTOCOL)
         except Exception:
             pass
-    elif all([type(event) is CarriedState for event in reply.events]):  # These are plain data.
-        with suppress(Exception):
+    elif not reply.is_paused and all([type(event) is CarriedState for event in reply.events]):
+        with suppress(Exception):  # These are plain data.
             return pickle.dumps(reply, _PROTOCOL)
     try:
-        return pickling.for_caller(reply)
+        return _PAUSED * reply.is_paused + pickling.for_caller(reply)
     except Exception as cause:
         error = pickle.PicklingError(f"a result could not be sent to the caller: {cause}")
         return pickling.for_caller(Reply(None, [*reply.events, Failure(None, None, error)]))
+
+
+def is_paused(message: bytes) -> bool:
+    """Return whether a reply is of an unfinished command, whose rows must not be read."""
+    return message[:1] == _PAUSED
 
 
 def decode_reply(message: bytes) -> Reply:
     if message[0] == _PICKLE:
         reply: Reply = pickle.loads(message)
         return reply
+    if is_paused(message):
+        return decode_reply(message[1:])
     value = pickle.loads(memoryview(message)[1:])
     if message[0] == _OBSERVED[0]:
         return Reply((thaw(value[0]), *value[1]))

@@ -20,6 +20,9 @@ from stepwell._util.episode_totals import EpisodeTotals
 _ALL = slice(None)
 _copy_frame = fastest(copy_frame)
 
+RECOVERY_COLUMNS = "failure_streak", "replayed", "start", "steps", "digest"
+"""What the pool reads to decide about a failure. The last three exist only with a journal."""
+
 _COUNTER: RowType = (), np.dtype(np.int64)
 _SECONDS: RowType = (), np.dtype(np.float64)
 _RECORD: RowType = (RECORD_BYTES,), np.dtype(np.uint8)

@@ -6,11 +6,12 @@ import numpy as np
 from gymnasium.error import ClosedEnvironmentError, ResetNeeded
 
 from stepwell._backends.handle import Future
+from stepwell._buffers.actions import ActionCodec
 from stepwell._buffers.info_records import RecordReader
 from stepwell._buffers.table import Schema, Table
 from stepwell._errors import name_environments
-from stepwell._pool.journals import Journals
 from stepwell._pool.partition import Partition
+from stepwell._pool.recovery.journal import Journal
 from stepwell._protocol.commands import Apply, Reset, Restore, Run, Step
 from stepwell._protocol.replies import Overflow, cause_of
 from stepwell._protocol.state import EnvState, Episode, History
@@ -24,7 +25,7 @@ class EnvStates:
         resets: How often each environment has been reset or restored by the caller.
         unrestored: The environments that the latest `restore` could not replay, with the reasons.
         records: Reads the table's records of infos.
-        journals: `None` without `journal=True`.
+        journal: `None` without `journal=True`.
     """
 
     def __init__(self, num_envs: int) -> None:
@@ -33,7 +34,7 @@ class EnvStates:
         self.resets = np.zeros(num_envs, np.int64)
         self.unrestored: dict[int, str] = {}
         self.records = RecordReader()
-        self.journals: Journals | None = None
+        self.journal: Journal | None = None
         self._table: Table | None = None
         self._restored_at, self._restores_a_run = b"", False
 
@@ -46,11 +47,11 @@ class EnvStates:
     def attach(self, partition: Partition, schema: Schema, memory: memoryview) -> None:
         self._table = Table(schema, memory, range(schema.num_envs))
         if schema.with_journal:
-            self.journals = Journals(partition, schema, memory, self.histories)
+            self.journal = Journal(self._table, ActionCodec(schema.action_space), partition)
 
     def release_table(self) -> None:
         """Drop every view of the table, so that its memory can go."""
-        self._table = self.journals = None
+        self._table = self.journal = None
 
     def require_reset(self, env_ids: Iterable[int], error: BaseException | None = None) -> None:
         """Record that these episodes can't go on, because of `error` if there is one."""
@@ -85,10 +86,15 @@ class EnvStates:
         restored_at, self._restored_at = self._restored_at, b""
         return bool(restored_at and not self.need_reset and restored_at == self._position())
 
+    def episode(self, env_id: int) -> Episode | str:
+        """Return an environment's running episode, or why the journal lacks it."""
+        assert self.journal is not None
+        return self.journal.episode(env_id, self.histories[env_id].settings)
+
     def state_of(self, env_id: int, steppable: bool, replays: bool) -> EnvState:
         """Return an environment's state for a worker that has its row of the table already."""
         observations = self.table.buffers.observations
-        episode = self.journals.episode(env_id) if self.journals and steppable and replays else None
+        episode = self.episode(env_id) if self.journal and steppable and replays else None
         last = [observations.read_one(env_id)] if observations.vary_in_size else []
         return EnvState(self.histories[env_id], steppable, episode, {}, last)
 
@@ -106,6 +112,8 @@ class EnvStates:
             if kind is Reset:
                 for env_id, root in zip(env_ids, command.root_seeds, strict=True):
                     self.histories[env_id].root_seed = root
+                if self.journal:
+                    self.journal.note_options(env_ids, command.options)
             if future.error:
                 self.require_reset(env_ids, future.error)
             elif result and kind is Reset:
@@ -122,12 +130,12 @@ class EnvStates:
         return self.table.columns["start"].tobytes() + self.table.columns["steps"].tobytes()
 
     def _note_restored(self, env_ids: list[int], states: list[EnvState]) -> None:
-        assert self.journals is not None
+        assert self.journal is not None
         for env_id, state in zip(env_ids, states, strict=True):
             if state.steppable and env_id not in self.unrestored:
                 self.need_reset.pop(env_id, None)
                 if isinstance(state.episode, Episode):
-                    self.journals.adopt(env_id, state.episode)
+                    self.journal.adopt(env_id, state.episode)
 
     def _note_settings(self, future: Future, command: Apply) -> None:
         """Keep the settings that the worker has kept, and leave the future only their results."""
@@ -136,6 +144,7 @@ class EnvStates:
         each = zip(future.part.env_ids, command.settings, answers, strict=True)
         for env_id, setting, (_, is_kept) in each:
             if is_kept:
-                if self.journals:
-                    self.journals.note_setting(env_id, setting)
-                self.histories[env_id].settings.add(setting)
+                settings = self.histories[env_id].settings
+                if self.journal:
+                    self.journal.note_setting(env_id, setting, settings)
+                settings.add(setting)

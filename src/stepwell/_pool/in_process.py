@@ -96,7 +96,7 @@ class InProcess:
         attachment = self._worker.attachment
         for env_id in env_ids:
             if env_id not in self._states.need_reset:
-                attachment.serial.resume(env_id, attachment.out, lost=False)
+                attachment.serial.resume(env_id, lost=False)
 
     def _refuse_if_stateful(self, refusal: str) -> None:
         """Raise if a journal or spares hold state that the environment objects do not."""

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 from stepwell._backends.base import CUT_SHORT
 from stepwell._backends.handle import Future
 from stepwell._pool.rollouts.future import RolloutFuture
-from stepwell._protocol.commands import Reset, Restore
-from stepwell._protocol.failures import FailureAction
+from stepwell._protocol.commands import Abandon, Close, Reset, Restore, Step
 from stepwell._protocol.replies import (
     CarriedState,
     Event,
     Failure,
+    GaveUp,
     InfoLayout,
     InitialState,
     NeedsEventLoop,
@@ -21,6 +21,8 @@ from stepwell._protocol.replies import (
     Reply,
     RunStopped,
     SharingProblem,
+    StepTaken,
+    Stopped,
 )
 
 if TYPE_CHECKING:
@@ -40,42 +42,66 @@ class ReplyReader:
         self.problem: SharingProblem | None = None
         self._group = group
 
-    def read(self, future: Future, message: Any) -> bool:
-        """Take in the reply to a command, and return whether that is a rollout that goes on."""
+    def read(self, future: Future, message: Any) -> list[Future] | None:
+        """Take in the reply to a command. If that is unfinished, return what is to run next."""
         if message is CUT_SHORT:
-            return False
-        if self._group.states.journals:
-            self._group.states.journals.note(future)
+            return None
+        group, command = self._group, future.command
         if type(future) is RolloutFuture:
-            self.read_partial_replies(future, self._group.handles[future.part.worker].answered - 1)
-        if not message:
-            return False
-        self._decode(future, message)
-        self._group.states.update(future)
+            self.read_partial_replies(future, group.handles[future.part.worker].answered - 1)
+        reply = self._decode(message) if message else None
+        if reply and reply.is_paused:
+            return self._on_pause(future, reply)
+        if group.states.journal and type(command) is Step:
+            group.states.journal.note_step(future.part.worker, command.rows, command.actions)
+        if not reply:
+            return None
+        self._take(future, reply)
+        group.states.update(future)
         if type(future) is RolloutFuture:
-            future.update(self._group.states)
+            future.update(group.states)
             if future.goes_on and not future.error:
                 future.go_on()
-                return True
-        elif type(future.command) is Reset and not future.error:
-            self._group.failures.never_reset.difference_update(future.part.env_ids)
-        return False
-
-    def _decode(self, future: Future, message: Any) -> None:
-        """Give a future the result in a message, and act on the events."""
-        try:
-            reply = self._group.backend.decode(message)
-        except Exception as error:
-            error.add_note("The caller could not unpickle a worker's result.")
-            reply = Reply(None, [Failure(None, None, error)])
-        future.take(reply.result)
-        for event in reply.events:
-            self._on_event(future, event)
+                return [future]
+        elif type(command) is Reset and not future.error:
+            group.failures.never_reset.difference_update(future.part.env_ids)
+        return None
 
     def read_partial_replies(self, future: RolloutFuture, number: int) -> None:
         """Read the segments that a worker has left for its command `number`."""
         for message in self._group.handles[future.part.worker].worker.partial_replies(number):
-            self._decode(future, message)
+            self._take(future, self._decode(message))
+
+    def _decode(self, message: Any) -> Reply:
+        try:
+            return self._group.backend.decode(message)
+        except Exception as error:
+            error.add_note("The caller could not unpickle a worker's result.")
+            return Reply(None, [Failure(None, None, error)])
+
+    def _take(self, future: Future, reply: Reply) -> None:
+        future.take(reply.result)
+        for event in reply.events:
+            self._on_event(future, event)
+
+    def _on_pause(self, future: Future, reply: Reply) -> list[Future] | None:
+        """Bring the pool up to a paused command, and return its decision and that command."""
+        group, index = self._group, future.part.worker
+        stopped: Stopped | None = reply.result
+        if stopped:
+            block = group.partition.blocks[index]
+            for name, values in stopped.columns.items():
+                group.states.table.columns[name][block.start : block.stop] = values
+            if type(future) is RolloutFuture:
+                future.update_journal(group.states)
+        for event in reply.events:
+            self._on_event(future, event)
+        command = group.supervisor.on_exception(stopped) if stopped else Abandon()
+        # A refused command is in the queue again already, and `Close` ends a pause by itself.
+        later = group.handles[index].unanswered
+        if future.command is None or (later and type(later[-1].command) is Close):
+            return None
+        return [group.future(index, command), future]
 
     def _on_event(self, future: Future, event: Event) -> None:
         match event:
@@ -92,11 +118,16 @@ class ReplyReader:
                 )
             case Failure():
                 lost = future.part.env_ids if event.env_id is None else [event.env_id]
-                restarted = lost if event.action is FailureAction.RESTART else []
-                error = self._group.failures.record(event, lost, restarted)
+                error = self._group.failures.record(event, lost, [])
                 future.error = future.error or error
-                if error and event.streak:
+                if event.streak:
                     self._group.states.require_reset(lost, error)
+            case GaveUp(env_id):
+                error = self._group.failures.given_up[env_id]
+                future.error = future.error or error
+                self._group.states.require_reset([env_id], error)
+            case StepTaken(rows, actions) if self._group.states.journal:
+                self._group.states.journal.note_step(future.part.worker, rows, actions)
             case Replayed(env_id, obstacle):
                 if isinstance(future.command, Restore) and future.command.is_saved and obstacle:
                     self._group.states.unrestored[env_id] = obstacle

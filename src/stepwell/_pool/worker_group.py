@@ -22,11 +22,11 @@ from stepwell._pool.background import Background
 from stepwell._pool.carry_log import CarryLog
 from stepwell._pool.closing import end_workers, log_all
 from stepwell._pool.env_states import EnvStates
-from stepwell._pool.failure_log import FailureLog
 from stepwell._pool.guard import CallGuard
 from stepwell._pool.partition import EnvSubset, Partition
+from stepwell._pool.recovery.failure_log import FailureLog
+from stepwell._pool.recovery.supervisor import Supervisor
 from stepwell._pool.reply_reader import ReplyReader
-from stepwell._pool.supervisor import Supervisor
 from stepwell._protocol.commands import Attach, Build, Command, Reset
 from stepwell._protocol.config import WorkerConfig, WorkerSpec
 from stepwell._protocol.payloads import Payload
@@ -95,7 +95,7 @@ class WorkerGroup:
         self.failures = FailureLog(partition.blocks, config)
         self.carry_log = CarryLog(len(partition.worker_of))
         self.replies = ReplyReader(weakref.proxy(self))
-        self._supervisor = Supervisor(weakref.proxy(self))
+        self.supervisor = Supervisor(weakref.proxy(self))
         self._specs: list[WorkerSpec] = []
 
     def build(self, factories: Sequence[Callable[[], Any]]) -> list[Description]:
@@ -133,7 +133,7 @@ class WorkerGroup:
         self.states.attach(self.partition, schema, memory)
         self._tell_all(Attach(schema, handle))
         self.attachment = Attach(schema, handle)
-        self._supervisor.forget_start_up_failures()
+        self.supervisor.forget_start_up_failures()
 
     def leave_subworkers(self) -> None:
         """Have the real workers count as the workers again, once their subworkers have ended."""
@@ -158,7 +158,7 @@ class WorkerGroup:
         for future in futures:
             if handles[future.part.worker].ended:
                 self._check_owner()
-                self._supervisor.replace_ended(future.part.worker)
+                self.supervisor.replace_ended(future.part.worker)
         for future in futures:
             handles[future.part.worker].submit(future)
         self.backend.flush()
@@ -208,8 +208,8 @@ class WorkerGroup:
             if self.subworkers:
                 self.subworkers.flush()  # A reply lets the next command go.
             now = monotonic()
-            if now >= self._supervisor.next_inspection or (slept and not progressed):
-                self._supervisor.inspect(now)
+            if now >= self.supervisor.next_inspection or (slept and not progressed):
+                self.supervisor.inspect(now)
             if error := self.backend.listener.settings.error:
                 raise error
             if satisfied():
@@ -220,7 +220,7 @@ class WorkerGroup:
             if not self.handles:
                 raise ClosedEnvironmentError("the pool was closed while this call waited")
             if any(handle.busy for handle in self.handles):
-                self.sleep(min(self._supervisor.next_inspection, deadline) - now, wakeup)
+                self.sleep(min(self.supervisor.next_inspection, deadline) - now, wakeup)
             slept = True
 
     def may_replace(self) -> bool:
@@ -274,6 +274,7 @@ class WorkerGroup:
             self.backend = self.subworkers = SubworkerBackend(self.backend, specs())
             self.partition = Partition(len(factories), len(factories))
         self._specs, self.failures.blocks = specs(), self.partition.blocks
+        self.supervisor.forget_start_up_failures()
         for index in range(len(self._specs)):
             self.handles.append(self.start_worker(index))
 

@@ -13,9 +13,10 @@ from stepwell._buffers.agents import Agents
 from stepwell._buffers.columns import Rows
 from stepwell._buffers.table import Schema
 from stepwell._protocol.deadlines import Stage
+from stepwell._protocol.failures import FailureAction, FailureState
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.settings import Setting
-from stepwell._protocol.state import EnvState
+from stepwell._protocol.state import EnvState, Episode
 
 BlockRows: TypeAlias = list[int] | None
 
@@ -145,6 +146,22 @@ class Rebuild:
 
 
 @dataclass(slots=True)
+class Recover:
+    """Take the pool's decision about a `Stopped` row. The paused command is then sent again."""
+
+    action: FailureAction
+    state: FailureState
+    delay: float = 0.0
+    episode: Episode | str | None = None
+    """For a replay: the row's episode, or why the journal lacks it."""
+
+
+@dataclass(slots=True)
+class Abandon:
+    """Give up the paused command, since the pool could not read why it was paused."""
+
+
+@dataclass(slots=True)
 class Wait:
     """Do nothing for a while. A replacement gets this first, after failures in a row."""
 
@@ -159,7 +176,9 @@ class Close:
 WritesRows: TypeAlias = Step | Reset | Run | Restore
 """The commands that write their rows of the table."""
 
-Command: TypeAlias = WritesRows | Build | Attach | Call | Apply | Rebuild | Wait | Close
+Command: TypeAlias = (
+    WritesRows | Build | Attach | Call | Apply | Rebuild | Recover | Abandon | Wait | Close
+)
 
 InstanceMethod: TypeAlias = Literal[
     "describe",

@@ -6,9 +6,10 @@ end of an episode  -> none
 100 good steps     -> none, since the episodes of a continuing task never end
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 OnFailure: TypeAlias = Literal["raise", "restart", "replay"]
 
@@ -30,6 +31,37 @@ class FailureState(NamedTuple):
     """Its failures in a row."""
     replayed: bool = False
     """Whether it has been replayed since the last of them, and has yet to get past that."""
+
+    def after_failed_replay(self) -> "FailureState":
+        """Return the state of an environment that is restarted, as its replay went wrong."""
+        return FailureState(self.streak)
+
+    def after_recovery(self) -> "FailureState":
+        """Return the state of a replayed environment that has got past its failure."""
+        return FailureState(max(self.streak - 1, 0))
+
+
+class FailureStates:
+    """Keeps each environment's `FailureState` in a table's columns, where it outlives a worker."""
+
+    def __init__(self, columns: Mapping[str, Any]) -> None:
+        self._streaks, self._replayed = columns["failure_streak"], columns["replayed"]
+
+    def __getitem__(self, row: int) -> FailureState:
+        return FailureState(int(self._streaks[row]), bool(self._replayed[row]))
+
+    def __setitem__(self, row: int, state: FailureState) -> None:
+        self._streaks[row], self._replayed[row] = state
+
+    def end_streak(self, row: int) -> None:
+        self._streaks[row] = 0
+
+    def rows_with_streaks(self) -> list[int]:
+        rows: list[int] = self._streaks.nonzero()[0].tolist()
+        return rows
+
+    def replayed_rows(self) -> set[int]:
+        return set(self._replayed.nonzero()[0].tolist())
 
 
 class Decision(NamedTuple):
@@ -73,11 +105,3 @@ class FailurePolicy:
             return 0.0
         doubled = self.restart_delay * 2.0 ** min(streak - 2, 64)
         return min(doubled, max(LONGEST_DELAY, self.restart_delay))
-
-    def after_failed_replay(self, state: FailureState) -> FailureState:
-        """Return the state of an environment that is restarted, as its replay went wrong."""
-        return FailureState(state.streak)
-
-    def after_recovery(self, state: FailureState) -> FailureState:
-        """Return the state of a replayed environment that has got past its failure."""
-        return FailureState(max(state.streak - 1, 0))

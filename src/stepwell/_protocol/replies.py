@@ -1,6 +1,6 @@
 """What a worker answers to a command: a result, and events that happened meanwhile."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,7 +17,7 @@ from stepwell._errors import message_of
 from stepwell._protocol.carried import Carried
 from stepwell._protocol.deadlines import Stage
 from stepwell._protocol.failures import FailureAction
-from stepwell._protocol.state import Reproducer
+from stepwell._protocol.state import FailedCall, Reproducer
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Played:
 
 @dataclass(frozen=True)
 class Failure:
-    """Something went wrong while a command ran."""
+    """Something went wrong while a command ran. As an event, it is an error for the caller."""
 
     env_id: int | None
     stage: Stage | None
@@ -102,6 +102,23 @@ def cause_of(error: BaseException) -> str:
     """Return an error's type and the first line of its message."""
     summary = message_of(error).partition("\n")[0]
     return f"{type(error).__name__}: {summary}"
+
+
+class Stopped(NamedTuple):
+    """The result of a paused command: an environment has raised, and awaits a `Recover`."""
+
+    failure: Failure
+    call: FailedCall | None = None
+    """`None` if it was being built for the first time, or its process was killed in a replay."""
+    columns: Mapping[str, Any] = {}
+    """The block's `RECOVERY_COLUMNS`, as a host sends no rows of an unfinished command."""
+
+
+@dataclass(frozen=True)
+class GaveUp:
+    """An environment's failure is not survived. The pool has the error, since it has decided so."""
+
+    env_id: int
 
 
 class SharingProblem(NamedTuple):
@@ -184,15 +201,26 @@ class NextActions:
     actions: PackedActions
 
 
+@dataclass(frozen=True)
+class StepTaken:
+    """A `Run` that is no rollout has taken a step. A failure file needs it in the journal."""
+
+    rows: list[int] | None
+    actions: PackedActions
+
+
 RunEvent: TypeAlias = RunStopped | NextActions
 CarryEvent: TypeAlias = InitialState | CarriedState | NotCarried
 BuildEvent: TypeAlias = SharingProblem | NeedsEventLoop
-Event: TypeAlias = Failure | BuildEvent | Notices | Replayed | InfoLayout | RunEvent | CarryEvent
+FailureEvent: TypeAlias = Failure | GaveUp | Replayed
+Event: TypeAlias = (
+    FailureEvent | BuildEvent | Notices | InfoLayout | RunEvent | StepTaken | CarryEvent
+)
 
 
-def any_is_raised(events: Sequence[Event]) -> bool:
-    """Return whether any of these is a failure that is not survived."""
-    return any([type(it) is Failure and it.action is FailureAction.RAISE for it in events])
+def is_error(event: Event) -> bool:
+    """Return whether an event makes its command fail."""
+    return type(event) is Failure or type(event) is GaveUp
 
 
 @dataclass(slots=True)
@@ -201,6 +229,9 @@ class Reply:
 
     result: Any
     events: Sequence[Event] = ()
+    is_paused: bool = False
+    """If so, the command is unfinished. Either its result is `Stopped`, or it has none as it came
+    after such a command, and was not begun."""
 
 
 ANSWERED = Reply(None)

@@ -83,6 +83,8 @@ class FailedCall(NamedTuple):
     actions: list[Any]
     """Holds the action of a step, if there was one."""
     reset: Start | None
+    carried: Carried | None = None
+    """The state that was taken for that reset, if the pool's history may lack it."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from stepwell._protocol.deadlines import Stage
 
 # The indices of the words: the current call; the number of the current command; the number of the
-# last command whose rows were backed up; whether the worker is to close; a signal for it to act on,
+# last command that the backup is for; whether the worker is to close; a signal for it to act on,
 # where the system can't send one; the step that a rollout has reached; whether it is to stop; and
 # the number of a command for whose sake the worker is to stop waiting for its subworkers.
 ACTIVITY, REQUEST, BACKED_UP, CLOSING, SIGNAL, ROLLOUT_STEP, STOP_ROLLOUTS, NEXT_REQUEST = range(8)

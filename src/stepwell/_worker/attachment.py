@@ -1,4 +1,4 @@
-"""The part of a worker that needs the table: its wrapped block, and restoring."""
+"""The part of a worker that needs the table: its block, and restoring."""
 
 from stepwell._buffers.actions import ActionCodec
 from stepwell._buffers.table import Schema, Table
@@ -6,21 +6,16 @@ from stepwell._protocol.commands import Restore
 from stepwell._protocol.config import WorkerSpec
 from stepwell._protocol.failures import FailureState
 from stepwell._protocol.replies import Event, Overflow, Replayed
+from stepwell._protocol.starts import Starts
 from stepwell._protocol.state import EnvState, Episode
 from stepwell._protocol.status import Status
 from stepwell._util.episode_totals import EpisodeTotals
+from stepwell._worker.blocks.block import Block
+from stepwell._worker.blocks.features import Backup, EpisodeStats, JournalColumns, Profiler
 from stepwell._worker.blocks.serial import SerialBlock
-from stepwell._worker.blocks.wrappers import (
-    BackedUpBlock,
-    Block,
-    EpisodeStatsBlock,
-    JournaledBlock,
-    ProfiledBlock,
-)
 from stepwell._worker.blocks.writer import BufferWriter
 from stepwell._worker.envs.managed import ManagedEnv
-from stepwell._worker.recovery.handler import FailureHandler
-from stepwell._worker.recovery.journal import Journal
+from stepwell._worker.recovery.recoverer import Pausable, Recoverer
 
 
 class Attachment:
@@ -28,7 +23,7 @@ class Attachment:
 
     Attributes:
         serial: The stepping loop.
-        block: That loop inside its wrappers, which is what commands run on.
+        block: That loop with the features that are on, which is what commands run on.
         out: Where the block writes: the table's buffers.
     """
 
@@ -48,25 +43,23 @@ class Attachment:
         self._envs, self._events, config = envs, events, spec.config
         for row, env in enumerate(envs):
             env.episode = table.episodes.data[row : row + 1]
-        self.out = BufferWriter(table.buffers)
-        self.journal = journal = None
-        if config.journal:
-            self.journal = journal = Journal(table, schema, spec.block.start, warns=False)
-        self._failures = FailureHandler(envs, table, schema, config, status, events, journal)
+        self.out = out = BufferWriter(table.buffers)
+        self._starts = starts = Starts(table.columns) if config.journal else None
+        self._recoverer = Recoverer(envs, table, schema, status, events, starts)
         codec = ActionCodec(schema.action_space, packed_is_kept=config.journal)
-        self.serial = SerialBlock(envs, codec, config, status, events, self._failures)
+        self.serial = SerialBlock(envs, out, codec, config, status, events, self._recoverer)
 
-        block: Block = self.serial
-        if journal:
-            block = JournaledBlock(block, envs, table, journal)
+        afterwards = [JournalColumns(envs, out, table, starts).write] if starts else []
         if config.record_episodes:
             totals = EpisodeTotals(table.columns, config.discount)
-            block = EpisodeStatsBlock(block, totals, schema.agent_spaces)
-        if schema.with_backup or config.journal:
-            block = BackedUpBlock(block, table, status, journal)
-        self.block = ProfiledBlock(block, table)
+            afterwards.append(EpisodeStats(out, totals, schema.agent_spaces).add)
+        # A host's table has no backup. This then only keeps steps from the short way in C, which
+        # does not follow failures in a row.
+        backup = Backup(table, out, status, starts) if config.keeps_state else None
+        self.profiler = Profiler(self.serial, out, table)
+        self.block = Block(self.serial, out, self.profiler, backup, afterwards)
 
-    def restore(self, command: Restore) -> Overflow:
+    def restore(self, command: Restore) -> Pausable[Overflow]:
         """Bring each environment to its state, by replaying its episode."""
         observations = self.table.buffers.observations
         rows = command.rows or self.out.all_rows
@@ -83,51 +76,51 @@ class Attachment:
             for observation in state.last_observation:
                 observations.write(row, observation)
             if command.cause is None:
-                self._restore_saved(row, state, reuses)
+                yield from self._restore_saved(row, state, reuses)
             elif state.steppable:
-                self._restore_lost(row, state, command.cause)
+                yield from self._restore_lost(row, state, command.cause)
         return Overflow([], observations.read_variable(rows), {})
 
-    def _restore_lost(self, row: int, state: EnvState, cause: str) -> None:
+    def _restore_lost(self, row: int, state: EnvState, cause: str) -> Pausable[None]:
         """Go on from a dead worker's row. An episode that can't be replayed is restarted."""
         if state.episode is None:
-            self._failures.restart(row, cause)
-        replayed = state.episode is not None and self._failures.replay_or_restart(
-            row, state.episode, cause
-        )
-        self.serial.resume(row, self.out, lost=not replayed)
+            self._recoverer.restart(row, cause)
+            replayed = False
+        else:
+            replayed = yield from self._recoverer.replay_or_restart(row, state.episode, cause)
+        self.serial.resume(row, lost=not replayed)
 
-    def _restore_saved(self, row: int, state: EnvState, reuses: bool) -> None:
+    def _restore_saved(self, row: int, state: EnvState, reuses: bool) -> Pausable[None]:
         """Fill a row from a checkpoint or a snapshot. Report an episode that does not repeat."""
-        columns, journal, failures = self.table.columns, self.journal, self._failures
-        assert journal is not None
+        columns, starts, recoverer = self.table.columns, self._starts, self._recoverer
+        assert starts is not None
         columns["reward"][row] = columns["has_final"][row] = columns["info"][row] = 0
         columns["episode_start"][row] = False
         self.out.mark_invalid(row)
-        failures.states[row] = FailureState()
-        failures.unreported.pop(row, None)
-        failures.replayed.discard(row)
-        journal.forget(row)
+        recoverer.states[row] = FailureState()
+        recoverer.unreported.pop(row, None)
+        recoverer.replayed.discard(row)
+        starts.forget(row)
         if not state.steppable:
             return
         if state.episode is None:
             self._envs[row].drop_instance()
-            self.serial.resume(row, self.out, lost=True)
+            self.serial.resume(row, lost=True)
             return
         if isinstance(state.episode, Episode):
-            journal.begin(row, *state.episode.start[:2], options_were_given=True)
+            starts.begin(row, *state.episode.start[:2], options_were_given=True)
             columns["steps"][row] = len(state.episode.actions)
             columns["episode_start"][row] = not state.episode.actions
-        obstacle = failures.replay(row, state.episode, reuses)
+        obstacle = yield from recoverer.replay(row, state.episode, reuses)
         if obstacle and reuses:  # What the instance has been through may be the cause.
-            obstacle = failures.replay(row, state.episode)
+            obstacle = yield from recoverer.replay(row, state.episode)
         if obstacle:
             self._events.append(Replayed(self._envs[row].env_id, obstacle))
             self._envs[row].drop_instance()
-            journal.forget(row)
+            starts.forget(row)
             return
-        replayed = failures.replayer.table
+        replayed = recoverer.replayer.table
         self.out.buffers.observations.write(row, replayed.buffers.observations.read_one(0))
         for name in ("terminated", "truncated", "digest"):
             columns[name][row] = replayed.columns[name][0]
-        self.serial.resume(row, self.out, lost=False)
+        self.serial.resume(row, lost=False)

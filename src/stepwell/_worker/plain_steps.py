@@ -1,8 +1,8 @@
 """Keeps a worker in C from one plain step to the next. See `_native/serving.c`.
 
 A step is plain if it is of the whole block, its actions are one array, and it leaves nothing to
-report. C then answers, waits and steps by itself, and does what the block's one wrapper would: it
-notes the time. It returns for anything else, and for the steps that the wrapper samples.
+report. C then answers, waits and steps by itself, and does what the block would: it notes the
+time. It returns for anything else, and for the steps that the profiler samples.
 """
 
 from collections.abc import Callable, Sequence, Sized
@@ -43,15 +43,15 @@ class PlainSteps:
     def __init__(
         self, channel: Any, attachment: Attachment, status: Status, to_report: Sequence[Sized]
     ) -> None:
-        out, serial, profiled = attachment.out, attachment.serial, attachment.block
+        out, serial, profiler = attachment.out, attachment.serial, attachment.profiler
         shape = len(out.all_rows), *(attachment.schema.action_space.shape or ())
-        self._channel, self._profiled, self._words = channel, profiled, status.words
+        self._channel, self._profiler, self._words = channel, profiler, status.words
         self._loop = _Loop(
             *(out.all_rows, shape, serial.steps, status.words, out, serial.records, serial),
             *((out.flagged, out.infos), partial(out.begin, None)),
-            *(out.begun, partial(profiled.add_resets, out)),
-            (out.infos, out.finals, *to_report),
-            attachment.table.columns["busy_seconds"].data,
+            *(out.begun, profiler.add_resets),
+            (out.infos, out.finals, serial.stopped, *to_report),
+            profiler.busy,
         )
 
     @staticmethod
@@ -59,7 +59,7 @@ class PlainSteps:
         actions = Tree(attachment.schema.action_space)
         return (
             hasattr(extension, "serve_steps")
-            and attachment.block.inner is attachment.serial
+            and not attachment.block.has_features
             and actions.is_flat
             and actions.leaves[0].shape is not None
             and not attachment.table.buffers.observations.vary_in_size
@@ -70,19 +70,19 @@ class PlainSteps:
 
         Return `None`, and take none, if it must go the general way.
         """
-        profiled = self._profiled
-        if profiled.until_sample <= 1 or type(actions) is not tuple:
+        profiler = self._profiler
+        if profiler.until_sample <= 1 or type(actions) is not tuple:
             return None
         reports: bool | None = extension.take_step(self._loop, actions)
-        profiled.until_sample -= reports is not None
+        profiler.until_sample -= reports is not None
         return reports
 
     def serve(self) -> bool:
         """Go on for as long as steps are plain. Return whether the last still awaits its reply."""
-        profiled, first = self._profiled, self._words[REQUEST]
-        if profiled.until_sample <= 1:
+        profiler, first = self._profiler, self._words[REQUEST]
+        if profiler.until_sample <= 1:
             return True
         try:
-            return bool(extension.serve_steps(self._loop, self._channel, profiled.until_sample - 1))
+            return bool(extension.serve_steps(self._loop, self._channel, profiler.until_sample - 1))
         finally:
-            profiled.until_sample -= self._words[REQUEST] - first
+            profiler.until_sample -= self._words[REQUEST] - first

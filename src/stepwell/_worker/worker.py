@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, assert_never
+from typing import Any
 
 from stepwell._buffers.actions import PackedActions
 from stepwell._buffers.copying import copy_arrays
 from stepwell._protocol.commands import (
+    Abandon,
     Apply,
     Attach,
     BlockRows,
@@ -16,6 +17,7 @@ from stepwell._protocol.commands import (
     Close,
     Command,
     Rebuild,
+    Recover,
     Reset,
     Restore,
     Run,
@@ -24,16 +26,19 @@ from stepwell._protocol.commands import (
 )
 from stepwell._protocol.config import WorkerSpec
 from stepwell._protocol.deadlines import Stage
-from stepwell._protocol.failures import FailureAction, FailureState
+from stepwell._protocol.failures import FailureAction
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.replies import (
     ANSWERED,
     Description,
     Event,
     Failure,
+    GaveUp,
     NeedsEventLoop,
     Overflow,
     Reply,
+    Stopped,
+    is_error,
 )
 from stepwell._protocol.settings import Setting
 from stepwell._protocol.status import Status
@@ -48,6 +53,7 @@ from stepwell._worker.envs.managed import ManagedEnv
 from stepwell._worker.envs.prefetch import PrefetchingEnv
 from stepwell._worker.envs.sharing.check import SharingCheck
 from stepwell._worker.plain_steps import PlainSteps
+from stepwell._worker.recovery.recoverer import Pausable
 from stepwell._worker.rollouts.actors import lendable
 from stepwell._worker.rollouts.runner import Runner
 
@@ -80,7 +86,9 @@ class Worker:
         self._host = host
         self._events: list[Event] = []
         self._check = host.sharing_check
-        self._step = self._first_step if self._check else self._general_step
+        self._paused: Pausable[Any] | None = None
+        """The rest of a command that waits for the pool's decision about a failure."""
+        self._recovery: Recover | None = None
         self._seeded_reset: tuple[int, int] | None = None
         """The seed and the environment of a reset that the policy's stream has yet to follow."""
         self._plain_steps: PlainSteps | None = None
@@ -100,40 +108,66 @@ class Worker:
         ]
 
     def handle(self, command: Command) -> Reply | None:
-        """Run a command. The reply is `None` if there is neither a result nor an event."""
-        if type(command) is Step:
-            result: Any = self._step(command)
-            if self._plain_steps and not (result or self._check or command.rows):
-                if not self._plain_steps.serve():
-                    return ANSWERED
-                result = self._finish_step(None)
-        else:
-            result = self._run(command)
-            if self._check and not isinstance(command, Build | Close):
-                self._conclude(self._check)
-            self._top_up_spares()
-            if isinstance(command, Build | Reset | Run | Restore | Rebuild):
-                self._send_carried(getattr(command, "rows", None))
+        """Run a command. The reply is `None` if there is neither a result nor an event.
+
+        A failure that the pool must decide about pauses it. The worker then refuses other commands
+        until it gets a `Recover`, and goes on when the paused one comes again.
+        """
+        if self._paused:
+            if isinstance(command, Recover):
+                self._recovery = command
+                return None
+            if not isinstance(command, Abandon | Close):
+                recovery, self._recovery = self._recovery, None
+                return self._go_on(self._paused, recovery) if recovery else Reply(None, (), True)
+            self._paused.close()
+            self._paused = None
+        if type(command) is not Step:
+            return self._go_on(self._run_and_report(command), None)
+        block, plain = self.attachment.block, self._plain_steps
+        block.run(command)
+        if plain and not (self._check or command.rows or plain.serve()):
+            return ANSWERED
+        if block.stopped:
+            return self._go_on(self._recover_step(command.rows), None)
+        return self._reply(self._finish_step(command.rows))
+
+    def _go_on(self, work: Pausable[Any], recovery: Any) -> Reply | None:
+        """Run a command up to its end or its next pause."""
+        self._paused = None
+        try:
+            stopped = work.send(recovery)
+        except StopIteration as end:
+            return self._reply(end.value)
+        self._paused, events = work, self._events
+        told = [event for event in events if not is_error(event)]
+        events[:] = filter(is_error, events)  # The caller must not hear of these before the end.
+        return Reply(stopped, told, is_paused=True)
+
+    def _reply(self, result: Any) -> Reply | None:
         if self._events:
             events = self._events.copy()
             self._events.clear()
             return Reply(result, events)
         return None if result is None else Reply(result)
 
-    def _first_step(self, command: Step) -> Overflow | None:
-        overflow = self._general_step(command)
-        if self._check:
+    def _run_and_report(self, command: Command) -> Pausable[Any]:
+        result = yield from self._run(command)
+        if self._check and not isinstance(command, Build | Close):
             self._conclude(self._check)
-        return overflow
+        self._top_up_spares()
+        if isinstance(command, Build | Reset | Run | Restore | Rebuild):
+            self._send_carried(getattr(command, "rows", None))
+        return result
 
     def _conclude(self, check: SharingCheck) -> None:
         self._events += check.after_command()
         if check.is_over:
-            self._check, self._step = None, self._general_step
+            self._check = None
 
-    def _general_step(self, command: Step) -> Overflow | None:
-        self.attachment.block.step(command, self.attachment.out, None)
-        return self._finish_step(command.rows)
+    def _recover_step(self, rows: BlockRows) -> Pausable[Overflow | None]:
+        yield from self.attachment.block.recover()
+        return self._finish_step(rows)
 
     def _finish_step(self, rows: BlockRows) -> Overflow | None:
         overflow = self.attachment.out.overflow(rows)
@@ -141,6 +175,8 @@ class Worker:
             self._top_up_spares()
         if self._with_unsent:
             self._send_carried(rows)
+        if self._check:
+            self._conclude(self._check)
         return overflow
 
     def _send_carried(self, rows: BlockRows) -> None:
@@ -160,7 +196,7 @@ class Worker:
     @cached_property
     def _runner(self) -> Runner:
         surroundings = self._spec, self.attachment, self._host, self._events
-        return Runner(*surroundings, self._rollout_step, self._before_policy)
+        return Runner(*surroundings, self._rollout_step, self._recover_step, self._before_policy)
 
     @cached_property
     def _policy_stream(self) -> Stream | None:
@@ -178,16 +214,14 @@ class Worker:
             if torch_seed is not None:
                 stream.seed_torch(torch_seed)
 
-    def _run(self, command: Command) -> Any:
+    def _run(self, command: Command) -> Pausable[Any]:
         match command:
-            case Step():
-                return self._step(command)
             case Run():
                 if self._host.streams:  # A policy's module may seed as it is imported.
                     self._host.streams.spare.activate()
-                return self._runner.run(command)
+                return (yield from self._runner.run(command))
             case Build():
-                return self._build()
+                return (yield from self._build())
             case Attach(schema, handle):
                 host = self._host
                 self.attachment = Attachment(
@@ -204,37 +238,44 @@ class Worker:
                 for row, seed in zip(self._rows(command.rows), command.seeds, strict=True):
                     if seed is not None:
                         self._seeded_reset = seed, self.envs[row].env_id
-                self.attachment.block.reset(command, self.attachment.out, None)
+                self.attachment.block.run(command)
+                if self.attachment.block.stopped:
+                    yield from self.attachment.block.recover()
                 # The pool acts on the reply to a reset, so that is never empty.
                 return self.attachment.out.overflow(command.rows) or Overflow([], None, {})
             case Restore():
-                return self.attachment.restore(command)
+                return (yield from self.attachment.restore(command))
             case Call():
-                return [self._guarded(row, self._call, command) for row in self._rows(command.rows)]
+                return (yield from self._on_each(command.rows, partial(self._call, command)))
             case Apply(rows, settings):
-                each = zip(self._rows(rows), settings, strict=True)
-                return [self._guarded(row, self._apply, setting) for row, setting in each]
+                by_row = dict(zip(self._rows(rows), settings, strict=True))
+                return (yield from self._on_each(rows, partial(self._apply, by_row)))
             case Rebuild(rows):
-                return [self._guarded(row, self._rebuild) for row in self._rows(rows)]
+                return (yield from self._on_each(rows, lambda row: self.envs[row].rebuild()))
+            case Abandon():
+                return None
             case Wait(seconds):
                 return self._host.status.wait(seconds)
             case Close():
-                return self._close()
+                return (yield from self._close())
             case _:
-                assert_never(command)
+                raise TypeError(f"{command} is no command to begin")
 
     def _rollout_step(self, rows: BlockRows, actions: PackedActions) -> Overflow | None:
+        """Take a step. If that stops a row, `_recover_step` is to finish it."""
         plain = None if rows or self._check else self._plain_steps
-        if plain and (reports := plain.step(actions)) is not None:
-            return self._finish_step(None) if reports else None
-        return self._step(Step(rows, lendable(actions)))
+        if (reports := plain.step(actions) if plain else None) is None:
+            self.attachment.block.run(Step(rows, lendable(actions)))
+        return (
+            None if reports is False or self.attachment.block.stopped else self._finish_step(rows)
+        )
 
-    def _build(self) -> list[Description]:
+    def _build(self) -> Pausable[list[Description]]:
         """Build the environments, up to the first failure. The rest would usually repeat it."""
         descriptions: list[Description] = []
         check = self._check
         for env in self.envs:
-            description = self._first_build(env)
+            description = yield from self._first_build(env)
             if description is None:
                 break
             # Repeats of one object are pickled once, which counts with thousands of environments.
@@ -247,8 +288,7 @@ class Worker:
             self._events += [check.problem] if check.problem else []
         return descriptions
 
-    def _first_build(self, env: ManagedEnv) -> Description | None:
-        state, policy = FailureState(), self._spec.config.failure_policy
+    def _first_build(self, env: ManagedEnv) -> Pausable[Description | None]:
         while True:
             try:
                 return env.describe()
@@ -256,15 +296,15 @@ class Worker:
                 self._events.append(NeedsEventLoop())
                 return None
             except BaseException as raised:
-                error = as_failure(raised)
-                action, streak, state = policy.after_failure(state, can_replay=False)
-                self._events.append(Failure(env.env_id, Stage.CONSTRUCTION, error, streak, action))
-                if action is FailureAction.RAISE:
-                    return None
-                env.drop_instance()
-                self._host.status.wait(policy.delay(streak))
+                failure = Failure(env.env_id, Stage.CONSTRUCTION, as_failure(raised))
+            recovery = yield Stopped(failure)
+            if recovery.action is FailureAction.RAISE:
+                self._events.append(GaveUp(env.env_id))
+                return None
+            env.drop_instance()
+            self._host.status.wait(recovery.delay)
 
-    def _call(self, row: int, command: Call) -> Any:
+    def _call(self, command: Call, row: int) -> Any:
         instance = self.envs[row].live()
         self._host.status.begin(row, command.stage)
         return self._own(instance.run(command.function, command.argument))
@@ -273,19 +313,14 @@ class Worker:
         # The next environment may fill the same array before the reply is sent.
         return copy_arrays(answer) if len(self.envs) > 1 and self._host.streams else answer
 
-    def _apply(self, row: int, setting: Setting) -> Any:
-        journal = self.attachment.journal
-        note = partial(journal.note_setting, row) if journal else None
-        answer, is_kept = self.envs[row].apply(setting, note)
+    def _apply(self, settings: dict[int, Setting], row: int) -> Any:
+        answer, is_kept = self.envs[row].apply(settings[row])
         return self._own(answer), is_kept
 
-    def _rebuild(self, row: int) -> None:
-        self.envs[row].rebuild()
-
-    def _close(self) -> None:
+    def _close(self) -> Pausable[None]:
         for row in self._rows(None):
             try:
-                self._guarded(row, lambda row: self.envs[row].close())
+                yield from self._on_each([row], lambda row: self.envs[row].close())
             except Interrupted:
                 continue  # The others must be closed all the same.
         if hasattr(self, "attachment"):
@@ -294,20 +329,26 @@ class Worker:
     def _rows(self, rows: BlockRows) -> Sequence[int]:
         return rows or range(len(self.envs))
 
-    def _guarded(self, row: int, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Return `function(row, *arguments)`, or report its exception and return `None`."""
-        while True:
-            try:
-                return function(row, *arguments)
-            except BaseException as raised:
-                error, activity = as_failure(raised), self._host.status.activity()
-                stage = activity.stage if activity else None
-                if not ended_its_process(error) or stage is Stage.CLOSE:
-                    self._events.append(Failure(self.envs[row].env_id, stage, error))
-                    return None
+    def _on_each(self, rows: BlockRows, function: Callable[[int], Any]) -> Pausable[list[Any]]:
+        """Return `function(row)` for each row, or report its exception and give `None` for it."""
+        results: list[Any] = []
+        for row in self._rows(rows):
+            result = None
+            while True:
+                try:
+                    result = function(row)
+                    break
+                except BaseException as raised:
+                    error, activity = as_failure(raised), self._host.status.activity()
+                failure = Failure(self.envs[row].env_id, activity and activity.stage, error)
+                if not ended_its_process(error) or failure.stage is Stage.CLOSE:
+                    self._events.append(failure)
+                    break
                 # An instance's own process is gone, and with it a running episode.
-                if not self.attachment.serial.survives(row, self.attachment.out, error):
-                    return None
+                if not (yield from self.attachment.serial.survives(row, failure)):
+                    break
+            results.append(result)
+        return results
 
 
 def _alike(one: Description, other: Description) -> bool:

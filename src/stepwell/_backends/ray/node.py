@@ -81,7 +81,8 @@ class _NodeWorker:
         """Turn each reply that has come into reports, and post the next command."""
         while self.queue and (reply := self.process.reply(self.answered, False)) is not None:
             _, writes_rows, subset = self.queue.popleft()
-            content = reply or b"", subset, self._read(subset) if writes_rows else None
+            has_rows = writes_rows and not wire.is_paused(reply)
+            content = reply or b"", subset, self._read(subset) if has_rows else None
             last = exchange.REPLY, self.key, self.answered, content
             self._answers.append([*self.partial_replies(), last])
             self.answered += 1

@@ -118,7 +118,8 @@ class Subworker:
                 error = raised if isinstance(raised, Exception) else as_exit_error(raised)
                 reply = Reply(None, [Failure(None, None, error)])
             words[ACTIVITY] = IDLE
-            table = bytes(self._table) if type(command) in _WRITES_ROWS else None
+            has_rows = type(command) in _WRITES_ROWS and not (reply and reply.is_paused)
+            table = bytes(self._table) if has_rows else None
             encoded = codec.encode_reply(reply) if reply else b""
             self._send((REPLY, self.key, words[REQUEST], (encoded, None, table)))
             if type(command) is Close:

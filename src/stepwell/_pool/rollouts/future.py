@@ -21,7 +21,15 @@ class RolloutFuture(Future):
         goes_on: Whether the worker has stopped only so that the pool can read its segments.
     """
 
-    __slots__ = ("_encode", "_resets_at_end", "_source", "goes_on", "next_step", "steps")
+    __slots__ = (
+        "_encode",
+        "_journalled",
+        "_resets_at_end",
+        "_source",
+        "goes_on",
+        "next_step",
+        "steps",
+    )
 
     is_answered_in_parts = True
 
@@ -32,6 +40,7 @@ class RolloutFuture(Future):
         self.goes_on = False
         self._source, self._encode = command.source, encode
         self._resets_at_end: Any = None
+        self._journalled = 0
 
     def take(self, result: Segment | None) -> None:
         self.goes_on = bool(result and result.goes_on)
@@ -48,13 +57,19 @@ class RolloutFuture(Future):
     def update(self, states: EnvStates) -> None:
         """Take in the steps of the present command. The table must show the last of them."""
         steps = self.steps
-        if states.journals:
-            taken = steps.actions[self.command.steps.start : steps.taken]
-            states.journals.note_steps(self.part.worker, self.command.rows, taken)
+        self.update_journal(states)
         if (overflow := steps.overflows.get(steps.taken)) and overflow.variable_observations:
             observations = states.table.buffers.observations
             observations.write_variable(self.part.env_ids, overflow.variable_observations)
         self._resets_at_end = states.resets[self.part.env_ids]
+
+    def update_journal(self, states: EnvStates) -> None:
+        """Give the journal the steps that it lacks. The table must count the last of them."""
+        if states.journal:
+            self.steps.read_progress()
+            start, self._journalled = self._journalled, self.steps.taken
+            taken = self.steps.actions[start : self._journalled]
+            states.journal.note_steps(self.part.worker, self.command.rows, taken)
 
     def go_on(self) -> None:
         """Become the command for the remaining steps, to the worker that took the others."""

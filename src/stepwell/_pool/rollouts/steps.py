@@ -61,7 +61,7 @@ class BlockSteps:
             self.records[name].append(array)
 
     def read_progress(self) -> None:
-        """Count the steps of a lost worker that needed no segment."""
+        """Count the steps of a lost or paused worker that needed no segment."""
         self.taken = max(self.taken, int(self.store.progress[self.part.positions[0]]))
 
     def go_back(self, table: Table) -> None:

@@ -17,19 +17,18 @@ from stepwell._protocol.carried import Carried
 from stepwell._protocol.payloads import ByReference
 from stepwell._protocol.replies import Description
 from stepwell._protocol.settings import Settings, reset_options_setting
+from stepwell._protocol.starts import NO_EPISODE
 from stepwell._protocol.state import EnvState, Episode, History
 from stepwell._util.episode_totals import EpisodeTotals
-from stepwell._worker.recovery.journal import NO_EPISODE
 from stepwell._worker.recovery.replayer import Replayer
 
 
 def save(file: archive.File, group: WorkerGroup, schema: Schema) -> None:
     """Write every environment's state, and log which episodes are lacking."""
     states, stored = group.states, []
-    assert states.journals is not None
     lacking: dict[int, str] = {}
     for env_id, history in enumerate(states.histories):
-        episode = None if env_id in states.need_reset else states.journals.episode(env_id)
+        episode = None if env_id in states.need_reset else states.episode(env_id)
         try:
             stored.append(_store(env_id, history, episode, group, schema))
         except NotPlainError as error:

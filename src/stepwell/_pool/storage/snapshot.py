@@ -35,8 +35,7 @@ class Snapshot:
 def take(env_id: int, group: WorkerGroup, schema: Schema) -> Snapshot:
     """Return a snapshot of an environment that can be stepped."""
     states = group.states
-    assert states.journals is not None
-    episode = states.journals.episode(env_id)
+    episode = states.episode(env_id)
     if isinstance(episode, str):
         error = ReplayError(f"environment {env_id} can have no snapshot, as {episode}")
         error.reasons = {env_id: episode}

@@ -1,1 +1,1 @@
-"""Steps a block of environments, and the wrappers that add features to that."""
+"""Steps a block of environments, with the features that are on."""

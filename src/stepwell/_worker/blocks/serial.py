@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from gymnasium.error import ResetNeeded
@@ -25,13 +25,15 @@ from stepwell._protocol.replies import Event, Failure, InfoLayout
 from stepwell._protocol.state import FailedCall, Start
 from stepwell._protocol.status import ACTIVITY, IDLE, Status
 from stepwell._worker.blocks.row_loop import StepFunction, Transition, step_rows
-from stepwell._worker.blocks.wrappers import Probe
 from stepwell._worker.blocks.writer import BufferWriter
-from stepwell._worker.envs.exits import as_failure
 from stepwell._worker.envs.managed import ManagedEnv
-from stepwell._worker.recovery.handler import FailureHandler
+from stepwell._worker.recovery.recoverer import Pausable, Recoverer
 
 _step_rows = fastest(step_rows)
+
+Probe: TypeAlias = Callable[[int, Callable[[Any], Any], Any], Any]
+"""Makes one environment's step in a block's place, so as to time or inspect it. Given
+`(row, step, action)`, it must return `step(action)`."""
 
 
 class SerialBlock:
@@ -40,21 +42,25 @@ class SerialBlock:
     `steps[row]` is what a step of that row runs: usually the environment's own `step`, and
     otherwise a stand-in, such as a pending autoreset. The loop so has no state to test.
     This is that loop's `RowHandler`.
+
+    A row whose environment raises is *stopped*, and the loop goes on with the others.
+    `stopped[row]` is what completes it.
     """
 
-    _out: BufferWriter
     _command: Step
 
     def __init__(
         self,
         envs: list[ManagedEnv],
+        out: BufferWriter,
         codec: ActionCodec,
         config: WorkerConfig,
         status: Status,
         events: list[Event],
-        failures: FailureHandler,
+        recoverer: Recoverer,
     ) -> None:
         self._envs = envs
+        self._out = out
         self._codec = codec
         self._same_step = config.autoreset_mode is AutoresetMode.SAME_STEP
         self._next_step = config.autoreset_mode is AutoresetMode.NEXT_STEP
@@ -62,15 +68,16 @@ class SerialBlock:
         self._has_journal = config.journal
         self._status = status
         self._events = events
-        self._failures = failures
+        self._recoverer = recoverer
         self.steps: list[StepFunction] = [self._refuse] * len(envs)
+        self.stopped: dict[int, Callable[[], Pausable[None]]] = {}
         self._raised: set[int] = set()
         """The rows whose instance has failed, under "raise", and has not been reset since."""
         self.records = RecordWriter(lambda fields: events.append(InfoLayout(fields)))
         self._unpacked: tuple[Step | None, dict[int, Any]] = None, {}
 
-    def step(self, command: Step, out: BufferWriter, probe: Probe | None) -> None:
-        self._command, self._out = command, out
+    def step(self, command: Step, probe: Probe | None) -> None:
+        self._command, out = command, self._out
         rows = out.begin(command.rows)
         steps = self.steps
         if probe:
@@ -78,34 +85,42 @@ class SerialBlock:
         words, actions = self._status.words, self._codec.unpack(command.actions)
         _step_rows(rows, actions, steps, words, out, self.records, self)
         words[ACTIVITY] = IDLE
-        failures = self._failures
-        if failures.steps_to_go or failures.replayed or failures.unreported:
-            self._report_recoveries(set(rows))
-            failures.note_good_steps(set(rows) - out.invalid)
 
-    def reset(self, command: Reset, out: BufferWriter, probe: Probe | None) -> None:
-        self._out = out
+    def reset(self, command: Reset) -> None:
+        out = self._out
         rows = out.begin(command.rows)
         each = zip(rows, command.root_seeds, command.seeds, command.options, strict=True)
         for row, root_seed, seed, options in each:
             self._envs[row].history.root_seed = root_seed
-            reset = partial(self._reset, row, seed)
-            observation, info = probe(row, reset, options) if probe else reset(options)
-            # A record fixes a key's type on first sight, and a reset often gives an int where a
-            # step gives a float.
-            out.keep_info(row, info)
-            self.write_observation(row, observation)
+            self._write_reset(row, *self._reset(row, seed, options))
             out.buffers.rewards.array[row] = 0
             out.mark_invalid(row)
         self._status.words[ACTIVITY] = IDLE
         self.records.announce_again()  # The reset may follow the loss of a reply.
-        self._report_recoveries(set(rows))
 
-    def resume(self, row: int, out: BufferWriter, lost: bool) -> None:
-        """Go on from a row of `out`, to which the row's instance has been brought.
+    def recover(self) -> Pausable[None]:
+        """Complete each stopped row, which may stop it again, before going on to the next."""
+        for row in list(self.stopped):
+            while row in self.stopped:
+                yield from self.stopped.pop(row)()
+        self._status.words[ACTIVITY] = IDLE
+
+    def finish(self, command: Step | Reset) -> None:
+        """Note how far a command has brought its rows past their failures, once none is stopped."""
+        recoverer = self._recoverer
+        if recoverer.steps_to_go or recoverer.replayed or recoverer.unreported:
+            rows = set(command.rows or self._out.all_rows)
+            recoverer.note_recovered(recoverer.replayed & rows)
+            for row in recoverer.unreported.keys() & rows:
+                self._out.add_info(row, "env_failure", recoverer.unreported.pop(row))
+            recoverer.note_good_steps(rows - self._out.invalid)
+
+    def resume(self, row: int, lost: bool) -> None:
+        """Go on from a row of the table, to which the row's instance has been brought.
 
         If its episode is `lost`, its next step ends that instead.
         """
+        out = self._out
         out.flagged.add(row)
         if not self._same_step and (out.terminated[row] or out.truncated[row]):
             self._await_reset(row)
@@ -116,11 +131,11 @@ class SerialBlock:
         """Let go of the instances, so that they need not wait for the garbage collector."""
         self.steps[:] = [self._refuse] * len(self.steps)
 
-    def survives(self, row: int, out: BufferWriter, error: Exception) -> bool:
-        """Handle the loss of an instance's own process between steps. Return whether it goes on."""
-        action = self._handle_failure(row, error, FailedCall([], None))
+    def survives(self, row: int, failure: Failure) -> Pausable[bool]:
+        """Recover from the loss of an instance's own process. Return whether its row goes on."""
+        action = yield from self._recover(row, failure, FailedCall([], None))
         if action is not FailureAction.RAISE:
-            self.resume(row, out, lost=action is FailureAction.RESTART)
+            self.resume(row, lost=action is FailureAction.RESTART)
         return action is not FailureAction.RAISE
 
     def end(
@@ -132,7 +147,7 @@ class SerialBlock:
         out.terminated[row] = terminated
         out.truncated[row] = truncated
         if self._counts_failures and row not in out.invalid:
-            self._failures.states.end_streak(row)
+            self._recoverer.states.end_streak(row)
         if not self._same_step:
             self._await_reset(row)
             return observation, info
@@ -151,17 +166,10 @@ class SerialBlock:
         return self._reset(row, after_step=True)
 
     def step_failed(self, row: int, raised: BaseException) -> Transition:
-        """Return the step as a replay gives it, or else a row that stands in for it."""
-        error = as_failure(raised)
-        call = FailedCall(self._failed_actions(row), None)
-        while (action := self._handle_failure(row, error, call)) is FailureAction.REPLAY:
-            try:
-                observation, reward, *flags, info = self._step_on(row, self._action_of(row))
-                return observation, reward, bool(flags[0]), bool(flags[1]), info
-            except BaseException as again:
-                error = as_failure(again)
-        observation = self._out.buffers.observations.read_one(row)
-        return self._filler(row, observation, {}, truncated=action is FailureAction.RESTART)
+        """Stop a row, and return a transition that leaves it as it was."""
+        self.stopped[row] = partial(self._recover_step, row, self._recoverer.failure(row, raised))
+        buffers = self._out.buffers
+        return buffers.observations.read_one(row), buffers.zero_reward, False, False, {}
 
     def write_reward(self, row: int, reward: Any) -> None:
         self._write(self._out.buffers.rewards.write, row, reward)
@@ -182,60 +190,76 @@ class SerialBlock:
         seed: int | None = None,
         options: Payload | None = None,
         after_step: bool = False,
+        is_retry: bool = False,
     ) -> tuple[Any, Any]:
-        """Reset one environment, as often as the failure policy allows."""
-        env, start, retried = self._envs[row], perf_counter(), False
-        while True:
-            try:
-                instance, observation, info = env.reset(seed, options)
-            except BaseException as raised:
-                error = as_failure(raised)
-                if row in self._raised:
-                    # It failed before and can't be reset either: only a new instance will do.
-                    self._raised.remove(row)
-                    env.drop_instance()
-                else:
-                    actions = self._failed_actions(row) if after_step else []
-                    call = FailedCall(actions, Start(seed, None, options))
-                    if self._handle_failure(row, error, call) is FailureAction.RAISE:
-                        return self._out.buffers.observations.read_one(row), {}
-                    if retried:
-                        seed = None  # The caller's seed has had its second chance.
-                retried = True
-            else:
-                if self._raised:
-                    self._raised.discard(row)
-                self.steps[row] = instance.step
-                out = self._out
-                out.flagged.add(row)
-                out.episode_start[row] = True
-                out.begun[row] = perf_counter() - start
-                return observation, info
+        """Reset one environment. If that fails, stop its row and return what that shows."""
+        env, out, start = self._envs[row], self._out, perf_counter()
+        try:
+            instance, observation, info = env.reset(seed, options)
+        except BaseException as raised:
+            failure = self._recoverer.failure(row, raised)
+        else:
+            if self._raised:
+                self._raised.discard(row)
+            self.steps[row] = instance.step
+            out.flagged.add(row)
+            out.episode_start[row] = True
+            out.begun[row] = perf_counter() - start
+            return observation, info
+        if row in self._raised:
+            # It failed before and can't be reset either: only a new instance will do.
+            self._raised.remove(row)
+            env.drop_instance()
+            return self._reset(row, seed, options, after_step, is_retry=True)
+        reset = Start(seed, None, options)
+        self.stopped[row] = partial(self._recover_reset, row, failure, reset, after_step, is_retry)
+        return out.buffers.observations.read_one(row), {}
 
-    def _failed_actions(self, row: int) -> list[Any]:
-        """Return the action of a failed call, which only a pool with a journal has a use for."""
-        return [self._action_of(row)] if self._has_journal else []
+    def _write_reset(self, row: int, observation: Any, info: Any) -> None:
+        # A record fixes a key's type on first sight, and a reset often gives an int where a step
+        # gives a float.
+        self._out.keep_info(row, info)
+        self.write_observation(row, observation)
 
-    def _action_of(self, row: int) -> Any:
-        """Return a row's action as it was sent. The environment may have changed its own."""
-        command = self._command
-        if self._unpacked[0] is not command:
-            rows, actions = command.rows or self._out.all_rows, self._codec.unpack(command.actions)
-            self._unpacked = command, dict(zip(rows, actions, strict=True))
-        return copy_value(self._unpacked[1][row])
+    def _recover_step(self, row: int, failure: Failure) -> Pausable[None]:
+        """Take a failed step again after a replay, or else write a row that stands in for it."""
+        actions, out = self._failed_actions(row), self._out
+        action = yield from self._recover(row, failure, FailedCall(actions, None))
+        if action is FailureAction.RAISE:
+            out.mark_invalid(row)
+            return
+        step = partial(self._step_on if action is FailureAction.REPLAY else self._cut_short, row)
+        own = self._failed_actions(row) or [None]
+        _step_rows([row], own, {row: step}, self._status.words, out, self.records, self)
 
-    def _handle_failure(self, row: int, error: Exception, call: FailedCall) -> FailureAction:
-        action = self._failures.handle(row, error, call)
+    def _recover_reset(
+        self, row: int, failure: Failure, reset: Start, after_step: bool, was_retry: bool
+    ) -> Pausable[None]:
+        actions = self._failed_actions(row) if after_step else []
+        action = yield from self._recover(row, failure, FailedCall(actions, reset))
+        if action is FailureAction.RAISE:
+            return
+        if action is FailureAction.REPLAY and reset.seed is None:
+            self._envs[row].episode[0] -= 1
+        seed = None if was_retry else reset.seed  # The caller's seed gets one second chance.
+        self._write_reset(row, *self._reset(row, seed, reset.options, after_step, is_retry=True))
+
+    def _recover(self, row: int, failure: Failure, call: FailedCall) -> Pausable[FailureAction]:
+        action = yield from self._recoverer.recover(row, failure, call)
         if action is FailureAction.RAISE:
             self._raised.add(row)
             self.steps[row] = self._refuse
         return action
 
-    def _report_recoveries(self, rows: set[int]) -> None:
-        failures = self._failures
-        failures.note_recovered(failures.replayed & rows)
-        for row in failures.unreported.keys() & rows:
-            self._out.add_info(row, "env_failure", failures.unreported.pop(row))
+    def _failed_actions(self, row: int) -> list[Any]:
+        """Return a failed call's action as it was sent. Only a journal has a use for it."""
+        if not self._has_journal:
+            return []
+        command = self._command
+        if self._unpacked[0] is not command:
+            rows, actions = command.rows or self._out.all_rows, self._codec.unpack(command.actions)
+            self._unpacked = command, dict(zip(rows, actions, strict=True))
+        return [copy_value(self._unpacked[1][row])]
 
     def _autoreset(self, row: int, action: Any) -> Transition:
         return self._filler(row, *self._reset(row), truncated=False)

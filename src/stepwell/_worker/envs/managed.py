@@ -13,7 +13,7 @@ from stepwell._protocol.config import WorkerConfig
 from stepwell._protocol.deadlines import Stage
 from stepwell._protocol.payloads import Payload
 from stepwell._protocol.replies import Description
-from stepwell._protocol.settings import Setting, Settings, are_alike
+from stepwell._protocol.settings import Setting, are_alike
 from stepwell._protocol.state import Episode, GeneratorState, History
 from stepwell._worker.envs.calls import CallWatcher
 from stepwell._worker.envs.carry.carrier import Carrier
@@ -180,13 +180,8 @@ class ManagedEnv:
         self.drop_all_instances()
         self._was_handed_over = True
 
-    def apply(
-        self, setting: Setting, note: Callable[[Setting, Settings], None] | None = None
-    ) -> tuple[Any, bool]:
-        """Apply a setting to the live instance. Return its result, and whether it is kept.
-
-        If it is, `note` is given it and the settings before it.
-        """
+    def apply(self, setting: Setting) -> tuple[Any, bool]:
+        """Apply a setting to the live instance. Return its result, and whether it is kept."""
         result, is_kept = None, True
         if setting.method != "reset_options":
             instance = self.live()
@@ -197,8 +192,6 @@ class ManagedEnv:
                 result = instance.apply(setting)
             self._has_foreign_settings |= self._is_borrowed and is_kept
         if is_kept:
-            if note:
-                note(setting, self.history.settings)
             self._keep(setting)
         return result, is_kept
 

@@ -1,1 +1,1 @@
-"""Journals episodes, and brings failed environments back."""
+"""Brings failed environments back, as the pool has decided."""

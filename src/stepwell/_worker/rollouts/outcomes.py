@@ -6,9 +6,11 @@ from typing import Any
 from stepwell._buffers.actions import ActionCodec, PackedActions
 from stepwell._buffers.copying import copy_value
 from stepwell._protocol.commands import Step
-from stepwell._protocol.replies import Event, Played, any_is_raised
+from stepwell._protocol.config import WorkerConfig
+from stepwell._protocol.replies import Event, Played, StepTaken, is_error
 from stepwell._protocol.status import ROLLOUT_STEP, STOP_ROLLOUTS, Status
 from stepwell._worker.attachment import Attachment
+from stepwell._worker.recovery.recoverer import Pausable
 from stepwell._worker.rollouts.chunks import Chunks
 from stepwell._worker.rollouts.success import either, success_in
 
@@ -27,21 +29,27 @@ class OutcomeRecorder:
     """
 
     def __init__(
-        self, rows: list[int], attachment: Attachment, status: Status, events: list[Event]
+        self,
+        rows: list[int],
+        attachment: Attachment,
+        config: WorkerConfig,
+        status: Status,
+        events: list[Event],
     ) -> None:
         self._rows, self._block, self._out = rows, attachment.block, attachment.out
         self._codec = ActionCodec(attachment.schema.action_space)
         self._words, self._events = status.words, events
+        self._reports_steps = config.writes_failure_files
         self._infos: dict[int, Any] = {}
         self._successes: dict[int, bool | None] = dict.fromkeys(rows)
         self._last_infos: dict[int, Any] = {}
 
-    def take(self, step: int, actions: PackedActions | Chunks) -> bool:
+    def take(self, step: int, actions: PackedActions | Chunks) -> Pausable[bool]:
         if isinstance(actions, Chunks):
-            self._take_chunks(actions)
+            yield from self._take_chunks(actions)
         else:
-            self._take_step(self._rows, actions)
-        return not (self._last_infos or any_is_raised(self._events))
+            yield from self._take_step(self._rows, actions)
+        return not (self._last_infos or self._has_failed())
 
     def end_running_episodes(self, cause: str) -> bool:
         """Report each episode that is past its start as failed. Return whether there was any."""
@@ -57,7 +65,10 @@ class OutcomeRecorder:
             has_policy,
         )
 
-    def _take_chunks(self, chunks: Chunks) -> None:
+    def _has_failed(self) -> bool:
+        return any(map(is_error, self._events))
+
+    def _take_chunks(self, chunks: Chunks) -> Pausable[None]:
         """Take each row's chunk, up to the end of its episode or of a life."""
         rows, starts = self._rows, self._out.episode_start
         for step in range(chunks.length):
@@ -66,17 +77,21 @@ class OutcomeRecorder:
                 for at, row in enumerate(rows)
                 if row not in self._last_infos and not (step and starts[row])
             ]
-            if not positions or self._words[STOP_ROLLOUTS] or any_is_raised(self._events):
+            if not positions or self._words[STOP_ROLLOUTS] or self._has_failed():
                 return
             self._words[ROLLOUT_STEP] += 1  # So that each step has a deadline of its own.
             actions = chunks.packed(step, positions, self._codec)
-            self._take_step([rows[at] for at in positions], actions)
+            yield from self._take_step([rows[at] for at in positions], actions)
 
-    def _take_step(self, rows: list[int], actions: PackedActions) -> None:
+    def _take_step(self, rows: list[int], actions: PackedActions) -> Pausable[None]:
         out = self._out
         self._infos = {}
-        is_whole = rows == list(out.all_rows)
-        self._block.step(Step(None if is_whole else rows, actions), out, self._watch)
+        command = Step(None if rows == list(out.all_rows) else rows, actions)
+        self._block.run(command, self._watch)
+        if self._block.stopped:
+            yield from self._block.recover()
+        if self._reports_steps:
+            self._events.append(StepTaken(command.rows, actions))
         for row in rows:
             if out.terminated[row] or out.truncated[row]:
                 # The block has added to the latter, which lacks what fitted the table.

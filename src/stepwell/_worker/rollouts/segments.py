@@ -18,10 +18,11 @@ from stepwell._protocol.replies import (
     Reply,
     RunStopped,
     Segment,
-    any_is_raised,
+    is_error,
 )
 from stepwell._protocol.status import STOP_ROLLOUTS
 from stepwell._worker.attachment import Attachment
+from stepwell._worker.recovery.recoverer import Pausable
 from stepwell._worker.rollouts.actors import Actor
 
 if TYPE_CHECKING:
@@ -85,6 +86,7 @@ class RolloutRecorder:
         command: Run,
         actor: Actor,
         step_block: Callable[[BlockRows, PackedActions], Overflow | None],
+        recover_step: Callable[[BlockRows], Pausable[Overflow | None]],
         attachment: Attachment,
         config: WorkerConfig,
         host: "WorkerHost",
@@ -92,6 +94,7 @@ class RolloutRecorder:
     ) -> None:
         schema, table, where = attachment.schema, attachment.table, command.rows or slice(None)
         self._step_block, self._host, self._events = step_block, host, events
+        self._stopped, self._recover_step = attachment.block.stopped, recover_step
         self._rows, self._length = command.rows, command.steps.stop
         self._keeps_state, self._announces = config.keeps_state, config.writes_failure_files
         self._packer: FramePacker | None = None
@@ -109,10 +112,12 @@ class RolloutRecorder:
     def begin(self, command: Run) -> None:
         self._room, self._goes_on = command.most_bytes, False
 
-    def take(self, step: int, actions: PackedActions) -> bool:
+    def take(self, step: int, actions: PackedActions) -> Pausable[bool]:
         if self._announces and not self._send(Reply(None, [NextActions(actions)])):
             return False
         overflow = self._step_block(self._rows, actions)
+        if self._stopped:
+            overflow = yield from self._recover_step(self._rows)
         self._builder.add(actions, overflow)
         if (taken := step + 1) == self._length:
             return False  # The reply is what makes the last step count.
@@ -122,7 +127,7 @@ class RolloutRecorder:
         else:
             is_due = not taken % _SEGMENT_STEPS or bool(packer and packer.nbytes > _SEGMENT_BYTES)
         if is_due or events:
-            if any_is_raised(events):
+            if any(map(is_error, events)):
                 return False
             if not self._send(Reply(self._segment(with_state=self._keeps_state), events)):
                 return False

@@ -1,4 +1,4 @@
-"""Notices workers that have died or hung, and replaces them as the failure policy says."""
+"""Decides what follows each exception, death and hang, and replaces the workers that are lost."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from stepwell._backends import losses
 from stepwell._backends.handle import Future
-from stepwell._errors import EnvTimeoutError
+from stepwell._errors import EnvTimeoutError, was_killed
+from stepwell._pool.recovery.reproducers import call_during, reproducer_of
 from stepwell._pool.rollouts.future import RolloutFuture
-from stepwell._protocol.commands import Attach, Reset, Restore, Wait
+from stepwell._protocol.commands import Abandon, Attach, Recover, Reset, Restore, Wait
 from stepwell._protocol.deadlines import Stage
-from stepwell._protocol.failures import FailureAction, FailureState
-from stepwell._protocol.replies import Failure
+from stepwell._protocol.failures import Decision, FailureAction, FailureState, FailureStates
+from stepwell._protocol.replies import Failure, Stopped
+from stepwell._protocol.state import FailedCall
 from stepwell._protocol.status import BACKED_UP
-from stepwell._worker.recovery.failure_states import FailureStates
-from stepwell._worker.recovery.handler import was_killed
 
 if TYPE_CHECKING:
     from stepwell._pool.worker_group import WorkerGroup
@@ -31,18 +31,39 @@ class _Ended(NamedTuple):
 
 
 class Supervisor:
-    """Does for a lost process what `FailureHandler` does, in the worker, for an exception."""
+    """Is the one part of the engine that asks the failure policy. Workers do as it decides."""
 
     def __init__(self, group: "WorkerGroup") -> None:
         self.next_inspection = 0.0
         self._group = group
         self._blameless: dict[int, FailureState] = {}
         """By worker, the losses during start-up or while no environment was running."""
+        self._unbuilt: dict[int, FailureState] = {}
+        """By environment, the exceptions of its first construction."""
         self._set_up_commands: dict[int, int] = {}
         """By worker that is a replacement, how many commands it got before any of the caller's."""
 
     def forget_start_up_failures(self) -> None:
         self._blameless.clear()
+        self._unbuilt.clear()
+
+    def on_exception(self, stopped: Stopped) -> Recover:
+        """Decide about an environment that has raised in a worker that lives on."""
+        group, (failure, call, _) = self._group, stopped
+        policy, env_id = group.config.failure_policy, failure.env_id
+        assert env_id is not None
+        if not group.attachment:
+            decision = policy.after_failure(self._unbuilt.get(env_id, FailureState()), False)
+            self._unbuilt[env_id] = decision.next_state
+        elif call or self._may_replay_again(env_id):
+            decision = self._decide_about(env_id, is_cut_short=not call)
+        else:
+            return Recover(FailureAction.RAISE, self._states[env_id])
+        action, streak, state = decision
+        failure = self._with_reproducer(replace(failure, streak=streak, action=action), call)
+        group.failures.record(failure, [env_id], [env_id] * (action is FailureAction.RESTART))
+        episode = group.states.episode(env_id) if call and action is FailureAction.REPLAY else None
+        return Recover(action, state, policy.delay(streak), episode)
 
     def inspect(self, now: float) -> None:
         """Look at every busy worker, and deal with those that are lost."""
@@ -58,6 +79,10 @@ class Supervisor:
     def replace_ended(self, index: int) -> None:
         """Replace a worker whose loss has been raised, now that it is needed again."""
         self._replace(index, "", [], restarted=self._group.partition.blocks[index])
+
+    @property
+    def _states(self) -> FailureStates:
+        return FailureStates(self._group.states.table.columns)
 
     def _losses(self, now: float) -> Iterator[tuple[list[int], Failure]]:
         group = self._group
@@ -86,7 +111,9 @@ class Supervisor:
             self._note_late_answer(failure)
         restarted: Sequence[int] = lost
         if group.attachment:
-            failure = self._with_reproducer(failure, unanswered)
+            if unanswered and group.config.writes_failure_files:
+                call = call_during(failure, unanswered[0], group.states, group.config)
+                failure = self._with_reproducer(failure, call)
             self._skip_failed_seed(failure, unanswered)
             if group.config.failure_policy.on_failure == "replay":
                 failed_again = failure.action is FailureAction.RESTART
@@ -114,8 +141,8 @@ class Supervisor:
         handle.worker.kill()
         awaited = handle.unanswered[0] if handle.unanswered else None
         handle.collect()
-        unanswered = list(handle.unanswered)
-        if unanswered and handle.worker.status.words[BACKED_UP] == handle.answered:
+        unanswered = [it for it in handle.unanswered if not _is_about_a_pause(it)]
+        if unanswered and handle.worker.status.words[BACKED_UP] >= handle.answered:
             group.states.table.roll_back(unanswered[0].part.env_ids)
         # The first two commands of any worker build and attach, or attach and restore.
         set_up_commands = self._set_up_commands.get(index, 2)
@@ -135,12 +162,8 @@ class Supervisor:
         group = self._group
         policy = group.config.failure_policy
         if group.attachment and failure.env_id is not None:
-            states = FailureStates(group.states.table)
-            state = states[failure.env_id]
             is_cut_short = is_replaying and was_killed(failure.error)
-            if is_cut_short and state.streak < policy.replays_in_a_row:
-                state = policy.after_failed_replay(state)
-            action, streak, states[failure.env_id] = policy.after_failure(state)
+            action, streak, _ = self._decide_about(failure.env_id, is_cut_short)
         else:
             streak = 0 if had_worked else self._blameless.get(index, FailureState()).streak
             can_replay = bool(group.attachment) and streak < policy.replays_in_a_row
@@ -148,27 +171,34 @@ class Supervisor:
             action, streak, self._blameless[index] = decision
         return replace(failure, streak=streak, action=action)
 
+    def _decide_about(self, env_id: int, is_cut_short: bool) -> Decision:
+        """Ask the policy about an environment. A replay `is_cut_short` by a kill from outside."""
+        state = self._states[env_id]
+        if is_cut_short and self._may_replay_again(env_id):
+            state = state.after_failed_replay()
+        decision = self._group.config.failure_policy.after_failure(state)
+        self._states[env_id] = decision.next_state
+        return decision
+
+    def _may_replay_again(self, env_id: int) -> bool:
+        policy = self._group.config.failure_policy
+        return policy.restarts and self._states[env_id].streak < policy.replays_in_a_row
+
     def _note_late_answer(self, failure: Failure) -> None:
         """Count a hang as got past, if its call returned while the worker was being ended.
 
         The environment's next failure would otherwise be taken for the same one, and not replayed.
         """
-        group, env_id = self._group, failure.env_id
-        is_hang = isinstance(failure.error, EnvTimeoutError)
+        env_id, is_hang = failure.env_id, isinstance(failure.error, EnvTimeoutError)
         if is_hang and env_id is not None and failure.action is FailureAction.REPLAY:
-            states = FailureStates(group.states.table)
-            states[env_id] = group.config.failure_policy.after_recovery(states[env_id])
+            self._states[env_id] = self._states[env_id].after_recovery()
 
-    def _with_reproducer(self, failure: Failure, unanswered: list[Future]) -> Failure:
-        group = self._group
-        if not (unanswered and group.config.writes_failure_files and group.states.journals):
+    def _with_reproducer(self, failure: Failure, call: FailedCall | None) -> Failure:
+        states, env_id = self._group.states, failure.env_id
+        if not (call and self._group.config.writes_failure_files) or env_id is None:
             return failure
-        journals, table, future = group.states.journals, group.states.table, unanswered[0]
-        if type(future) is RolloutFuture:
-            future = Future(future.part, future.next_step, None)
-        return replace(
-            failure, reproducer=journals.reproducer(failure, future, table, group.config)
-        )
+        reproducer = reproducer_of(call, states.episode(env_id), states.histories[env_id])
+        return replace(failure, reproducer=reproducer)
 
     def _skip_failed_seed(self, failure: Failure, unanswered: list[Future]) -> None:
         """Keep a reset that has ended its process from being tried with the same seed for ever."""
@@ -214,6 +244,10 @@ class Supervisor:
         group.handles[index] = handle
         for future in set_up + unanswered:
             handle.submit(future)
+
+
+def _is_about_a_pause(future: Future) -> bool:
+    return future.command is None or isinstance(future.command, Recover | Abandon)
 
 
 def _is_set_up(future: Future) -> bool:

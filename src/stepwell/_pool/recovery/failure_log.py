@@ -18,11 +18,12 @@ from stepwell._worker.envs.exits import ended_its_process
 
 
 class FailureLog:
-    """Is told of every failure, whether a worker handled it or the supervisor did.
+    """Is told of every failure, with the decision about it.
 
     Attributes:
         blocks: The environments of each worker.
         never_reset: The environments that have yet to finish their first reset.
+        given_up: By environment, the latest error that was not survived.
         write_failure: Writes a failure file, and returns the command that runs it.
     """
 
@@ -40,7 +41,7 @@ class FailureLog:
         self._caused = [0] * num_envs
         self._interruptions = [0] * num_envs
         self._unexplained = [0] * num_envs
-        self._given_up: dict[int, BaseException] = {}
+        self.given_up: dict[int, BaseException] = {}
         self._replays = [0] * num_envs
         self._has_said_what_is_carried = False
 
@@ -92,7 +93,7 @@ class FailureLog:
                 self._restarts[each] += 1
             return None
         original = self._first_errors.pop(env_id)
-        self._given_up.update(dict.fromkeys(lost, original))
+        self.given_up.update(dict.fromkeys(lost, original))
         if failure.streak > 1:
             _add_note(
                 original,
@@ -115,7 +116,7 @@ class FailureLog:
         error = self._last_errors.get(env_id)
         counts = self._interruptions[env_id], self._caused[env_id], self._unexplained[env_id]
         last = self._causes[env_id], error, bool(error and was_in_policy(error))
-        rest = self._given_up.get(env_id), episodes, tuple(against_spares)
+        rest = self.given_up.get(env_id), episodes, tuple(against_spares)
         return EnvStatus(self._restarts[env_id], *counts, *last, *rest)
 
     def record_replay(self, replay: Replayed) -> None:

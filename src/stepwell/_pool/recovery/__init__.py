@@ -1,0 +1,1 @@
+"""Decides what follows each failure, and keeps the journal from which episodes are replayed."""
