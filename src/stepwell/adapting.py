@@ -20,6 +20,7 @@ from stepwell._pool.options import ResetOptions, resolve
 from stepwell._pool.pool import EnvFactory
 from stepwell._pool.state_dicts.sb3_learn import is_resuming
 from stepwell._util.attributes import get_attribute
+from stepwell._util.whole_files import keep_whole
 from stepwell._worker.envs.builder import Copies
 from stepwell._worker.rollouts.outcomes import NEW_LIFE
 
@@ -45,6 +46,7 @@ __all__ = [
     "for_trainer",
     "get_attribute",
     "is_resuming",
+    "keep_whole",
     "require_kind",
     "resolve",
 ]

@@ -31,7 +31,7 @@ def state_dict(envs: Any, *, episodes: bool = True) -> dict[str, str]:
         envs: A `Pool` or any adapter, under any vector wrappers.
         episodes: If false, it holds only what wrappers keep between episodes, such as normalisers
             and `Monitor`'s rows. That needs no journal. Of another library's vector env in other
-            processes, it has only the vector wrappers.
+            processes, it has only the vector wrappers, unless that is SB3's and between steps.
     """
     wrappers, base, pool = _layers_of(envs)
     files = {"wrappers": archive.in_memory(_NAME)}

@@ -137,6 +137,7 @@ class WrapperState:
         records: Values = {}
         logs: dict[str, Log] = {}
         if self.name == "VecMonitor":
+            files.protect(self._wrapper)
             layers.take_file(self._wrapper, self.name, records, logs, {})
         return {"values": self._values(), "records": records, "logs": carried.store_logs(logs)}
 

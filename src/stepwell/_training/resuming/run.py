@@ -13,7 +13,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,14 +23,13 @@ import numpy as np
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env import VecEnv
 
 from stepwell._training.off_policy.replay import end_episodes
 from stepwell._training.resuming import surroundings
 from stepwell._training.resuming.attributes import Changes, callbacks_in
 from stepwell._training.resuming.folder import Folder
 from stepwell._training.resuming.replay_file import write_buffer
-from stepwell._training.vec_envs import layers_of
 
 REPLACED = "_setup_learn", "collect_rollouts", "dump_logs"
 _OF_A_RUN = (
@@ -79,9 +78,7 @@ def _noting_sigterm() -> Iterator[list[Any]]:
     before = signal.signal(signal.SIGTERM, note)
     try:
         yield frames
-    except _Terminated:
-        pass
-    except (EOFError, ConnectionError):  # The workers of SB3's SubprocVecEnv die of the signal.
+    except (EOFError, ConnectionError):  # A simulator's own process may die of the signal.
         if not frames:
             raise
         _log.warning("SIGTERM has ended the environments, so the last checkpoint stays as it is.")
@@ -108,7 +105,7 @@ def _wrapping(model: Any, hooks: dict[str, Any]) -> Iterator[None]:
 
 
 class _Terminated(BaseException):
-    """Leaves SB3's loop once the run has been saved."""
+    """Leaves SB3's loop between two updates, so that the run can be saved."""
 
 
 class Run:
@@ -147,11 +144,6 @@ class Run:
 
     def learn(self, inherited: Callable[..., Any]) -> None:
         model, arguments = self._model, self._call.arguments
-        if type(layers_of(model.env)[0]) is SubprocVecEnv:
-            _log.warning(
-                "A checkpoint can't reach the Monitor files or normalisers within SB3's own "
-                "SubprocVecEnv. Use that of stepwell.sb3 to keep them."
-            )
         if found := self._folder.read(self._identity):
             self._load(found)
             if ending := self._ending():
@@ -163,9 +155,10 @@ class Run:
         if isinstance(model, OnPolicyAlgorithm) and (interval := arguments["log_interval"]):
             arguments["log_interval"] = 1  # SB3 counts rollouts from the start of its call.
             hooks["dump_logs"] = partial(self._dump_logs, interval)
-        with _wrapping(model, hooks):
-            inherited(*self._call.args, **self._call.kwargs)
-        self._save()
+        with surroundings.surviving_sigterm(self._vec_envs()):
+            with _wrapping(model, hooks), suppress(_Terminated):
+                inherited(*self._call.args, **self._call.kwargs)
+            self._save()
 
     def _ending(self) -> str | None:
         """Return why the run that was loaded takes no more steps, if it does not."""
@@ -207,9 +200,9 @@ class Run:
         if self._due == -np.inf:
             self._begin()
         elif self._signals or time.monotonic() >= self._due:
-            self._save()
             if self._signals:
                 raise _Terminated
+            self._save()
         result = inherited(*args, **kwargs)
         self._is_stopped = not getattr(result, "continue_training", result)
         self._rollouts += not self._is_stopped
@@ -257,6 +250,7 @@ class Run:
                 write_buffer(buffer, folder / "replay_buffer.pkl")
 
         self._folder.write(self._identity, model.num_timesteps, fill)
+        surroundings.protect_logs(model.logger, self._vec_envs())
         self._due = time.monotonic() + self._every
 
     def _load(self, folder: Path) -> None:
@@ -300,6 +294,9 @@ class Run:
         for key, envs in self._evaluations().items():
             if key in stored["evaluations"]:
                 surroundings.load_evaluation(envs, stored["evaluations"][key])
+
+    def _vec_envs(self) -> list[Any]:
+        return [self._model.env, *self._evaluations().values()]
 
     def _evaluations(self) -> dict[Any, Any]:
         """Return the vec envs on which callbacks evaluate, but for the model's own."""

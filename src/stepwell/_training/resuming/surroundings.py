@@ -1,6 +1,12 @@
 """Stores and loads what a run has around its model: environments, generators and logs."""
 
+import atexit
+import os
 import random
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from operator import methodcaller
 from pathlib import Path
 from typing import Any
@@ -13,6 +19,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 import stepwell
 from stepwell._training.resuming.attributes import is_data
 from stepwell._training.vec_envs import layers_of, our_vec_env
+from stepwell.adapting import keep_whole
 
 _PENDING = "name_to_value", "name_to_count", "name_to_excluded"
 
@@ -44,6 +51,51 @@ def load_envs(envs: Any, stored: dict[str, Any]) -> str | None:
         for layer in layers_of(envs):
             layer._reset_seeds()
     return stored["obstacle"]  # type: ignore[no-any-return]
+
+
+@contextmanager
+def surviving_sigterm(each: list[Any]) -> Iterator[None]:
+    """Keep SIGTERM from ending the processes of SB3's `SubprocVecEnv`, since saving needs them."""
+    bases = [layers_of(it)[0] for it in each]
+    bases = [it for it in bases if type(it) is SubprocVecEnv]
+    for base in bases:
+        for process in base.processes:
+            atexit.register(process.kill)  # Python would send SIGTERM, and wait for ever.
+        _call_in_processes(base, partial(_overlook_sigterm, True))
+    yield  # After an error, the pipes may hold the rest of a step.
+    for base in bases:
+        if not base.closed:
+            _call_in_processes(base, partial(_overlook_sigterm, False))
+        for process in base.processes:
+            atexit.unregister(process.kill)
+
+
+def _call_in_processes(envs: Any, function: Any) -> None:
+    envs.set_attr("stepwell_function", function)
+    envs.env_method("stepwell_function")
+    envs.env_method("__delattr__", "stepwell_function")
+
+
+def _overlook_sigterm(is_on: bool) -> None:
+    handler = signal.getsignal(signal.SIGTERM)
+    if is_on and handler is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, partial(_end_if_a_fork, os.getpid()))
+    elif not is_on and getattr(handler, "func", None) is _end_if_a_fork:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _end_if_a_fork(own: int, number: int, frame: Any) -> None:
+    if os.getpid() != own:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+def protect_logs(logger: Any, each: list[Any]) -> None:
+    """Have the files of a logger and of vec envs mended whenever another job empties them."""
+    for it in _files_of(logger):
+        keep_whole(it.file)
+    for envs in each:
+        stepwell.state_dict(envs, episodes=False)  # That does the same for their monitors.
 
 
 def store_evaluation(envs: Any) -> dict[str, Any]:
@@ -92,6 +144,7 @@ def store_log(logger: Any) -> dict[str, Any]:
     """Return a logger's folder, its values that have not been dumped, and its files' text."""
     names = [name for name, value in logger.name_to_value.items() if is_data(value)]
     pending = [{key: own[key] for key in names if key in own} for own in _pending_of(logger)]
+    protect_logs(logger, [])
     files = {
         type(it).__name__: (Path(it.file.name).read_bytes(), getattr(it, "keys", None))
         for it in _files_of(logger)
@@ -120,6 +173,7 @@ def load_log(logger: Any, stored: dict[str, Any]) -> None:
         own.update(pending)
     for it in _files_of(logger):
         if kept := stored["files"].get(type(it).__name__):
+            keep_whole(it.file)
             it.file.seek(0)
             it.file.truncate()
             it.file.buffer.write(kept[0])

@@ -14,6 +14,7 @@ from typing import Any
 from gymnasium import logger
 
 from stepwell._protocol.carried import Log
+from stepwell._util.whole_files import copy_of, keep_whole
 
 _HEADER_LINES = 2
 _patching = threading.RLock()
@@ -88,6 +89,24 @@ def path_of(monitor: Any) -> str | None:
     """Return the path of the file that a `Monitor` or `VecMonitor` writes, if it writes one."""
     writer = monitor.results_writer
     return str(writer.file_handler.name) if writer else None
+
+
+def protect(monitor: Any) -> None:
+    """Have a monitor's file mended, now and later, if building another monitor empties it."""
+    if writer := getattr(monitor, "results_writer", None):
+        keep_whole(writer.file_handler, "\n")
+
+
+def take_over(monitor: Any, is_same_run: bool) -> None:
+    """Have a monitor write on after what other instances have written to its file."""
+    handle = monitor.results_writer.file_handler
+    if (copy := copy_of(handle)) is None:
+        handle.seek(0, os.SEEK_END)
+        protect(monitor)
+    elif is_same_run:
+        copy.mend()
+    else:
+        copy.read_again()
 
 
 def read_from(path: str, offset: int) -> Log:

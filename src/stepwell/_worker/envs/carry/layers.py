@@ -3,7 +3,6 @@
 `Instance.carry` calls `take` and `put` where the environment object is.
 """
 
-import os
 from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -115,6 +114,9 @@ def put(env: Any, request: Put, originals: Originals) -> None:
 
 def take_from(names: tuple[str, ...], env: Any) -> Carried:
     """Return the whole state of an environment whose parts nobody has noted."""
+    for _title, layer in named_layers(env):
+        if known_for(layer) is MONITOR:
+            files.protect(layer)
     return take(env, Take(names, {}), Originals(-1))[0]
 
 
@@ -150,9 +152,9 @@ def put_file(monitor: Any, title: str, records: Values, logs: Mapping[str, Log])
     path, log = files.path_of(monitor), logs.get(f"{title}.file")
     if f"{title}.t_start" not in records or records.get(f"{title}.path") != path:
         return b""
+    if path:
+        files.take_over(monitor, monitor.t_start == records[f"{title}.t_start"])
     written = files.restore_file(monitor, bytes(log.entries)) if path and log else b""
-    if path:  # Another instance may have written since this one did.
-        monitor.results_writer.file_handler.seek(0, os.SEEK_END)
     if written is not None:
         monitor.t_start = records[f"{title}.t_start"]
     return written or b""
