@@ -130,6 +130,21 @@ def test_only_the_users_source_files_are_their_own():
     assert [file for file in others if is_own(file)] == []
 
 
+def test_only_what_an_installer_has_put_in_a_folder_is_not_the_users(tmp_path):
+    def own():
+        return [it for it in installed + others if is_own(str(tmp_path / it))]
+
+    installed = ["tool/__init__.py", "space/a/b.py", "single.py"]
+    others = ["mine.py", "space/mine.py", "editable/__init__.py", "editable/single.py"]
+    listed = [*installed, "__editable__.editable-1.pth"]
+    assert own() == installed + others
+    for name in "tool-1.dist-info", "without_a_record-1.dist-info":
+        (tmp_path / name).mkdir()
+    (tmp_path / "tool-1.dist-info/RECORD").write_text("".join(f"{it},,\r\n" for it in listed))
+    os.utime(tmp_path, (0, 0))  # The clock may not have moved.
+    assert own() == others
+
+
 def test_a_large_array_is_not_copied():
     module = ModuleType("data")
     vars(module).update(whole=(whole := np.ones((2000, 1000))), part=whole.T[::2])

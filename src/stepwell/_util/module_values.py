@@ -3,9 +3,12 @@
 import logging
 import os
 import pathlib
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
 from itertools import islice
 from types import CodeType, ModuleType
 from typing import Any
@@ -26,7 +29,33 @@ def is_own(file: Any) -> bool:
     """Return whether a module's file is the user's, and no installed package's or Python's."""
     if not (isinstance(file, str) and file.endswith(".py")) or file.startswith(_NOT_OWN):
         return False
-    return "site-packages" not in file and "dist-packages" not in file
+    if "site-packages" in file or "dist-packages" in file:
+        return False
+    # A module's name does not tell its import root, since packages load some under other names.
+    root, inner = os.path.split(file)
+    while True:
+        with suppress(OSError):
+            if inner in _installed_in(root, os.stat(root).st_mtime_ns):
+                return False
+        root, folder = os.path.split(root)
+        if not folder:
+            return True
+        inner = f"{folder}/{inner}"
+
+
+@lru_cache(1024)
+def _installed_in(root: str, changed_at: int) -> frozenset[str]:
+    """Return the Python files that an installer, such as `pip --target`, has put in a folder.
+
+    `changed_at` only keeps the cache from hiding a later installation.
+    """
+    files: list[str] = []
+    for name in os.listdir(root):
+        if name.endswith(".dist-info"):
+            with suppress(OSError):
+                record = pathlib.Path(root, name, "RECORD").read_text("utf-8", "replace")
+                files += re.findall(r"(?m)^([^,\n]*\.py),", record)
+    return frozenset(files)
 
 
 def own_modules() -> list[ModuleType]:
