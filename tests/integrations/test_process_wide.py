@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from stepwell import Pool
+from stepwell._util.digests import Digester
 from tests.support import simulators
 from tests.support.envs import counters
 from tests.support.transports import TRANSPORTS
@@ -85,3 +86,39 @@ def test_mujoco_renders_the_right_pixels_after_a_block_mate_has_been_closed():
 def test_stable_retro_gets_a_process_each():
     frames, used = run([simulators.airstriker] * 3, steps=2)
     assert (used, frames.any()) == (3, True)
+
+
+TEXTURED = """
+<mujoco>
+  <asset><texture name="a" type="2d" builtin="checker" width="1024" height="1024"/></asset>
+  <worldbody><geom type="plane" size="1 1 1"/><body><freejoint/><geom size="1"/></body></worldbody>
+</mujoco>
+"""
+
+
+@pytest.mark.needs(package="mujoco")
+@pytest.mark.parametrize(
+    "change",
+    [
+        "mujoco.mj_step(model, data)",
+        "data.time = 1",
+        "data.qvel[0] = 1",
+        "data.contact.dist[0] = 1",
+        "model.body_mass[1] = 1",
+        "model.tex_data[-1] ^= 1",
+        "model.opt.gravity[2] = 1",
+        "model.opt.timestep = 1",
+        "model.vis.map.zfar = 1",
+    ],
+)
+def test_the_check_sees_a_change_to_a_mujoco_scene_without_copying_it(change, monkeypatch):
+    import mujoco
+
+    data = mujoco.MjData(model := mujoco.MjModel.from_xml_string(TEXTURED))
+    mujoco.mj_forward(model, data)
+    for kind in mujoco.MjModel, mujoco.MjData:
+        monkeypatch.setattr(kind, "__getstate__", lambda _: pytest.fail("it was pickled"))
+    before = Digester(["__main__"])(data)
+    assert Digester(["__main__"])(data) == before
+    exec(change, {"mujoco": mujoco, "model": model, "data": data})
+    assert Digester(["__main__"])(data) != before

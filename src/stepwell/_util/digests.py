@@ -29,6 +29,7 @@ _NO_SHARING = 2  # The last version of `marshal` that ignores which objects are 
 _DEEPEST = 40  # Well within the recursion limit, which would make a digest depend on the stack.
 _MANY_ITEMS, _ROW = 256, 1024
 _CHUNK = 1 << 16
+_MUJOCO = "mujoco._structs"
 _TOOLS = "IPython", "ipykernel", "matplotlib", "_pytest", "hypothesis"
 """Their objects count by type. They are large, and change by themselves or when pickled."""
 
@@ -125,6 +126,8 @@ class Digester:
             return self(gc.get_referents(value))
         if self._watched and issubclass(kind, EzPickle):
             return self(vars(value))
+        if self._watched and kind.__module__ == _MUJOCO and kind.__name__ in ("MjModel", "MjData"):
+            return self._mujoco_struct(value)
         if str(kind.__module__).partition(".")[0] in _TOOLS:
             return _name(kind)
         if kind in _READERS and not value.writable():
@@ -147,6 +150,21 @@ class Digester:
         if _SCALARS.issuperset(map(type, items)):
             return _hash(marshal.dumps(items, _NO_SHARING))
         return _hash(*map(self, list(items)))
+
+    def _mujoco_struct(self, struct: Any) -> bytes:
+        """Read the fields in place, as a pickle copies all meshes and textures several times."""
+        parts = []
+        for field in vars(type(struct)).values():
+            value = field.__get__(struct) if type(field) is property else None
+            if type(value) is np.ndarray and value.flags.owndata:
+                continue  # It stands in for a field that MuJoCo has not allocated.
+            if type(value) is np.ndarray and value.nbytes <= _CHUNK:
+                parts.append(value.tobytes())  # There are hundreds.
+            elif type(value).__module__ == _MUJOCO and type(value).__name__ != "MjModel":
+                parts.append(self._mujoco_struct(value))
+            elif value is not None:
+                parts.append(self(value))
+        return _hash(*parts)
 
     def _array(self, array: Any) -> bytes:
         digest = hashlib.sha1(f"{array.dtype}{array.shape}".encode(), usedforsecurity=False)
