@@ -6,6 +6,7 @@ try:
     from stepwell._adapters.batched.wrapper import Sb3VecEnvWrapper
     from stepwell._adapters.sb3_make_vec_env import make_atari_env, make_vec_env
     from stepwell._adapters.sb3_subproc import SubprocVecEnv
+    from stepwell._training.kernels import accelerated
     from stepwell._training.off_policy.algorithms import DDPG, DQN, SAC, TD3
     from stepwell._training.on_policy.algorithms import A2C, PPO
 except ModuleNotFoundError as error:
@@ -24,6 +25,7 @@ __all__ = [
     "TD3",
     "Sb3VecEnvWrapper",
     "SubprocVecEnv",
+    "accelerated",
     "make_atari_env",
     "make_vec_env",
 ]

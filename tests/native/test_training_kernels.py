@@ -94,7 +94,7 @@ def assert_agree(actual, expected, rtol=1e-5, atol=1e-5):
 
 
 def test_they_are_compiled_wherever_the_engine_is():
-    assert bool(IN_C) == stepwell.accelerated
+    assert bool(IN_C) == kernels.accelerated == stepwell.accelerated
 
 
 @each_instruction_set

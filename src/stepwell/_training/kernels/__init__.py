@@ -29,6 +29,12 @@ if stepwell.accelerated:
     with suppress(ImportError):  # It needs GCC or Clang.
         extension = import_module("stepwell._training.kernels._extension")
 
+accelerated: bool = extension is not None
+"""Whether fused training runs in C. If not, NumPy gives the same results up to rounding.
+
+It is false where `stepwell.accelerated` is, and where the compiler was neither GCC nor Clang.
+"""
+
 
 def _fastest(twin: _Twin) -> _Twin:
     chosen: _Twin = getattr(extension, twin.__name__) if extension else twin  # type: ignore[attr-defined]
