@@ -1,5 +1,6 @@
 """A rollout's arrays are its user's alone, and it takes little more memory than they do."""
 
+import gc
 import importlib
 import os
 import sys
@@ -68,6 +69,66 @@ with Pool(counters(2, 999, **IMAGES), workers=2) as pool:
     print(os.wait()[1])
 """
     assert run_python("-c", code, cwd=tmp_path) == ["0", "0"]
+
+
+@linux
+def test_a_fork_shares_no_rollout_that_is_old_written_to_or_not_yet_taken(tmp_path):
+    code = """
+import os
+from stepwell import Pool
+from tests.contract.test_rollout_memory import IMAGES, counters, noop
+
+def fork_and_write(take):
+    if not os.fork():
+        for obs in take():
+            obs[:] = 200
+        os._exit(0)
+    assert os.wait()[1] == 0
+
+with Pool(counters(2, 999, **IMAGES), workers=2, context="fresh") as pool:
+    pool.reset()
+    kept = [pool.step_many([noop(2)] * 40).obs for _ in range(5)]
+    kept[0][0] = 1
+    fork_and_write(lambda: kept)
+    kept[4][0] = 2
+    fork_and_write(lambda: kept)
+    pending = pool.send_collect(lambda obs, env_ids, episode_start: noop(len(obs)), 40)
+    pool.get_attr("t")
+    fork_and_write(lambda: [pending.result().obs])
+    kept.append(pending.result().obs)
+print(*[obs[0].max() for obs in kept], kept[5][-1].max())
+"""
+    printed = run_python("-c", code, cwd=tmp_path)
+    assert " ".join(printed) == "1 40 80 120 2 200 239"
+
+
+def store_mappings():
+    with open("/proc/self/maps") as maps:
+        return sum("stepwell-store" in line for line in maps)
+
+
+@linux
+@pytest.mark.fast_link
+def test_a_later_rollout_needs_no_new_pages_and_leaves_no_mapping(monkeypatch):
+    import resource
+
+    gc.collect()
+    before = store_mappings()
+    with Pool(counters(2, 999, **IMAGES), workers=2) as pool:
+        pool.reset()
+        pool.step_many([noop(2)] * 200).obs.max()
+        monkeypatch.delattr(os, "posix_fallocate")
+        monkeypatch.delattr(psutil, "virtual_memory")
+        obs = pool.step_many([noop(2)] * 200).obs
+        faults = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        assert obs.max() == 255
+        assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - faults < 50  # Or else 400.
+        del obs
+        with pytest.raises(AttributeError, match="virtual_memory"):
+            pool.step_many([noop(2)] * 210)  # It fits the same file, but has more pages.
+        monkeypatch.undo()
+    gc.collect()
+    assert store_mappings() <= before
 
 
 @linux

@@ -8,7 +8,9 @@ import mmap
 import os
 import platform
 import weakref
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 WEAKLY_ORDERED = platform.machine() != "x86_64"
 """Whether `fence` is needed to keep stores in order, and loads. On x86 they are in order anyway."""
@@ -16,7 +18,9 @@ WEAKLY_ORDERED = platform.machine() != "x86_64"
 _blocking = ctypes.CDLL(None, use_errno=True)
 _instant = ctypes.PyDLL(None)  # Keeps the GIL, which is faster.
 
-_blocking.mmap.restype = ctypes.c_void_p
+_blocking.mmap.restype = _blocking.mremap.restype = ctypes.c_void_p
+_FAILED = ctypes.c_void_p(-1).value
+_MOVE = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _fallocate = _blocking.fallocate
 _PUNCH_HOLE_KEEPING_SIZE = 3
 _CLOSE_ON_EXEC = 1
@@ -48,22 +52,44 @@ def map_shared(descriptor: int, nbytes: int) -> memoryview:
 
     Unlike `mmap.mmap`, the mapping holds no descriptor.
     """
-    return _map(descriptor, nbytes, mmap.MAP_SHARED)
+    return _map(descriptor, nbytes, mmap.MAP_SHARED)[0]
 
 
 def map_private(descriptor: int, nbytes: int) -> memoryview:
     """Map a file as `map_shared` does, but so that a write changes only this process's copy."""
-    return _map(descriptor, nbytes, mmap.MAP_PRIVATE)
+    return _map(descriptor, nbytes, mmap.MAP_PRIVATE)[0]
 
 
-def _map(descriptor: int, nbytes: int, flags: int) -> memoryview:
+def prepare_private(descriptor: int, shared: memoryview) -> Callable[[], None]:
+    """Return a function that makes a result of `map_shared` private, at the same address.
+
+    The private mapping is made now and moved later, so the function needs neither the descriptor
+    nor more memory. Only its first call acts.
+    """
+    private, unmap = _map(descriptor, len(shared), mmap.MAP_PRIVATE)
+    size = ctypes.c_size_t(len(shared))
+
+    def make_private() -> None:
+        if (
+            unmap.detach()
+            and _blocking.mremap(private.obj, size, size, _MOVE, shared.obj) == _FAILED
+        ):
+            raise _last_error()
+
+    return make_private
+
+
+def _map(
+    descriptor: int, nbytes: int, flags: int
+) -> "tuple[memoryview, weakref.finalize[Any, Any]]":
     size, access = ctypes.c_size_t(nbytes), mmap.PROT_READ | mmap.PROT_WRITE
     address = _blocking.mmap(None, size, access, flags, descriptor, ctypes.c_long(0))
-    if address == ctypes.c_void_p(-1).value:
+    if address == _FAILED:
         raise _last_error()
     memory = (ctypes.c_char * nbytes).from_address(address)
-    weakref.finalize(memory, _blocking.munmap, ctypes.c_void_p(address), size).atexit = False
-    return memoryview(memory).cast("B")
+    unmap = weakref.finalize(memory, _blocking.munmap, ctypes.c_void_p(address), size)
+    unmap.atexit = False
+    return memoryview(memory).cast("B"), unmap
 
 
 def release(descriptor: int, offset: int, nbytes: int) -> None:

@@ -1,11 +1,14 @@
 """Gives each rollout an anonymous file in memory, into which workers on Linux write their frames.
 
-Large observations reach the user as a private mapping of that file, and so without a copy. A file
-is used again once nothing refers to its contents, since new pages cost more than filling them.
+New pages cost more than filling them, and so does mapping old ones anew. So a file is used again
+once nothing refers to its contents, and large observations reach the user in the one mapping that
+the caller has of it. A fork makes such a mapping private, and no file from before it is used again.
 """
 
+import ctypes
 import os
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -18,14 +21,21 @@ _LARGEST_REUSED = 128 << 20
 _SMALLEST_MAPPED = 4 << 20
 
 _forks = 0
+_held_by_users: weakref.WeakValueDictionary[Callable[[], None], Any] = weakref.WeakValueDictionary()
+"""The shared memory that users' arrays refer to, by the function that makes it private."""
 
 
-def _count_fork() -> None:
+def _prepare_for_fork() -> None:
     global _forks
     _forks += 1
+    with suppress(KeyError):
+        while True:
+            make_private, _held = _held_by_users.popitem()
+            _forks += 1  # Another thread may have made this file since the first count.
+            make_private()
 
 
-os.register_at_fork(before=_count_fork)
+os.register_at_fork(before=_prepare_for_fork)
 
 
 class Handle(NamedTuple):
@@ -45,11 +55,13 @@ class StoreFile:
         self.close = weakref.finalize(self, os.close, descriptor)
         os.ftruncate(descriptor, nbytes)
         self._memory = libc.map_shared(descriptor, nbytes)
+        self._make_private = libc.prepare_private(descriptor, self._memory)
         path = f"/proc/{os.getpid()}/fd/{descriptor}"
         self.handle = Handle(path, _identity(descriptor), nbytes, is_reused)
         self._writer: Any = lambda: None
         self._reader: Any = lambda: None
         self._forks = _forks
+        self.allocated_bytes = 0
 
     @property
     def is_being_written(self) -> bool:
@@ -62,21 +74,25 @@ class StoreFile:
 
     def new_store(self, layout: Layout) -> Store:
         """Return an empty store in this file, which is taken for as long as that lasts."""
-        # Left to the first write, a shortage would be a SIGBUS.
-        os.posix_fallocate(self._descriptor, 0, layout.dense_bytes)
+        if layout.dense_bytes > self.allocated_bytes:
+            # Left to the first write, a shortage would be a SIGBUS.
+            os.posix_fallocate(self._descriptor, 0, layout.dense_bytes)
+        self.allocated_bytes = layout.dense_bytes
         libc.release(self._descriptor, layout.first_record, self.handle.nbytes)
         store = Store(layout, self._memory)
         store.progress.fill(0)
         self._writer = weakref.ref(store)
         return store
 
-    def private_store(self, layout: Layout) -> Store | None:
-        """Return a large, finished store in memory whose changes no other process sees."""
-        if layout.dense_bytes < _SMALLEST_MAPPED or not self.close.alive:
+    def users_store(self, layout: Layout) -> Store | None:
+        """Return a large, finished store for the user. The file is taken while its arrays last."""
+        if layout.dense_bytes < _SMALLEST_MAPPED:
             return None
-        memory = libc.map_private(self._descriptor, layout.nbytes)
-        self._reader = weakref.ref(memory.obj)
-        return Store(layout, memory)
+        held = self._reader() or (ctypes.c_char * layout.nbytes).from_buffer(self._memory)
+        self._reader, _held_by_users[self._make_private] = weakref.ref(held), held
+        if self._forks != _forks:  # The other side of the fork may take this store too.
+            self._make_private()
+        return Store(layout, memoryview(held))
 
 
 class StoreFiles:
@@ -92,6 +108,11 @@ class StoreFiles:
                 return file.new_store(layout), file
         return Store(layout), None
 
+    def has_memory_for(self, layout: Layout) -> bool:
+        """Return whether `allocate` would give a store whose dense pages exist already."""
+        file = self._free_file(layout)
+        return file is not None and layout.dense_bytes <= file.allocated_bytes
+
     def close(self) -> None:
         while self._files:
             self._files.pop().close()
@@ -99,16 +120,19 @@ class StoreFiles:
     def _file_for(self, layout: Layout) -> StoreFile | None:
         if layout.dense_bytes > _LARGEST_REUSED:
             return StoreFile(layout.nbytes, is_reused=False)
-        nbytes, files = 1 << (layout.nbytes - 1).bit_length(), self._files
-        file = next((it for it in files if it.is_free and it.handle.nbytes == nbytes), None)
+        file, files = self._free_file(layout), self._files
         if file is None and len(files) == _MOST_FILES:
             oldest = next((it for it in files if not it.is_being_written), None)
             if oldest is None:
                 return None
             files.remove(oldest)
-        file = file or StoreFile(nbytes, is_reused=True)
+        file = file or StoreFile(_reused_size(layout), is_reused=True)
         self._files = [*[it for it in files if it is not file], file]
         return file
+
+    def _free_file(self, layout: Layout) -> StoreFile | None:
+        nbytes = _reused_size(layout)
+        return next((it for it in self._files if it.is_free and it.handle.nbytes == nbytes), None)
 
 
 class OpenFiles:
@@ -126,6 +150,10 @@ class OpenFiles:
         if handle.is_reused:
             self._kept = dict([*self._kept.items(), (handle, memory)][-_MOST_FILES:])
         return memory
+
+
+def _reused_size(layout: Layout) -> int:
+    return 1 << (layout.nbytes - 1).bit_length()
 
 
 def _map(handle: Handle) -> memoryview:

@@ -84,7 +84,8 @@ class RunningRollout:
     ) -> None:
         self.schema, self.steps, self.env_ids = schema, steps, subset.array
         self._layout = layout = layout_of(schema, steps, len(subset.env_ids))
-        _check_memory(layout.dense_bytes, steps, len(subset.env_ids))
+        if not (files and files.has_memory_for(layout)):
+            _check_memory(layout.dense_bytes, steps, len(subset.env_ids))
         self.file: StoreFile | None
         self.store, self.file = files.allocate(layout) if files else (Store(layout), None)
         each = zip(subset.parts, subset.positions, strict=True)
@@ -96,7 +97,7 @@ class RunningRollout:
         names = [it for it in columns if has_records or not it.endswith("info")]
         if self.file is None:
             return {name: columns[name] for name in names}
-        mapped = self.file.private_store(self._layout)
+        mapped = self.file.users_store(self._layout)
         # The rest are copied, or a user who kept only the rewards would keep the whole file.
         large = ("observation", "final", "info") if mapped else ()
         return {
