@@ -1,8 +1,12 @@
 """`step_many` and `collect`, beside the limit, lock step and TorchRL's collector."""
 
+import os
+import subprocess
+import sys
 import time
 import warnings
 from functools import partial
+from pathlib import Path
 
 import claims
 import gymnasium
@@ -25,6 +29,12 @@ ROWS = [
     Row("MiniGrid-DoorKey-8x8-v0", 32, at_least=0.88, goal=0.97),
 ]
 WITH_A_NETWORK = {"CartPole-v1": 8, "HalfCheetah-v5": 32}
+# What a process has freed so far puts glibc's malloc in one of these states. Each is pinned here,
+# in a process of its own. Batches come from the heap in both.
+MALLOC_STATES = {
+    state: f"glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={kept}"
+    for state, kept in {"returns freed memory": 1 << 20, "keeps it": 1 << 30}.items()
+}
 
 
 def build_step_many(workload, **options):
@@ -149,8 +159,24 @@ class FreeImages(gymnasium.Env):
 
 
 def images(args):
+    lines = []
+    for state, settings in MALLOC_STATES.items():
+        variables = {**os.environ, "GLIBC_TUNABLES": settings}
+        code = f"import rollouts; print(f'{{rollouts.images_ratio({args.rounds}):.2f}}')"
+        command = [sys.executable, "-c", code]
+        ratio = subprocess.check_output(
+            command, cwd=Path(__file__).parent, env=variables, text=True
+        )
+        lines.append(f"{ratio.strip()} where malloc {state}")
+    return (
+        f"`step_many` of 16 free environments of 4x84x84, over a loop of `step` that keeps the "
+        f"images: {'; '.join(lines)} (floor 1.0, goal 1.5)."
+    )
+
+
+def images_ratio(rounds):
     def looked_at(frames):
-        """Reads a byte of every page, as a rollout's pages are mapped only when they are read."""
+        """Reads a byte of every page, so that any cost of mapping it counts."""
         return sum(len(frame) for frame in frames if frame.reshape(-1)[::4096].all())
 
     actions = np.zeros((STEPS, 16), int)
@@ -158,11 +184,7 @@ def images(args):
         pool.reset()
         many = partial(rate, lambda: looked_at(pool.step_many(actions).obs))
         loop = partial(rate, lambda: looked_at([pool.step(it).obs for it in actions]))
-        ratio = compare(many, loop, rounds=args.rounds)
-    return (
-        f"`step_many` of 16 free environments of 4x84x84, over a loop of `step` that keeps the "
-        f"images: {ratio:.2f} (floor 1.0, goal 1.5)."
-    )
+        return compare(many, loop, rounds=rounds)
 
 
 def under_failure_policies(args):
