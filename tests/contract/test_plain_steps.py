@@ -7,11 +7,14 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.error import ClosedEnvironmentError
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import stepwell
 from stepwell import AsyncVectorEnv, Pool
@@ -79,6 +82,147 @@ def test_arrays_of_every_kind_give_what_a_loop_gives(space, copy, mode):
         pool.step(kinds[0])
         with pytest.raises(ValueError, match="need shape"):
             pool.step(kinds[0][:4])
+
+
+class Word(str):
+    """Equals a `str`, and can be changed."""
+
+
+def speaking(say, **hooks):
+    space = spaces.Dict(t=spaces.Discrete(9999), text=spaces.Text(9))
+    return {
+        "observation_space": space,
+        "observe": lambda env: {"t": env.t, "text": say(env)},
+        **hooks,
+    }
+
+
+def now_and_then(env):
+    return f"{env.index} {env.episode} {env.t // 23}"
+
+
+@in_c
+def test_text_that_stays_the_same_leaves_a_step_plain_on_both_sides():
+    def count(env):
+        env.entered = []
+        sys.setprofile(lambda frame, event, _: env.entered.append(frame.f_code.co_name))
+
+    def counted(env):
+        sys.setprofile(None)
+        return env.entered.count("overflow")
+
+    with Pool(counters(2, 9999, **speaking(lambda env: f"go {env.index}")), workers=1) as pool:
+        pool.reset()
+        for _ in range(50):
+            pool.step(noop(2))
+        pool.map(count, env_ids=[0])
+        assert min(calls_of(lambda: pool.step(noop(2))) for _ in range(300)) == 4
+        assert pool.map(counted, env_ids=[0])[0] < 300  # The general way has three for a step.
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_text_that_changes_now_and_then_is_what_a_loop_gives(mode, copy):
+    inform = {"inform": lambda env: {"note": "text"} if env.t % 17 == 16 else {}}
+    env_fns = counters(4, 61, **speaking(now_and_then, **inform))
+    is_manual = AutoresetMode(mode) is AutoresetMode.DISABLED
+    with (
+        AsyncVectorEnv(env_fns, workers=2, autoreset_mode=mode, copy=copy) as ours,
+        closing(SyncVectorEnv(env_fns, autoreset_mode=mode)) as theirs,
+    ):
+        assert_identical(ours.reset(seed=0), theirs.reset(seed=0))
+        for t in range(300):
+            step = theirs.step(noop())
+            assert_identical(ours.step(noop()), step)
+            mask = (np.arange(4) == t % 97) | (step[2] | step[3]) & is_manual
+            if mask.any():
+                each = [it.reset(options={"reset_mask": mask}) for it in (ours, theirs)]
+                assert_identical(*each)
+
+
+def play(pool):
+    for sent in pool.send_play(np.zeros((4, 30), int), chunked=True).values():
+        sent.result()
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda pool: pool.step(noop(2), env_ids=[1, 2]).obs,
+        lambda pool: pool.send(noop()).result().obs,
+        lambda pool: pool.step(noop().tolist()).obs,
+        lambda pool: pool.step_many([noop()] * 30).obs["text"].tolist(),
+        lambda pool: pool.collect(lambda *_: noop(), 30, policy_in="caller", groups=1).last_obs,
+        play,
+    ],
+    ids=["subset", "send", "list", "step_many", "collect", "send_play"],
+)
+def test_text_is_right_in_and_after_other_calls(between):
+    def run(pool):
+        pool.reset()
+        return [between(pool) if t % 5 == 4 else pool.step(noop()).obs for t in range(150)]
+
+    env_fns = counters(4, 999, **speaking(now_and_then))
+    build = partial(Pool, env_fns, autoreset_mode="Disabled" if between is play else "NextStep")
+    with build(workers=2) as pool, build(workers=0) as plain:
+        assert_identical(run(pool), run(plain))
+
+
+class Unloadable:
+    def __deepcopy__(self, memo):
+        return self
+
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+@pytest.mark.parametrize("spoiler", [threading.Lock, Unloadable])
+def test_new_text_arrives_though_its_step_was_abandoned_and_its_reply_lost(spoiler, tmp_path):
+    def hook(env):
+        notify(env)
+        wait_for(tmp_path / "go")(env)
+
+    def interrupt(number, frame):
+        raise InterruptedError
+
+    notify = signal_caller(signal.SIGUSR1)
+    hooks = speaking(
+        lambda env: "new" if env.t >= 30 else "old",
+        inform=lambda env: {"spoiler": spoiler()} if env.t == 30 else {},
+        on_step=when(hook, t=30),
+    )
+    with Pool(counters(1, 99, **hooks), workers=1) as pool, handling(signal.SIGUSR1, interrupt):
+        pool.reset()
+        for _ in range(29):
+            pool.step(noop(1))
+        with pytest.raises(InterruptedError):
+            pool.step(noop(1))
+        (tmp_path / "go").touch()
+        assert [pool.step(noop(1)).obs["text"] for _ in range(3)] == [("new",)] * 3
+
+
+def test_a_value_that_only_equals_the_text_before_is_sent_and_copied():
+    def say(env):
+        if env.t % 10 < 5:
+            return "same"
+        word = Word("same")
+        word.t = env.t
+        return word
+
+    with Pool(counters(2, 99, **speaking(say)), workers=1) as pool:
+        pool.reset()
+        for t in range(1, 60):
+            text = pool.step(noop(2)).obs["text"][1]
+            assert getattr(text, "t", None) == (None if t % 10 < 5 else t)
+
+
+def test_text_is_right_after_a_workers_death(tmp_path):
+    hook = when(once(tmp_path / "done", kill), index=1, t=30)
+    env_fns = counters(2, 99, **speaking(lambda env: str(min(env.t // 23, 1)), on_step=hook))
+    with Pool(env_fns, workers=2, on_failure="restart") as pool:
+        pool.reset()
+        seen = [pool.step(noop(2)).obs for _ in range(70)]
+    assert seen[-1]["t"].tolist() == [70, 39]
+    assert all(it["text"] == tuple(str(min(t // 23, 1)) for t in it["t"]) for it in seen)
 
 
 def test_actions_too_large_for_a_message_arrive():

@@ -12,6 +12,7 @@ from stepwell._backends import pickling
 from stepwell._buffers.actions import are_raw, is_raw
 from stepwell._buffers.freezing import raw_form, thaw
 from stepwell._protocol.commands import (
+    OMITS_SAME_TEXT,
     Attach,
     InstanceCall,
     PolicySource,
@@ -61,7 +62,7 @@ def decode_command(message: bytes) -> Any:
     if first == _PICKLE:
         return pickle.loads(message)
     if first > _LAST_TAG:
-        return Step(None, (chr(first), message[1:]))
+        return Step(None, (chr(first & ~OMITS_SAME_TEXT), message[1:]), first > OMITS_SAME_TEXT)
     fields = pickle.loads(memoryview(message)[1:])
     if first == _INSTANCE_STEP[0]:
         return InstanceCall("step", (thaw(fields[0]),), fields[1])

@@ -136,24 +136,30 @@ class ScalarRewardColumn(ArrayColumn):
 
 
 class ObjectColumn:
-    """Holds values that vary in size. Each process has its own list, which replies update."""
+    """Holds values that vary in size. Each process has its own list, which replies update.
 
-    def __init__(self, space: Space[Any], count: int) -> None:
+    `write` adds its row to `changed`, unless the value is the same text as the row had.
+    """
+
+    def __init__(self, space: Space[Any], count: int, changed: set[int]) -> None:
         self.values: list[Any] = [None] * count
-        self._space = space
-        self._batches_itself = concatenate.dispatch(type(space)) is not concatenate.dispatch(Space)
+        self._space, self._changed = space, changed
+        self.batches_itself = concatenate.dispatch(type(space)) is not concatenate.dispatch(Space)
 
     def row_writers(self) -> list[Any]:
         return [RowWriter(None, self.write, row) for row in range(len(self.values))]
 
     def write(self, row: int, value: Any) -> None:
-        self.values[row] = copy_value(value)
+        before = self.values[row]
+        if not (type(value) is type(before) is str and value == before):
+            self.values[row] = copy_value(value)
+            self._changed.add(row)
 
     def read(self, where: Rows, copy: bool) -> Any:
         """Return copies of these rows, batched as Gymnasium batches their space."""
         rows = rows_of(where, len(self.values))
         values = copy_each(tuple(map(self.values.__getitem__, rows)))
-        if self._batches_itself:
+        if self.batches_itself:
             empty: Any = create_empty_array(self._space, len(values))
             return concatenate(self._space, values, empty)
         return values

@@ -23,13 +23,17 @@ class Observations:
 
     `arrays` has an entry for each fixed-size leaf. The other leaves are kept in lists, of which
     each process has its own.
+
+    Attributes:
+        changed: The rows in whose lists `write` has put anything but the same text again.
     """
 
     def __init__(self, tree: Tree, arrays: Iterable[NDArray[Any]], count: int) -> None:
         self._tree = tree
+        self.changed: set[int] = set()
         remaining = iter(arrays)
         self._columns = [
-            ObjectColumn(leaf.space, count)
+            ObjectColumn(leaf.space, count, self.changed)
             if leaf.shape is None
             else ArrayColumn(next(remaining), leaf.label("observation"))
             for leaf in tree.leaves
@@ -41,6 +45,7 @@ class Observations:
         ]
         self._count = count
         self.vary_in_size = bool(self._variable)
+        self.batch_themselves = any([column.batches_itself for column in self._variable])
 
     def row_writers(self) -> list[Any]:
         """Return a writer for each row, to be used as `ArrayColumn.row_writers` describes."""
@@ -80,6 +85,15 @@ class Observations:
         if isinstance(self._only_array, ArrayColumn) and copy:
             return copier(self._only_array.array, where)
         return partial(self.read, where, copy)
+
+    def leaf_readers(self, copy: bool) -> list[Callable[[], Any]]:
+        """Return for each leaf a function in C that reads every row, if the lists hold text."""
+        return [
+            partial(tuple, it.values)
+            if isinstance(it, ObjectColumn)
+            else (it.array.copy if copy else it.array.view)
+            for it in self._columns
+        ]
 
     def read(self, where: Rows, copy: bool) -> Any:
         """Return a batch of observations. Without `copy`, its arrays may be views."""

@@ -1,8 +1,8 @@
 /* `Plan`: a whole lock step as one call, which _pool/plan.py describes. It exists only on Linux.
  *
- * It has no twin. It sends the messages that the pool's general way would, and leaves to that way
- * every step that is not plain. No Python runs between its first post and its last copy, so no
- * signal handler can split a step.
+ * It has no twin. It sends the messages that the pool's general way would, with any mark, and leaves
+ * to that way every step that is not plain. No Python runs between its first post and its last copy,
+ * so no signal handler can split a step.
  */
 
 #ifdef __linux__
@@ -32,6 +32,7 @@ typedef struct {
     PyObject_HEAD
     _Atomic int state;
     char is_in_call; /* Set by `step`, and cleared by its caller. */
+    unsigned char mark; /* Bits for the first byte of each message. */
     unsigned long thread;
     long long steps, waited_ns;
     PyObject *shape, *readers;
@@ -81,7 +82,7 @@ post_all(Plan *self, PyArrayObject *actions, char code, int64_t time)
     for (Link *link = self->links; link < end; link++) {
         Slot *slot = slot_of(link->outgoing, link, self->steps);
         npy_intp nbytes = (link->stop - link->start) * size;
-        slot->payload[0] = code;
+        slot->payload[0] = code | self->mark;
         memcpy(slot->payload + 1, PyArray_BYTES(actions) + link->start * size, nbytes);
         slot->length = 1 + nbytes;
         slot->time = time;
@@ -305,8 +306,9 @@ static PyObject *
 Plan_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords))
 {
     PyObject *links, *shape, *readers;
-    if (!PyArg_ParseTuple(arguments, "O!O!O!", &PyTuple_Type, &links, &PyTuple_Type, &shape,
-                          &PyTuple_Type, &readers)) {
+    unsigned char mark = 0;
+    if (!PyArg_ParseTuple(arguments, "O!O!O!|b", &PyTuple_Type, &links, &PyTuple_Type, &shape,
+                          &PyTuple_Type, &readers, &mark)) {
         return NULL;
     }
     int is_shape = PyTuple_GET_SIZE(shape) > 0;
@@ -317,6 +319,7 @@ Plan_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords))
     if (self == NULL) {
         return is_shape ? NULL : PyErr_Format(PyExc_ValueError, "actions need a shape");
     }
+    self->mark = mark;
     self->shape = Py_NewRef(shape);
     self->readers = Py_NewRef(readers);
     self->count = PyTuple_GET_SIZE(links);

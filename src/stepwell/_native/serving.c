@@ -9,7 +9,7 @@ enum { ACTIVITY, REQUEST, BACKED_UP, CLOSING, WORDS = 8, IDLE = -1 }; /* _protoc
 /* The fields of `_Loop`. The first seven are the arguments of `step_rows`. */
 enum {
     ROWS, ACTION_SHAPE, STEPS, STATUS, OUT, RECORD_WRITER, HANDLER,
-    LEFT_OVER, CLEAR, BEGUN, ADD_RESETS, TO_REPORT, BUSY_SECONDS, FIELDS
+    LEFT_OVER, CLEAR, BEGUN, ADD_RESETS, TO_REPORT, BUSY_SECONDS, MARK, FIELDS
 };
 
 /* Returns whether any of a tuple's containers holds anything, or -1. */
@@ -37,6 +37,7 @@ typedef struct {
     Py_buffer status, busy_seconds;
     volatile int64_t *words;
     PyArray_Dims shape;
+    long mark;
 } Loop;
 
 /* Returns 0, or -1 with an exception set. Either way the loop must be closed. */
@@ -51,7 +52,8 @@ open_loop(Loop *loop, PyObject *given)
     }
     if (PyObject_GetBuffer(fields[STATUS], &loop->status, PyBUF_WRITABLE) < 0 ||
         PyObject_GetBuffer(fields[BUSY_SECONDS], &loop->busy_seconds, PyBUF_WRITABLE) < 0 ||
-        !PyArray_IntpConverter(fields[ACTION_SHAPE], &loop->shape)) {
+        !PyArray_IntpConverter(fields[ACTION_SHAPE], &loop->shape) ||
+        ((loop->mark = PyLong_AsLong(fields[MARK])) == -1 && PyErr_Occurred())) {
         return -1;
     }
     loop->words = loop->status.buf;
@@ -74,7 +76,7 @@ close_loop(Loop *loop)
 static PyObject *
 actions_of(Loop *loop, int code, const char *data, Py_ssize_t nbytes)
 {
-    if (code <= 0 || code > CHAR_MAX || !strchr(RAW_CODES, code)) {
+    if (code <= 0 || code > SCHAR_MAX || !strchr(RAW_CODES, code)) {
         Py_RETURN_NONE;
     }
     PyObject *array = PyArray_SimpleNew(loop->shape.len, loop->shape.ptr, code);
@@ -119,7 +121,8 @@ next_actions(Loop *loop, Channel *channel)
     PyObject *message = failed ? NULL : read_message(channel, loop->words[REQUEST] + 1, 1);
     if (message && PyBytes_Check(message) && !loop->words[CLOSING]) {
         const char *bytes = PyBytes_AS_STRING(message);
-        Py_SETREF(message, actions_of(loop, bytes[0], bytes + 1, PyBytes_GET_SIZE(message) - 1));
+        int code = (unsigned char)bytes[0] ^ loop->mark;
+        Py_SETREF(message, actions_of(loop, code, bytes + 1, PyBytes_GET_SIZE(message) - 1));
     }
     else if (message) {
         Py_SETREF(message, Py_NewRef(Py_None));

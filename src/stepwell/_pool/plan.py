@@ -6,6 +6,10 @@ of commands, and no signal handler can run within C. So it needs neither the gua
 
 The plan is on from the end of one `Pool.step` until any call enters the guard. That ends it: the
 workers' handles get its count, and a step that did not turn out plain gets its futures after all.
+
+So a step of the plan always follows a whole step whose replies the pool has read without an error.
+The pool then holds the same variable-size observations as the workers, and only these steps let a
+worker omit text that has not changed. No other call has to keep the two alike.
 """
 
 from collections.abc import Callable
@@ -20,6 +24,7 @@ from stepwell._buffers.table import Schema
 from stepwell._buffers.tree import Tree
 from stepwell._native import extension
 from stepwell._pool.batch import Batch
+from stepwell._protocol.commands import OMITS_SAME_TEXT
 from stepwell._worker.envs.exits import note_interrupt
 
 if TYPE_CHECKING:
@@ -52,7 +57,7 @@ class StepPlan:
             and hasattr(getattr(group.handles[0].worker, "link", None), "for_plan")
             and actions.is_flat
             and actions.leaves[0].shape is not None
-            and not (schema.with_journal or schema.agent_spaces or observations.vary_in_size)
+            and not (schema.with_journal or schema.agent_spaces or observations.batch_themselves)
         )
         return cls(group, schema, copies) if is_possible else None
 
@@ -147,8 +152,9 @@ class StepPlan:
         # Each reader is itself written in C, so that no handler can run between two of them.
         buffers = group.states.table.buffers
         *readers, _ = buffers.readers(slice(None), self._copies, has_records)
-        readers += [it.copy if self._copies else it.view for it in buffers.observation_arrays]
-        self._replace(extension.Plan(links, self._shape, tuple(readers)))
+        readers += buffers.observations.leaf_readers(self._copies)
+        mark = OMITS_SAME_TEXT if buffers.observations.vary_in_size else 0
+        self._replace(extension.Plan(links, self._shape, tuple(readers), mark))
         self._made_for = list(handles), has_records
 
     def _replace(self, native: Any) -> None:

@@ -37,12 +37,19 @@ class Attach:
     """What the backend needs to open the table's memory."""
 
 
+OMITS_SAME_TEXT = 0x80
+"""The bit that stands for `Step.omits_same_text`, in the dtype's letter of a step's short form."""
+
+
 @dataclass(slots=True)
 class Step:
     """Step these rows. The result is an `Overflow`, or `None` if the table holds everything."""
 
     rows: BlockRows
     actions: PackedActions
+    omits_same_text: bool = False
+    """Whether the pool is sure to hold the rows' variable-size observations from before this step.
+    The result then omits them if they are all unchanged text. Only a `StepPlan` can be sure."""
 
 
 @dataclass(slots=True)

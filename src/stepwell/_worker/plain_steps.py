@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from stepwell._buffers.actions import PackedActions
 from stepwell._buffers.tree import Tree
 from stepwell._native import extension
+from stepwell._protocol.commands import OMITS_SAME_TEXT, Step
 from stepwell._protocol.status import REQUEST, Status
 from stepwell._worker.attachment import Attachment
 from stepwell._worker.blocks.serial import SerialBlock
@@ -35,6 +36,8 @@ class _Loop(NamedTuple):
     to_report: tuple[Sized, ...]
     """If one of these holds anything after a step, Python must answer."""
     busy_seconds: memoryview
+    mark: int
+    """The bits that a request's first byte must have besides the letter of its dtype."""
 
 
 class PlainSteps:
@@ -46,12 +49,15 @@ class PlainSteps:
         out, serial, profiler = attachment.out, attachment.serial, attachment.profiler
         shape = len(out.all_rows), *(attachment.schema.action_space.shape or ())
         self._channel, self._profiler, self._words = channel, profiler, status.words
+        observations = out.buffers.observations
+        self._vary_in_size = observations.vary_in_size
         self._loop = _Loop(
             *(out.all_rows, shape, serial.steps, status.words, out, serial.records, serial),
             *((out.flagged, out.infos), partial(out.begin, None)),
             *(out.begun, profiler.add_resets),
-            (out.infos, out.finals, serial.stopped, *to_report),
+            (out.infos, out.finals, serial.stopped, observations.changed, *to_report),
             profiler.busy,
+            OMITS_SAME_TEXT if observations.vary_in_size else 0,
         )
 
     @staticmethod
@@ -62,7 +68,6 @@ class PlainSteps:
             and not attachment.block.has_features
             and actions.is_flat
             and actions.leaves[0].shape is not None
-            and not attachment.table.buffers.observations.vary_in_size
         )
 
     def step(self, actions: PackedActions) -> bool | None:
@@ -74,13 +79,16 @@ class PlainSteps:
         if profiler.until_sample <= 1 or type(actions) is not tuple:
             return None
         reports: bool | None = extension.take_step(self._loop, actions)
-        profiler.until_sample -= reports is not None
-        return reports
+        if reports is None:
+            return None
+        profiler.until_sample -= 1
+        return reports or self._vary_in_size
 
-    def serve(self) -> bool:
-        """Go on for as long as steps are plain. Return whether the last still awaits its reply."""
+    def serve(self, taken: Step) -> bool:
+        """Go on from a step while steps are plain. Return whether the last still awaits its reply."""
         profiler, first = self._profiler, self._words[REQUEST]
-        if profiler.until_sample <= 1:
+        must_send_text = self._vary_in_size and not taken.omits_same_text
+        if profiler.until_sample <= 1 or taken.rows or must_send_text:
             return True
         try:
             return bool(extension.serve_steps(self._loop, self._channel, profiler.until_sample - 1))

@@ -126,11 +126,11 @@ class Worker:
             return self._go_on(self._run_and_report(command), None)
         block, plain = self.attachment.block, self._plain_steps
         block.run(command)
-        if plain and not (self._check or command.rows or plain.serve()):
+        if plain and not (self._check or plain.serve(command)):
             return ANSWERED
         if block.stopped:
             return self._go_on(self._recover_step(command.rows), None)
-        return self._reply(self._finish_step(command.rows))
+        return self._reply(self._finish_step(command.rows, command.omits_same_text))
 
     def _go_on(self, work: Pausable[Any], recovery: Any) -> Reply | None:
         """Run a command up to its end or its next pause."""
@@ -169,8 +169,8 @@ class Worker:
         yield from self.attachment.block.recover()
         return self._finish_step(rows)
 
-    def _finish_step(self, rows: BlockRows) -> Overflow | None:
-        overflow = self.attachment.out.overflow(rows)
+    def _finish_step(self, rows: BlockRows, omits_same_text: bool = False) -> Overflow | None:
+        overflow = self.attachment.out.overflow(rows, omits_same_text)
         if self._behind:
             self._top_up_spares()
         if self._with_unsent:

@@ -76,11 +76,14 @@ class BufferWriter:
     def add_info(self, row: int, key: str, value: Any) -> None:
         self.infos[row] = {**(self.infos.get(row) or {}), key: value}
 
-    def overflow(self, rows: list[int] | None) -> Overflow | None:
+    def overflow(self, rows: list[int] | None, omits_same_text: bool = False) -> Overflow | None:
         """Return what the reply must carry, or `None` if the buffers hold everything."""
         observations = self.buffers.observations
-        if not (self.infos or self.finals or observations.vary_in_size):
+        has_variable = observations.changed if omits_same_text else observations.vary_in_size
+        if not (self.infos or self.finals or has_variable):
             return None
+        variable = observations.read_variable(rows or self.all_rows) if has_variable else None
+        observations.changed.clear()
         finals = dict(self.finals)
         if rows and finals:
             position_of = {row: position for position, row in enumerate(rows)}
@@ -88,7 +91,7 @@ class BufferWriter:
         each = rows or self.all_rows
         return Overflow(
             packed_infos.pack(list(map(self.infos.get, each))) if self.infos else [],
-            observations.read_variable(each) if observations.vary_in_size else None,
+            variable,
             finals,
         )
 
