@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.error import ClosedEnvironmentError
+from gymnasium.error import ClosedEnvironmentError, ResetNeeded
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import stepwell
@@ -197,7 +197,9 @@ def test_new_text_arrives_though_its_step_was_abandoned_and_its_reply_lost(spoil
         with pytest.raises(InterruptedError):
             pool.step(noop(1))
         (tmp_path / "go").touch()
-        assert [pool.step(noop(1)).obs["text"] for _ in range(3)] == [("new",)] * 3
+        assert pool.step(noop(1)).obs["text"] == ("new",)  # It was sent before the loss was known.
+        with pytest.raises(ResetNeeded):
+            pool.step(noop(1))
 
 
 def test_a_value_that_only_equals_the_text_before_is_sent_and_copied():

@@ -108,6 +108,8 @@ class StepPlan:
         group = self._group
         if not group.handles or any([handle.unanswered for handle in group.handles]):
             return  # A signal handler has used the pool meanwhile.
+        if group.states.need_reset:
+            return  # An abandoned step has failed meanwhile.
         made_for = group.handles, bool(self._reader.layouts)
         if made_for != self._made_for:
             self._make(*made_for)
