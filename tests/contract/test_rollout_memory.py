@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import tracemalloc
+import weakref
 
 import numpy as np
 import psutil
@@ -13,7 +14,7 @@ import pytest
 from gymnasium import spaces
 
 from stepwell import PolicyOutput, Pool
-from tests.support.envs import T, counters, noop
+from tests.support.envs import T, break_down, counters, noop, when
 from tests.support.scripts import run_python
 
 SIDE = 256
@@ -213,3 +214,17 @@ def test_threads_share_a_policys_weights_until_one_writes_to_them(kind):
         record = pool.collect(policy, 2).record
     assert record["sum"].tolist() == [[(1 << 20) + it * t for it in range(32)] for t in (1, 2)]
     assert record["held"].max() - before < 60e6
+
+
+def test_an_error_that_was_survived_keeps_none_of_the_callers_variables():
+    def step_with_data(pool):
+        data = np.zeros(4)
+        pool.step_many(np.zeros((2, 4), int))
+        return weakref.ref(data)
+
+    env_fns = counters(on_step=when(break_down, index=0))
+    with Pool(env_fns, workers=2, on_failure="restart") as pool:
+        pool.reset(seed=0)
+        data = step_with_data(pool)
+        assert pool.statistics().exceptions == 1
+        assert data() is None

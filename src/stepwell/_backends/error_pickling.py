@@ -90,13 +90,25 @@ def _rebuild_chain(links: list[Any]) -> BaseException:
     earlier = None
     for forms, name, message, frames, was_caused in reversed(links):
         error = _rebuild(forms, name, message)
-        error.__traceback__ = frames and tblib.Traceback.from_dict(frames).as_traceback()
+        error.__traceback__ = frames and _traceback(frames)
         if was_caused:
             error.__cause__ = earlier
         else:
             error.__context__ = earlier
         earlier = error
     return error
+
+
+def _traceback(frames: dict[str, Any]) -> Any:
+    """Rebuild a traceback whose frames do not refer to those that are running now.
+
+    An error that is kept would otherwise keep their variables, such as a rollout. Frames refer to
+    their callers only up to a generator that is suspended.
+    """
+    maker = (tblib.Traceback.from_dict(it).as_traceback() for it in [frames])
+    traceback = next(maker)
+    traceback.tb_frame.f_globals["__maker__"] = maker  # Python 3.12 would link it as it ends.
+    return traceback
 
 
 def _rebuild(forms: list[bytes], name: str, message: str) -> BaseException:
