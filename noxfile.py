@@ -234,7 +234,8 @@ def ray(session: nox.Session) -> None:
     in_process = "-m", "not needs", "-k", "not workers:2"  # They meet workers below, on Ray.
     pytest(session, *by_file, RLLIB, *ADAPTERS, *in_process)
     pytest(session, DOCS, "-m", needing("ray"))
-    on_ray = ON_RAY, *STEPPING, "tests/faults/test_failures_in_rollouts.py"
+    faults = [f"tests/faults/test_{it}.py" for it in ("failures_in_rollouts", "paused_commands")]
+    on_ray = ON_RAY, *STEPPING, *faults
     pytest(session, *on_ray, "-m", "not needs", STEPWELL_TEST_BACKEND="ray")
 
 
