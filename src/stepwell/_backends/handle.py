@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stepwell._backends.base import RunningWorker
+from stepwell._backends.base import Listener, RunningWorker
 from stepwell._protocol.commands import Apply
+from stepwell._protocol.replies import Notices
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +117,12 @@ class WorkerHandle:
         while self.unanswered and self.collect_one(False):
             pass
         return self.answered > before
+
+    def pass_notices(self, event: Notices, listener: Listener) -> None:
+        """Give `listener` all the notices that an event announces, in their order."""
+        self.worker.pass_notices(listener)
+        for notice in event.overflow:
+            listener(notice)
 
     def fail(self, error: BaseException) -> None:
         """Give up on the worker, and give every command that awaits it this error."""

@@ -137,13 +137,10 @@ class ReplyReader:
                 future.note(event)
             case RunStopped(cause):
                 self._on_event(future, Failure(None, None, cause))
-            case Notices(overflow):
-                self._group.handles[future.part.worker].worker.pass_notices(
-                    self._group.backend.listener
-                )
-                for notice in overflow:
-                    self._group.backend.listener(notice)
-                future.error = future.error or self._group.backend.listener.settings.error
+            case Notices():
+                listener = self._group.backend.listener
+                self._group.handles[future.part.worker].pass_notices(event, listener)
+                future.error = future.error or listener.settings.error
             case NeedsEventLoop():
                 self.needs_loop = True
             case SharingProblem():

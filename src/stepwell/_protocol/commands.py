@@ -20,8 +20,6 @@ from stepwell._protocol.state import EnvState, Episode
 
 BlockRows: TypeAlias = list[int] | None
 
-_UNLIMITED = range(1 << 62)
-
 
 @dataclass(slots=True)
 class Build:
@@ -98,17 +96,14 @@ class Run:
     rows: BlockRows
     source: PolicySource | list[PackedActions] | Payload | None
     """A policy, the actions of every step, or `Chunks`. `None` for the one that it had before."""
-    steps: range = _UNLIMITED
-    """The steps that remain."""
+    steps: range = range(0)
+    """The steps that remain of a rollout."""
     store: StorePlace | None = None
     most_bytes: int = 0
     """Once its partial replies pass this, the worker answers, so that the pool can free them."""
     is_chunked: bool = False
     """Whether the policy returns chunks."""
-
-    @property
-    def is_rollout(self) -> bool:
-        return self.steps != _UNLIMITED
+    is_rollout: bool = False
 
 
 @dataclass(slots=True)

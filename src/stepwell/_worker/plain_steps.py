@@ -85,7 +85,7 @@ class PlainSteps:
         return reports or self._vary_in_size
 
     def serve(self, taken: Step) -> bool:
-        """Go on from a step while steps are plain. Return whether the last still awaits its reply."""
+        """Go on from a step while steps are plain. Return whether the last awaits its reply."""
         profiler, first = self._profiler, self._words[REQUEST]
         must_send_text = self._vary_in_size and not taken.omits_same_text
         if profiler.until_sample <= 1 or taken.rows or must_send_text:

@@ -104,9 +104,7 @@ class SingleWorker:
         future.result = reply.result
         for event in reply.events:
             if isinstance(event, Notices):
-                self.process.pass_notices(self._listener)
-                for notice in event.overflow:
-                    self._listener(notice)
+                self._handle.pass_notices(event, self._listener)
             elif isinstance(event, Failure):
                 future.error = future.error or event.error
 

@@ -110,9 +110,7 @@ class RemoteDispatcher(Host):
             if isinstance(event, Failure):
                 future.error, self._failure = event.error, event
             elif isinstance(event, Notices):
-                self.pass_notices(self._backend.listener)
-                for notice in event.overflow:
-                    self._backend.listener(notice)
+                self.handle.pass_notices(event, self._backend.listener)
             elif isinstance(event, SharingProblem):
                 self._backend.problems.append(event)
 

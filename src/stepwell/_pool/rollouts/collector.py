@@ -120,7 +120,8 @@ class Collector:
         for block, source in zip(running.blocks, each, strict=True):
             place = StorePlace(file.handle, width, block.positions) if file else None
             room = _MOST_UNREAD_BYTES * len(block.part.env_ids) // width
-            commands.append(Run(block.part.rows, source, range(running.steps), place, room))
+            steps = range(running.steps)
+            commands.append(Run(block.part.rows, source, steps, place, room, is_rollout=True))
             if isinstance(source, list):
                 block.actions = source
         return (self._in_workers if in_workers else self._in_caller)(running, commands)

@@ -1,5 +1,6 @@
 """Serves `Run` commands: the ordinary step, many times, with no wait in between."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
@@ -114,7 +115,7 @@ class Runner:
             schema, buffers = self._attachment.schema, self._attachment.table.buffers
             env_ids = [self._spec.block[row] for row in rows]
             actor = PolicyActor(self._policy, schema, buffers, rows, env_ids, command.is_chunked)
-            yield from self._take_steps(command.steps, actor, recorder)
+            yield from self._take_steps(itertools.count(), actor, recorder)
 
     def _has_policy(self) -> bool:
         return self._policy is not None and self._policy.is_open
