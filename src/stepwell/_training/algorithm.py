@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from stepwell._training.known import UnknownError, is_unchanged
+from stepwell._training.optimizer import without_importing_compiler
 from stepwell._training.resuming import run
 from stepwell._training.routes import Routes
 from stepwell._training.tensors import hold_memory
@@ -93,6 +94,16 @@ class Fused(BaseAlgorithm):
             return super().predict(observation, **given, deterministic=deterministic)
         return actions, state
 
+    @wraps(BaseAlgorithm.get_parameters)
+    def get_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        with without_importing_compiler():
+            return super().get_parameters(*args, **kwargs)
+
+    @wraps(BaseAlgorithm.set_parameters)
+    def set_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        with without_importing_compiler():
+            return super().set_parameters(*args, **kwargs)
+
     def _learning(self, callback: Any) -> AbstractContextManager[None]:
         """Return the context for a call of `learn` with this callback."""
         return nullcontext()
@@ -111,7 +122,8 @@ class Fused(BaseAlgorithm):
         return policy if is_unchanged(super().predict, self._classes[1].predict) else None
 
     def _setup_model(self) -> None:
-        super()._setup_model()  # type: ignore[safe-super]
+        with without_importing_compiler():
+            super()._setup_model()  # type: ignore[safe-super]
         self._routes.memory = hold_memory(self.policy)
 
     def _excluded_save_params(self) -> list[str]:
