@@ -8,15 +8,16 @@ from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from stepwell._training.algorithm import Fused
-from stepwell._training.known import UnknownError, require
+from stepwell._training.known import UnknownError, changed_method, is_unchanged, require
 from stepwell._training.on_policy import workers
 from stepwell._training.on_policy.policy import FusedPolicy, TorchPolicy
 from stepwell._training.on_policy.rollout import Collection, base_of_buffer
-from stepwell._training.on_policy.update import Update, train_a2c, train_ppo
+from stepwell._training.on_policy.update import Update, flatten, train_a2c, train_ppo
 from stepwell._training.optimizer import FusedOptimizer, require_known
 from stepwell._training.vec_envs import faster_steps, layers_of
 
 Rollouts = Literal["auto", "workers"]
+_SAMPLING = "get", "_get_samples", "to_torch"
 
 
 class OnPolicy(Fused, OnPolicyAlgorithm):
@@ -76,7 +77,12 @@ class OnPolicy(Fused, OnPolicyAlgorithm):
         except UnknownError as error:
             self._routes.note("Updates", "torch", str(error), is_slow=True)
             fused = None
-        if fused is None or not self.rollout_buffer.full:  # For that, SB3 has an error.
+        buffer = self.rollout_buffer
+        if fused is None or not buffer.full:  # For that, SB3 has an error.
+            is_stock = is_unchanged(super().train, self._classes[1].train)
+            base = base_of_buffer(buffer.__class__)
+            if is_stock and buffer.full and not changed_method(buffer, base, _SAMPLING):
+                flatten(buffer)  # It takes less memory than SB3's way.
             super().train()
             return
         self._routes.note("Updates", "fused", "the policy and its optimiser are known")
@@ -117,7 +123,7 @@ class OnPolicy(Fused, OnPolicyAlgorithm):
 
     def _policy_to_update(self) -> FusedPolicy:
         buffer = self.rollout_buffer
-        require(buffer, base_of_buffer(buffer.__class__), "get", "_get_samples", "to_torch")
+        require(buffer, base_of_buffer(buffer.__class__), *_SAMPLING)
         policy: FusedPolicy = self._routes.for_update(self, super().train)
         return policy
 

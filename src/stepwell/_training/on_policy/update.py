@@ -1,12 +1,14 @@
 """The updates of PPO and A2C: what SB3's `train` does, with the kernels in place of autograd."""
 
 import math
+import sys
 from collections.abc import Iterator
 from operator import methodcaller
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.utils import obs_as_tensor
 
 from stepwell._training import kernels
@@ -15,6 +17,7 @@ from stepwell._training.on_policy.policy import FusedPolicy
 from stepwell._training.optimizer import FusedOptimizer
 
 _COLUMNS = "values", "log_probs", "advantages", "returns"
+_LEAST_BYTES_IN_PLACE, _SLICES = 4 << 20, 16
 
 
 class Losses(NamedTuple):
@@ -39,7 +42,8 @@ class Update:
         policy.weights.set_training(True)
         model._update_learning_rate(model.policy.optimizer)
         self._rates = optimizer.begin(float(model.max_grad_norm))
-        self._buffer = buffer = _flattened(model.rollout_buffer)
+        self._buffer = buffer = model.rollout_buffer
+        flatten(buffer)
         self._targets = np.concatenate(
             [getattr(buffer, it) for it in _COLUMNS], 1, dtype=np.float32
         )
@@ -162,14 +166,34 @@ def train_a2c(model: Any, update: Update) -> None:
     update.record_std()
 
 
-def _flattened(buffer: Any) -> Any:
+def flatten(buffer: Any) -> None:
     """Give a buffer's arrays one axis for steps and environments, as its `get` does."""
-    if not buffer.generator_ready:
-        held = vars(buffer)
-        for name in held.keys() & {"observations", "actions", "action_masks", *_COLUMNS}:
-            held[name] = map_arrays(buffer.swap_and_flatten, held[name])
-        buffer.generator_ready = True
-    return buffer
+    if buffer.generator_ready:
+        return
+    held, is_stock = vars(buffer), buffer.swap_and_flatten is BaseBuffer.swap_and_flatten
+    for name in held.keys() & {"observations", "actions", "action_masks", *_COLUMNS}:
+        arrays, keys = (held[name], held[name]) if isinstance(held[name], dict) else (held, [name])
+        for key in keys:
+            if not (is_stock and _flatten_in_place(arrays, key)):
+                arrays[key] = buffer.swap_and_flatten(arrays[key])
+    buffer.generator_ready = True
+
+
+def _flatten_in_place(arrays: dict[str, Any], key: str) -> bool:
+    """Flatten a large array that only `arrays` refers to, and return whether this was one.
+
+    SB3's `swap_and_flatten` would hold it twice. This copies a slice of every row at a time.
+    """
+    if sys.getrefcount(arrays[key]) > 2 or type(array := arrays[key]) is not np.ndarray:
+        return False
+    is_large = array.nbytes >= _LEAST_BYTES_IN_PLACE and array.ndim > 2 and array.shape[1] > 1
+    if not (is_large and array.flags.owndata and array.flags.carray):
+        return False
+    steps, count, *shape = array.shape
+    arrays[key] = array.reshape(steps * count, *shape)
+    for part in np.array_split(array.reshape(steps, count, -1), _SLICES, axis=2):
+        part[...] = part.swapaxes(0, 1).reshape(part.shape)
+    return True
 
 
 def _sum_of_squares(values: Any) -> Any:
