@@ -8,6 +8,7 @@
 | The choice between our code and SB3's    | `algorithm`, `routes`                          |
 | What is known to be right                | `known`, `versions`                            |
 | torch's modules and optimisers as arrays | `tensors`, `modules`, `optimizer`              |
+| Sparing the import of torch's compiler   | `dynamo`                                       |
 | From an observation to an action         | `features`, `distributions`, `noise`, `latest` |
 | Stepping vec envs                        | `vec_envs`                                     |
 | The arithmetic, in C and in NumPy        | `kernels`, `threads`                           |

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Self
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from stepwell._training.dynamo import without_dynamo
 from stepwell._training.known import UnknownError, is_unchanged
-from stepwell._training.optimizer import without_importing_compiler
 from stepwell._training.resuming import run
 from stepwell._training.routes import Routes
 from stepwell._training.tensors import hold_memory
@@ -96,12 +96,12 @@ class Fused(BaseAlgorithm):
 
     @wraps(BaseAlgorithm.get_parameters)
     def get_parameters(self, *args: Any, **kwargs: Any) -> Any:
-        with without_importing_compiler():
+        with without_dynamo():
             return super().get_parameters(*args, **kwargs)
 
     @wraps(BaseAlgorithm.set_parameters)
     def set_parameters(self, *args: Any, **kwargs: Any) -> Any:
-        with without_importing_compiler():
+        with without_dynamo():
             return super().set_parameters(*args, **kwargs)
 
     def _learning(self, callback: Any) -> AbstractContextManager[None]:
@@ -122,7 +122,7 @@ class Fused(BaseAlgorithm):
         return policy if is_unchanged(super().predict, self._classes[1].predict) else None
 
     def _setup_model(self) -> None:
-        with without_importing_compiler():
+        with without_dynamo():
             super()._setup_model()  # type: ignore[safe-super]
         self._routes.memory = hold_memory(self.policy)
 

@@ -1,14 +1,10 @@
 """Takes the steps of a torch optimiser with the kernels, on that optimiser's own state."""
 
-import inspect
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.optim import Adam, Optimizer, RMSprop
+from torch.optim import Adam, RMSprop
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from stepwell._training.kernels.optimizer import Rates, Trained
@@ -20,25 +16,6 @@ _UNDERSTOOD = {"params", "param_names", "lr", "initial_lr", "foreach"}
 _UNDERSTOOD |= {"betas", "alpha", "eps", "weight_decay"}
 """Any other setting of an optimiser must be off."""
 _FLAG_AND_HOOKS = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
-_HIDDEN_FROM_COMPILER = "add_param_group", "state_dict", "load_state_dict"
-
-
-@contextmanager
-def without_importing_compiler() -> Iterator[None]:
-    """Let optimisers be made, saved and loaded without importing `torch._dynamo`.
-
-    torch imports it only to hide these methods from `torch.compile`, which is not in use until
-    then. The import takes 70 MB, and makes a process with forked workers copy 60 MB more.
-    """
-    names = () if "torch._dynamo" in sys.modules else _HIDDEN_FROM_COMPILER
-    plain = [inspect.unwrap(getattr(Optimizer, name)) for name in names]
-    for function in plain:
-        vars(function)["__dynamo_disable"] = function  # Where torch keeps the hidden version.
-    try:
-        yield
-    finally:
-        for function in plain:
-            vars(function).pop("__dynamo_disable", None)
 
 
 def require_known(optimizer: Any, parameters: Parameters) -> None:

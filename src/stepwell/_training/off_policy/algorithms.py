@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from stepwell._training import kernels
 from stepwell._training.algorithm import Fused
+from stepwell._training.dynamo import without_dynamo
 from stepwell._training.known import UnknownError, changed_method, is_unchanged
 from stepwell._training.off_policy import replay, rollout, updates
 from stepwell._training.off_policy.policies import DqnPolicy, FusedPolicy, SacPolicy, Td3Policy
@@ -120,7 +121,8 @@ class OffPolicy(Fused, OffPolicyAlgorithm):
         except UnknownError as error:
             routes.note("Updates", "torch", str(error), is_slow=True)
             routes.show_gradients()
-            super().train(gradient_steps=steps, batch_size=size)
+            with without_dynamo(self):
+                super().train(gradient_steps=steps, batch_size=size)
             return
         routes.note("Updates", "fused", "the policy and its optimisers are known")
         policy.weights.set_training(True)

@@ -8,6 +8,7 @@ from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from stepwell._training.algorithm import Fused
+from stepwell._training.dynamo import without_dynamo
 from stepwell._training.known import UnknownError, changed_method, is_unchanged, require
 from stepwell._training.on_policy import workers
 from stepwell._training.on_policy.policy import FusedPolicy, TorchPolicy
@@ -83,7 +84,8 @@ class OnPolicy(Fused, OnPolicyAlgorithm):
             base = base_of_buffer(buffer.__class__)
             if is_stock and buffer.full and not changed_method(buffer, base, _SAMPLING):
                 flatten(buffer)  # It takes less memory than SB3's way.
-            super().train()
+            with without_dynamo(self):
+                super().train()
             return
         self._routes.note("Updates", "fused", "the policy and its optimiser are known")
         self._train_fused(*fused)

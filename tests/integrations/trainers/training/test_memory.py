@@ -34,6 +34,39 @@ def test_torchs_compiler_is_not_imported_and_its_optimisers_are_left_as_they_wer
     assert lines == ["False", "True"]
 
 
+UPDATE_WITH_TORCH = """
+import functools, sys, stable_baselines3, torch, stepwell.sb3
+
+def run(library, name, patch=lambda optimizer: None):
+    env = "Pendulum-v1" if name in ("SAC", "TD3") else "CartPole-v1"
+    settings = {"policy_kwargs": {"net_arch": [4], "activation_fn": torch.nn.GELU}}
+    settings |= {"n_steps": 32} if name in ("PPO", "A2C") else {"learning_starts": 20}
+    model = getattr(library, name)("MlpPolicy", env, seed=0, device="cpu", **settings)
+    optimizer, steps = getattr(model, "actor", model.policy).optimizer, []
+    optimizer.register_step_post_hook(lambda *_: steps.append(torch.is_grad_enabled()))
+    patch(optimizer)
+    model.learn(32)
+    return model.policy.parameters_to_vector().tolist(), steps, "step" in vars(optimizer)
+
+def skip_steps(optimizer):
+    optimizer.step = lambda: None
+
+def skip_in_class(optimizer):
+    class Skipping(type(optimizer)):
+        step = optimizer.profile_hook_step(functools.wraps(optimizer.step)(lambda self: None))
+    optimizer.__class__ = Skipping
+
+cases = [(it,) for it in sys.argv[1:]] + [("A2C", skip_steps), ("A2C", skip_in_class)]
+ours = [run(stepwell.sb3, *case) for case in cases]
+print("torch._dynamo" in sys.modules, ours == [run(stable_baselines3, *case) for case in cases])
+"""
+
+
+def test_sb3s_own_updates_are_the_same_without_torchs_compiler(tmp_path):
+    lines = run_python("-c", UPDATE_WITH_TORCH, "PPO", "A2C", "SAC", "TD3", "DQN", cwd=tmp_path)
+    assert lines == ["False True"]
+
+
 ROWS = spaces.Box(-1, 1, (2, 10_001))
 
 
