@@ -17,9 +17,13 @@ class UnknownError(Exception):
 
 def is_unchanged(method: Any, original: Any) -> bool:
     """Return whether a bound method is this function of a library's, which nobody has patched."""
+    return getattr(method, "__func__", None) is original and is_of_library(original)
+
+
+def is_of_library(function: Any) -> bool:
     # A decorator takes the name and module of what it wraps, but has globals of its own.
-    home = getattr(original, "__globals__", {}).get("__name__", "")
-    return getattr(method, "__func__", None) is original and home.startswith(_LIBRARIES)
+    home: str = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.startswith(_LIBRARIES)
 
 
 def changed_method(value: object, base: type, names: Iterable[str]) -> str | None:

@@ -8,7 +8,7 @@ from torch.optim import Adam, RMSprop
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from stepwell._training.kernels.optimizer import Rates, Trained
-from stepwell._training.known import UnknownError, require
+from stepwell._training.known import UnknownError, is_of_library, require
 from stepwell._training.tensors import Arrays, Parameters, tensor_of
 
 _STATE = {Adam: ("exp_avg", "exp_avg_sq"), RMSprop: (None, "square_avg")}
@@ -23,6 +23,9 @@ def require_known(optimizer: Any, parameters: Parameters) -> None:
     if type(optimizer) not in _STATE:
         raise UnknownError(f"the optimiser is {type(optimizer).__name__}")
     require(optimizer, type(optimizer), "step", "zero_grad")
+    # The first optimiser of a class wraps its `step`, and so hides any earlier patch.
+    if not is_of_library(getattr(optimizer.step, "__wrapped__", optimizer.step)):
+        raise UnknownError(f"{type(optimizer).__name__} has its own step")
     tensors = [tensor for tensor, _, _ in parameters]
     if any(_hooks_of(optimizer)) or any(_hooks_of_tensors(tensors)):
         raise UnknownError("the optimiser or a parameter has hooks")

@@ -115,6 +115,11 @@ def test_a_subclass_keeps_its_own_methods_and_so_does_another_base():
         assert model.update_route == route
 
 
+def test_a_patch_of_the_optimiser_counts_though_torch_has_wrapped_it(monkeypatch):
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda self: None)
+    assert assert_same_run("PPO", lambda kind: learn(build(kind))).update_route == "torch"
+
+
 ROW = spaces.Box(0, 9, (1, 2))
 
 
