@@ -272,20 +272,22 @@ def predict(args):
 
 
 def peak_megabytes(library, name):
-    """Returns this process's peak for a rollout and an update, with what only workers hold."""
+    """Returns the PSS of all processes for a rollout and an update, with this one at its peak."""
     images = {"n_steps": 512, "batch_size": 256, "n_epochs": 1, "policy": name}
     case = CASES.get(name) or Case("Pong", 8, settings=images)
     is_in_workers = library == "stepwell.sb3" and case.count > 1
     model = model_of(case, library, "Stepwell" if is_in_workers else "DummyVecEnv").learn(1)
-    others = sum(it.memory_full_info().uss for it in psutil.Process().children(recursive=True))
+    own = psutil.Process()
+    total = sum(it.memory_full_info().pss for it in [own, *own.children(recursive=True)])
+    freed = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - own.memory_info().rss
     model.env.close()
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 + others) / 1e6
+    return (total + freed) / 1e6
 
 
 def memory(args):
     lines = []
     for name in "CartPole", "Humanoid x16", "MlpPolicy", "CnnPolicy":
-        ours, stock = apart(peak_megabytes, LIBRARIES, [name] * 2, at_once=2)
+        ours, stock = apart(peak_megabytes, LIBRARIES, [name] * 2)
         lines.append(f"{name} {ours:.0f} MB, and stock {stock:.0f}")
     return "; ".join(lines) + ". The last two have 116 MB of Pong's images."
 
