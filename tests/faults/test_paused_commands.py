@@ -183,3 +183,41 @@ def test_a_failure_file_has_the_steps_of_chunks(transport, tmp_path):
     with pytest.raises(SimulatorError):
         stepwell.replay(path, env_fns[1])
     stepwell.replay(path, partial(env_fns[1], on_step=index))  # Raises if the results differ.
+
+
+def test_closing_does_not_raise_the_errors_of_the_command_that_it_ends(transport):
+    pool = Pool(counters(16, on_step=break_down), **transport)
+    pool.reset(seed=0)
+    sent = pool.send(noop(16))
+    while not pool.statistics().exceptions:  # Each row pauses the step once.
+        sent.done()
+    pool.close()
+
+
+def test_the_pause_is_not_counted_as_stepping():
+    env_fns = counters(2, on_step=when(break_down, index=0))
+    with Pool(env_fns, workers=0, on_failure="restart") as pool:
+        pool.reset(seed=0)
+        pool.send(noop(2))
+        time.sleep(0.5)
+        pool.recv()
+        assert pool.statistics().stepping < 0.25
+
+
+@pytest.mark.parametrize("on_failure", ["restart", "replay"])
+def test_a_kill_in_a_restore_is_not_held_against_the_environment(on_failure, tmp_path):
+    def fail(env):
+        if (tmp_path / "saved").exists():
+            once(tmp_path / "killed", kill)(env)
+        when(once(tmp_path / "raised", break_down), t=3)(env)
+
+    options = {"on_failure": on_failure, "journal": True, "prefetch": 1, "workers": 1}
+    with Pool(counters(1, 20, on_step=fail, **SENSITIVE), restart_delay=0, **options) as pool:
+        pool.reset(seed=0)
+        pool.step([0])
+        pool.save(tmp_path / "saved")
+        pool.restore(tmp_path / "saved")
+        seen = pool.statistics()
+        assert (seen.worker_deaths, seen.restarts) == (1, (0,))
+        pool.step([0])
+        assert pool.step([0]).valid.tolist() == [on_failure == "replay"]

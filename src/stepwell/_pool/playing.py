@@ -41,7 +41,8 @@ class Plays:
     """Keeps a pool's one policy for `send_play`, and which workers have it.
 
     Attributes:
-        has_played: Whether there has been such a run, whose steps the pool's journal lacks.
+        has_played: Whether there has been such a run, whose steps the journal lacks unless the
+            pool writes failure files.
     """
 
     def __init__(self, group: WorkerGroup, actions: Tree, agents: Agents | None) -> None:

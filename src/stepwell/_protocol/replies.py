@@ -109,7 +109,8 @@ class Stopped(NamedTuple):
 
     failure: Failure
     call: FailedCall | None = None
-    """`None` if it was being built for the first time, or its process was killed in a replay."""
+    """`None` if it was being built for the first time, or its process was killed in a replay.
+    The failure's `streak` then counts the kills of that replay."""
     columns: Mapping[str, Any] = {}
     """The block's `RECOVERY_COLUMNS`, as a host sends no rows of an unfinished command."""
 

@@ -121,6 +121,7 @@ class Worker:
                 recovery, self._recovery = self._recovery, None
                 return self._go_on(self._paused, recovery) if recovery else Reply(None, (), True)
             self._paused.close()
+            self._events.clear()  # Its errors are not those of the command that ends it.
             self._paused = None
         if type(command) is not Step:
             return self._go_on(self._run_and_report(command), None)

@@ -55,8 +55,11 @@ class Supervisor:
         if not group.attachment:
             decision = policy.after_failure(self._unbuilt.get(env_id, FailureState()), False)
             self._unbuilt[env_id] = decision.next_state
-        elif call or self._may_replay_again(env_id):
-            decision = self._decide_about(env_id, is_cut_short=not call)
+        elif call:
+            decision = self._decide_about(env_id, is_cut_short=False)
+        elif policy.restarts and failure.streak <= policy.replays_in_a_row:
+            # A kill from outside is not the environment's failure, so its state stays as it is.
+            decision = Decision(FailureAction.REPLAY, failure.streak, self._states[env_id])
         else:
             return Recover(FailureAction.RAISE, self._states[env_id])
         action, streak, state = decision

@@ -57,7 +57,7 @@ class Block:
         if self._backup:
             self._backup.keep_while_paused()
         try:
-            yield from self._serial.recover()
+            paused = yield from self._serial.recover()
             self._finish()
         except BaseException:
             self._undo()
@@ -65,7 +65,7 @@ class Block:
         finally:
             if self._backup:
                 self._backup.mark_request()
-        self._profiler.busy[0] += perf_counter() - start
+        self._profiler.busy[0] += perf_counter() - start - paused
 
     def _finish(self) -> None:
         self._serial.finish(self._command)

@@ -98,12 +98,17 @@ class SerialBlock:
         self._status.words[ACTIVITY] = IDLE
         self.records.announce_again()  # The reset may follow the loss of a reply.
 
-    def recover(self) -> Pausable[None]:
-        """Complete each stopped row, which may stop it again, before going on to the next."""
+    def recover(self) -> Pausable[float]:
+        """Complete each stopped row, which may stop it again, before going on to the next.
+
+        Return the seconds for which that was paused.
+        """
+        before = self._recoverer.paused_seconds
         for row in list(self.stopped):
             while row in self.stopped:
                 yield from self.stopped.pop(row)()
         self._status.words[ACTIVITY] = IDLE
+        return self._recoverer.paused_seconds - before
 
     def finish(self, command: Step | Reset) -> None:
         """Note how far a command has brought its rows past their failures, once none is stopped."""

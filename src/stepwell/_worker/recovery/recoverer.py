@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from functools import cached_property, partial
+from time import perf_counter
 from typing import TypeAlias, TypeVar
 
 from stepwell._buffers.copying import copy_value
@@ -31,6 +32,7 @@ class Recoverer:
         unreported: By row, the causes of restarts that the next infos must carry.
         replayed: The rows that have been replayed, and have yet to get past their failure.
         steps_to_go: By row, how many more good steps will end its failures in a row.
+        paused_seconds: How long the block has waited for the pool's decisions, in all.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Recoverer:
         self.unreported: dict[int, str] = {}
         self.replayed = self.states.replayed_rows()
         self.steps_to_go = dict.fromkeys(self.states.rows_with_streaks(), STEPS_THAT_END_A_STREAK)
+        self.paused_seconds = 0.0
         self._envs = envs
         self._columns = {it: table.columns[it] for it in RECOVERY_COLUMNS if it in table.columns}
         self._schema = schema
@@ -101,11 +104,12 @@ class Recoverer:
         return not obstacle
 
     def replay(
-        self, row: int, episode: Episode | str, reuses: bool = False
+        self, row: int, episode: Episode | str, reuses: bool = False, kills: int = 0
     ) -> Pausable[str | None]:
         """Bring an instance to where the episode is, or return why that can't be done.
 
-        The instance is a new one, unless the caller `reuses` the present one.
+        The instance is a new one, unless the caller `reuses` the present one. `kills` says how
+        often this replay has lost the instance's own process already.
         """
         if isinstance(episode, str):
             return episode
@@ -117,12 +121,12 @@ class Recoverer:
             env.carrier.confirm_replay(instance)
             return None
         except BaseException as raised:
-            failure = Failure(env.env_id, None, as_failure(raised))
+            failure = Failure(env.env_id, None, as_failure(raised), streak=kills + 1)
         if was_killed(failure.error):
             recovery = yield from self._ask(row, failure, None)
             if recovery.action is not FailureAction.RAISE:
                 env.drop_instance()
-                return (yield from self.replay(row, episode))
+                return (yield from self.replay(row, episode, kills=kills + 1))
         return f"running its episode again raised {cause_of(failure.error)}"
 
     def note_recovered(self, rows: set[int]) -> None:
@@ -140,7 +144,9 @@ class Recoverer:
                 self.states.end_streak(row)
 
     def _ask(self, row: int, failure: Failure, call: FailedCall | None) -> Pausable[Recover]:
+        start = perf_counter()
         recovery = yield Stopped(failure, call, self._columns)
+        self.paused_seconds += perf_counter() - start
         self.states[row] = recovery.state
         if recovery.state.streak:
             self.steps_to_go[row] = STEPS_THAT_END_A_STREAK
