@@ -221,3 +221,13 @@ def test_a_kill_in_a_restore_is_not_held_against_the_environment(on_failure, tmp
         assert (seen.worker_deaths, seen.restarts) == (1, (0,))
         pool.step([0])
         assert pool.step([0]).valid.tolist() == [on_failure == "replay"]
+
+
+@pytest.mark.parametrize("on_failure", ["raise", "restart"])
+def test_work_that_was_queued_behind_it_runs_before_closing(on_failure, transport, tmp_path):
+    env_fns = counters(on_step=when(break_down, index=0))
+    with Pool(env_fns, on_failure=on_failure, **transport) as pool:
+        pool.reset(seed=0)
+        pool.send([0], [0])
+        pool.send_call("run", (log_to(tmp_path / "called", index),), env_ids=[1])
+    assert (tmp_path / "called").read_text().split() == ["1"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepwell._backends.base import Listener, RunningWorker
-from stepwell._protocol.commands import Apply
+from stepwell._protocol.commands import Apply, Close
 from stepwell._protocol.replies import Notices
 
 
@@ -148,6 +148,9 @@ class WorkerHandle:
             # room for the partial replies of one rollout.
             before = self.unanswered[ahead - 1]
             if ahead and (type(before.command) is Apply or before.is_answered_in_parts):
+                return
+            # `Close` would end a pause, and the commands that were refused would never run.
+            if ahead > 1 and type(self.unanswered[ahead].command) is Close:
                 return
             self._post(self._posted, self.unanswered[ahead].message)
             self._posted += 1

@@ -99,7 +99,7 @@ class ReplyReader:
         command = group.supervisor.on_exception(stopped) if stopped else Abandon()
         # A refused command is in the queue again already, and `Close` ends a pause by itself.
         later = group.handles[index].unanswered
-        if future.command is None or (later and type(later[-1].command) is Close):
+        if future.command is None or (later and type(later[0].command) is Close):
             return None
         return [group.future(index, command), future]
 
