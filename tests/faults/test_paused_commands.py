@@ -1,5 +1,6 @@
 """An exception pauses its command until the pool has decided, and nothing meanwhile is lost."""
 
+import logging
 import os
 import signal
 import time
@@ -231,3 +232,39 @@ def test_work_that_was_queued_behind_it_runs_before_closing(on_failure, transpor
         pool.send([0], [0])
         pool.send_call("run", (log_to(tmp_path / "called", index),), env_ids=[1])
     assert (tmp_path / "called").read_text().split() == ["1"]
+
+
+@pytest.mark.parametrize("is_after", [False, True], ids=["before", "after"])
+@pytest.mark.parametrize("number", [1, 3], ids=["its first part", "its second part"])
+def test_ctrl_c_around_it_leaves_nothing_for_the_next_command(number, is_after, tmp_path):
+    hook = when(once(tmp_path / "done", break_down), index=0)
+    with Pool(counters(2, 9, on_step=hook), workers=0, on_failure="restart") as pool:
+        pool.reset(seed=0)
+        worker, calls = pool._group.handles[0].worker.worker, []
+        handle = worker.handle
+
+        def interrupted(command):
+            calls.append(command)
+            reply = handle(command) if is_after or len(calls) != number else None
+            if len(calls) == number:
+                raise KeyboardInterrupt
+            return reply
+
+        with mock.patch.object(worker, "handle", interrupted), pytest.raises(KeyboardInterrupt):
+            pool.step([1, 1])
+        assert pool.get_attr("index") == (0, 1)
+        pool.step([2, 2])
+        assert pool.get_attr("actions")[1] == [1, 2][number == 1 and not is_after :]
+
+
+def test_an_error_while_deciding_is_the_commands_error(tmp_path):
+    hook = when(once(tmp_path / "done", break_down), index=0)
+    with Pool(counters(2, on_step=hook), workers=1, on_failure="restart") as pool:
+        pool.reset(seed=0)
+        with mock.patch.object(logging.getLogger("stepwell"), "filter", side_effect=LookupError):
+            sent = pool.send(noop(2))
+            with pytest.raises(LookupError):
+                sent.result()
+        assert list(pool.needs_reset) == [0, 1]
+        pool.reset(seed=0)
+        assert pool.step(noop(2)).obs[:, T].tolist() == [1, 1]

@@ -15,7 +15,7 @@ from stepwell._backends.process.link import readable
 from stepwell._backends.wakeup import Wakeup
 from stepwell._buffers.copying import copy_value
 from stepwell._buffers.table import Schema
-from stepwell._protocol.commands import Close, Command
+from stepwell._protocol.commands import Close, Command, Recover
 from stepwell._protocol.config import WorkerSpec
 from stepwell._protocol.payloads import ByReference, Payload
 from stepwell._protocol.replies import Reply
@@ -52,7 +52,14 @@ class InlineWorker:
     def post(self, number: int, command: Command) -> None:
         if number >= self._posted and self.worker is not None:
             self._posted, self._reply = number + 1, CUT_SHORT
-            self._reply = signals.run_environment(self.worker.handle, command) or ()
+            if type(command) is Recover:  # It calls no environment, so Ctrl-C must wait for it.
+                self._reply = self.worker.handle(command) or ()
+                return
+            try:
+                self._reply = signals.run_environment(self.worker.handle, command) or ()
+            except BaseException:
+                self.worker.abandon()  # The pool will not send this command again.
+                raise
 
     def reply(self, number: int, spin: bool) -> Any:
         return self._reply if number < self._posted else None

@@ -96,7 +96,12 @@ class ReplyReader:
                 future.update_journal(group.states)
         for event in reply.events:
             self._on_event(future, event)
-        command = group.supervisor.on_exception(stopped) if stopped else Abandon()
+        try:
+            command = group.supervisor.on_exception(stopped) if stopped else Abandon()
+        except Exception as error:  # A logging filter's, for example. The rows are half written.
+            future.error = error
+            group.states.update(future)
+            return None
         # A refused command is in the queue again already, and `Close` ends a pause by itself.
         later = group.handles[index].unanswered
         if future.command is None or (later and type(later[0].command) is Close):

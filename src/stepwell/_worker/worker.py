@@ -120,9 +120,7 @@ class Worker:
             if not isinstance(command, Abandon | Close):
                 recovery, self._recovery = self._recovery, None
                 return self._go_on(self._paused, recovery) if recovery else Reply(None, (), True)
-            self._paused.close()
-            self._events.clear()  # Its errors are not those of the command that ends it.
-            self._paused = None
+            self.abandon()
         if type(command) is not Step:
             return self._go_on(self._run_and_report(command), None)
         block, plain = self.attachment.block, self._plain_steps
@@ -132,6 +130,15 @@ class Worker:
         if block.stopped:
             return self._go_on(self._recover_step(command.rows), None)
         return self._reply(self._finish_step(command.rows, command.omits_same_text))
+
+    def abandon(self) -> None:
+        """Give up the present command, if a failure has left it unfinished."""
+        paused, self._paused, self._recovery = self._paused, None, None
+        if paused:
+            paused.close()
+            self._events.clear()  # Its errors are not those of the next command.
+        if hasattr(self, "attachment") and self.attachment.block.stopped:
+            self.attachment.block.undo()
 
     def _go_on(self, work: Pausable[Any], recovery: Any) -> Reply | None:
         """Run a command up to its end or its next pause."""

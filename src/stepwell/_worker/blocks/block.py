@@ -47,7 +47,7 @@ class Block:
             if not self.stopped:
                 self._finish()
         except BaseException:
-            self._undo()
+            self.undo()
             raise
         self._profiler.busy[0] += perf_counter() - start
 
@@ -60,19 +60,20 @@ class Block:
             paused = yield from self._serial.recover()
             self._finish()
         except BaseException:
-            self._undo()
+            self.undo()
             raise
         finally:
             if self._backup:
                 self._backup.mark_request()
         self._profiler.busy[0] += perf_counter() - start - paused
 
+    def undo(self) -> None:
+        """Forget the stopped rows of an unfinished command, and roll it back where that can be."""
+        self.stopped.clear()
+        if self._backup:
+            self._backup.undo(self._command.rows)
+
     def _finish(self) -> None:
         self._serial.finish(self._command)
         for feature in self._afterwards:
             feature(self._command)
-
-    def _undo(self) -> None:
-        self.stopped.clear()
-        if self._backup:
-            self._backup.undo(self._command.rows)
