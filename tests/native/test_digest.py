@@ -23,14 +23,25 @@ def test_a_digest_is_the_dot_product_of_its_rows_words(module, rows, count, begu
         words = [int(word) for part in of_step + observations for word in part[row]]
         first = 3 * (row in rows[:begun])
         expected[row] = sum(map(int.__mul__, words[first:], keys[first:].tolist())) % (1 << 64)
-    module.fold_rows(values, of_step, observations, keys, rows, dict.fromkeys(rows[:begun]))
+    counts, begun = np.full(4, 7), dict.fromkeys(rows[:begun])
+    module.fold_rows(values, of_step, observations, keys, rows, begun, counts)
+    assert counts.tolist() == [7 + (row in rows) for row in range(4)]
     assert values.tolist() == expected
 
 
 @pytest.mark.parametrize(
-    ("shape", "keys", "row"), [((2, 3), 3, 2), ((2, 3), 3, -1), ((2, 3), 2, 0), ((1, 3), 3, 1)]
+    ("shape", "keys", "row", "counts"),
+    [
+        ((2, 3), 3, 2, 2),
+        ((2, 3), 3, -1, 2),
+        ((2, 3), 2, 0, 2),
+        ((1, 3), 3, 1, 2),
+        ((2, 3), 3, 1, 1),
+    ],
 )
-def test_c_refuses_what_would_leave_the_arrays(shape, keys, row):
+def test_c_refuses_what_would_leave_the_arrays(shape, keys, row, counts):
     values, part = np.zeros(2, np.uint64), np.zeros(shape, np.uint8)
     with pytest.raises((IndexError, ValueError)):
-        _extension.fold_rows(values, (), (part,), np.zeros(keys, np.uint64), [row], ())
+        _extension.fold_rows(
+            values, (), (part,), np.zeros(keys, np.uint64), [row], (), np.zeros(counts, np.int64)
+        )

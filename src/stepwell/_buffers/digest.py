@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwell._buffers.buffers import Buffers
+from stepwell._buffers.table import Table
 from stepwell._native import fastest
 
 _Words: TypeAlias = tuple[NDArray[Any], ...]
@@ -27,9 +27,10 @@ def fold_rows(
     keys: NDArray[np.uint64],
     rows: Sequence[int],
     begun: Collection[int],
+    counts: NDArray[np.int64],
     /,
 ) -> None:
-    """Set each row's value to the dot product of its words with `keys`.
+    """Set each row's value to the dot product of its words with `keys`, and add one to its count.
 
     For a row in `begun`, the words `of_step` count as zeros. A range must have every row.
     """
@@ -39,16 +40,18 @@ def fold_rows(
     for row in begun:
         words[rows.index(row), : sum([part.shape[1] for part in of_step])] = 0
     values[where] = words.dot(keys)
+    counts[where] += 1
 
 
 _fold_rows = fastest(fold_rows)
 
 
 class Digest:
-    """Folds the rows of `buffers` into `values`, which has a digest for each row."""
+    """Folds the results in a table into its column `digest`, and counts that in `steps`."""
 
-    def __init__(self, values: NDArray[np.uint64], buffers: Buffers) -> None:
-        self.values = values
+    def __init__(self, table: Table) -> None:
+        self.values = values = table.columns["digest"]
+        self._counts, buffers = table.columns["steps"], table.buffers
         self._observations, self._all_rows = buffers.observations, range(len(values))
         of_step = values, buffers.rewards.array, buffers.terminated, buffers.truncated
         self._of_step = tuple(map(_words, of_step))
@@ -67,7 +70,9 @@ class Digest:
         if self._observations.vary_in_size:
             variable = zip(*self._observations.read_variable(each), strict=True)
             self._variable[each, 0] = [zlib.crc32(_canonical(leaves)) for leaves in variable]
-        _fold_rows(self.values, self._of_step, self._of_observations, self._keys, each, begun)
+        _fold_rows(
+            self.values, self._of_step, self._of_observations, self._keys, each, begun, self._counts
+        )
 
 
 def _words(array: NDArray[Any]) -> NDArray[Any]:

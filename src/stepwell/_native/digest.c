@@ -57,16 +57,20 @@ dot(PyObject *parts, npy_intp row, const uint64_t *keys)
 static PyObject *
 fold_rows(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t given)
 {
-    if (given != 6 || !is_array_of(arguments[0], NPY_UINT64, 1) ||
+    if (given != 7 || !is_array_of(arguments[0], NPY_UINT64, 1) ||
         !PyArray_ISWRITEABLE((PyArrayObject *)arguments[0]) || !PyTuple_CheckExact(arguments[1]) ||
-        !PyTuple_CheckExact(arguments[2]) || !is_array_of(arguments[3], NPY_UINT64, 1)) {
-        return PyErr_Format(PyExc_TypeError, "fold_rows takes digests, two tuples, keys and rows");
+        !PyTuple_CheckExact(arguments[2]) || !is_array_of(arguments[3], NPY_UINT64, 1) ||
+        !is_array_of(arguments[6], NPY_INT64, 1) ||
+        !PyArray_ISWRITEABLE((PyArrayObject *)arguments[6])) {
+        return PyErr_Format(PyExc_TypeError, "fold_rows takes digests, tuples, keys, rows and counts");
     }
     PyArrayObject *values = (PyArrayObject *)arguments[0], *keys = (PyArrayObject *)arguments[3];
     PyObject *of_step = arguments[1], *observations = arguments[2], *rows = arguments[4];
+    PyArrayObject *counts = (PyArrayObject *)arguments[6];
     npy_intp count = PyArray_DIM(values, 0);
     npy_intp first = width_of(of_step, count), second = width_of(observations, count);
-    if (first < 0 || second < 0 || first + second != PyArray_DIM(keys, 0)) {
+    if (first < 0 || second < 0 || first + second != PyArray_DIM(keys, 0) ||
+        PyArray_DIM(counts, 0) != count) {
         return PyErr_Format(PyExc_ValueError, "the parts do not fit the digests and the keys");
     }
     PyObject *each = PyObject_GetIter(rows), *row;
@@ -84,6 +88,7 @@ fold_rows(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t gi
         uint64_t sum = dot(observations, index, own_keys + first);
         sum += has_begun ? 0 : dot(of_step, index, own_keys);
         ((uint64_t *)PyArray_DATA(values))[index] = sum;
+        ((int64_t *)PyArray_DATA(counts))[index]++;
     }
     Py_XDECREF(each);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
@@ -91,7 +96,7 @@ fold_rows(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t gi
 
 static PyMethodDef functions[] = {
     {"fold_rows", (PyCFunction)(void (*)(void))fold_rows, METH_FASTCALL,
-     "Set each row's digest to the dot product of its words with the keys."},
+     "Set each row's digest to the dot product of its words with the keys, and count that."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -53,8 +53,8 @@ class Attachment:
         if config.record_episodes:
             totals = EpisodeTotals(table.columns, config.discount)
             afterwards.append(EpisodeStats(out, totals, schema.agent_spaces).add)
-        # A host's table has no backup. This then only keeps steps from the short way in C, which
-        # does not follow failures in a row.
+        # A host's table has no backup. This then only keeps the worker from staying in C,
+        # which does not follow failures in a row.
         backup = Backup(table, out, status, starts) if config.keeps_state else None
         self.profiler = Profiler(self.serial, out, table)
         self.block = Block(self.serial, out, self.profiler, backup, afterwards)

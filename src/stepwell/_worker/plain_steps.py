@@ -2,7 +2,8 @@
 
 A step is plain if it is of the whole block, its actions are one array, and it leaves nothing to
 report. C then answers, waits and steps by itself, and does what the block would: it notes the
-time. It returns for anything else, and for the steps that the profiler samples.
+time. It returns for anything else, and for the steps that the profiler samples. A block with
+further features takes only the steps of rollouts here, one at a time.
 """
 
 from collections.abc import Callable, Sequence, Sized
@@ -49,6 +50,7 @@ class PlainSteps:
         out, serial, profiler = attachment.out, attachment.serial, attachment.profiler
         shape = len(out.all_rows), *(attachment.schema.action_space.shape or ())
         self._channel, self._profiler, self._words = channel, profiler, status.words
+        self._block, self._infos = attachment.block, out.infos
         observations = out.buffers.observations
         self._vary_in_size = observations.vary_in_size
         self._loop = _Loop(
@@ -65,7 +67,6 @@ class PlainSteps:
         actions = Tree(attachment.schema.action_space)
         return (
             hasattr(extension, "serve_steps")
-            and not attachment.block.has_features
             and actions.is_flat
             and actions.leaves[0].shape is not None
         )
@@ -75,20 +76,24 @@ class PlainSteps:
 
         Return `None`, and take none, if it must go the general way.
         """
-        profiler = self._profiler
+        profiler, block = self._profiler, self._block
         if profiler.until_sample <= 1 or type(actions) is not tuple:
             return None
+        if block.has_features:
+            block.begin(Step(None, actions))
         reports: bool | None = extension.take_step(self._loop, actions)
         if reports is None:
             return None
         profiler.until_sample -= 1
-        return reports or self._vary_in_size
+        if block.has_features and not block.stopped:
+            block.finish()
+        return reports or self._vary_in_size or bool(self._infos)
 
     def serve(self, taken: Step) -> bool:
         """Go on from a step while steps are plain. Return whether the last awaits its reply."""
         profiler, first = self._profiler, self._words[REQUEST]
         must_send_text = self._vary_in_size and not taken.omits_same_text
-        if profiler.until_sample <= 1 or taken.rows or must_send_text:
+        if profiler.until_sample <= 1 or taken.rows or must_send_text or self._block.has_features:
             return True
         try:
             return bool(extension.serve_steps(self._loop, self._channel, profiler.until_sample - 1))

@@ -39,7 +39,7 @@ class ActionLog:
     def extend(self, rows: list[int] | None, steps: list[PackedActions]) -> bool:
         """Do as `append` for each of many steps."""
         self._recent += zip(repeat(rows), steps)
-        own = size_of(steps[0]) * len(steps) if are_raw(steps) else size_of(steps)
+        own = size_of(steps[0]) * len(steps) if are_raw(steps[:1]) else size_of(steps)
         self._recent_bytes += _BYTES_OF_A_STEP * len(steps) + own
         return self._recent_bytes >= _BYTES_BETWEEN_COMPACTIONS
 

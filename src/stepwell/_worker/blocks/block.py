@@ -18,8 +18,6 @@ class Block:
             `recover` has run.
     """
 
-    _command: Step | Reset
-
     def __init__(
         self,
         serial: SerialBlock,
@@ -34,9 +32,8 @@ class Block:
         self._backup, self._afterwards = backup, afterwards
 
     def run(self, command: Step | Reset, probe: Probe | None = None) -> None:
-        self._command, start = command, perf_counter()
-        if self._backup:
-            self._backup.save(command)
+        start = perf_counter()
+        self.begin(command)
         try:
             if type(command) is Step:
                 self._profiler.step(command, probe)
@@ -45,11 +42,23 @@ class Block:
             if self._out.begun:
                 self._profiler.add_resets()
             if not self.stopped:
-                self._finish()
+                self.finish()
         except BaseException:
             self.undo()
             raise
         self._profiler.busy[0] += perf_counter() - start
+
+    def begin(self, command: Step | Reset) -> None:
+        """Do what comes before the loop over a command's rows."""
+        self._serial.command = command
+        if self._backup:
+            self._backup.save(command)
+
+    def finish(self) -> None:
+        """Do what comes after that loop, once no row is stopped."""
+        self._serial.finish()
+        for feature in self._afterwards:
+            feature(self._serial.command)
 
     def recover(self) -> Pausable[None]:
         """Bring the stopped rows back, and finish the command."""
@@ -58,7 +67,7 @@ class Block:
             self._backup.keep_while_paused()
         try:
             paused = yield from self._serial.recover()
-            self._finish()
+            self.finish()
         except BaseException:
             self.undo()
             raise
@@ -71,9 +80,4 @@ class Block:
         """Forget the stopped rows of an unfinished command, and roll it back where that can be."""
         self.stopped.clear()
         if self._backup:
-            self._backup.undo(self._command.rows)
-
-    def _finish(self) -> None:
-        self._serial.finish(self._command)
-        for feature in self._afterwards:
-            feature(self._command)
+            self._backup.undo(self._serial.command.rows)

@@ -152,18 +152,15 @@ class JournalColumns:
     ) -> None:
         self._envs, self._out = envs, out
         self._starts = starts
-        self._digest = Digest(table.columns["digest"], table.buffers)
-        self._steps = table.columns["steps"]
-        self._ones = self._steps * 0 + 1  # Adding an array is faster than adding a number.
+        self._digest = Digest(table)
 
     def write(self, command: Step | Reset) -> None:
-        rows, begun, given = command.rows, self._out.begun, {}
-        if isinstance(command, Reset):
-            given = dict(zip(rows or self._out.all_rows, command.options, strict=True))
-        elif rows is None:
-            self._steps += self._ones
-        else:
-            self._steps[rows] += 1
-        self._digest.update(rows, begun)
-        for row in begun:
+        out = self._out
+        self._digest.update(command.rows, out.begun)
+        if not out.begun:
+            return
+        given = {}
+        if type(command) is Reset:
+            given = dict(zip(command.rows or out.all_rows, command.options, strict=True))
+        for row in out.begun:
             self._starts.begin(row, *self._envs[row].start, given.get(row) is not None)

@@ -47,7 +47,8 @@ class SerialBlock:
     `stopped[row]` is what completes it.
     """
 
-    _command: Step
+    command: Any
+    """The present `Step` or `Reset`."""
 
     def __init__(
         self,
@@ -77,7 +78,7 @@ class SerialBlock:
         self._unpacked: tuple[Step | None, dict[int, Any]] = None, {}
 
     def step(self, command: Step, probe: Probe | None) -> None:
-        self._command, out = command, self._out
+        out = self._out
         rows = out.begin(command.rows)
         steps = self.steps
         if probe:
@@ -110,11 +111,11 @@ class SerialBlock:
         self._status.words[ACTIVITY] = IDLE
         return self._recoverer.paused_seconds - before
 
-    def finish(self, command: Step | Reset) -> None:
-        """Note how far a command has brought its rows past their failures, once none is stopped."""
+    def finish(self) -> None:
+        """Note how far the command has brought its rows past their failures."""
         recoverer = self._recoverer
         if recoverer.steps_to_go or recoverer.replayed or recoverer.unreported:
-            rows = set(command.rows or self._out.all_rows)
+            rows = set(self.command.rows or self._out.all_rows)
             recoverer.note_recovered(recoverer.replayed & rows)
             for row in recoverer.unreported.keys() & rows:
                 self._out.add_info(row, "env_failure", recoverer.unreported.pop(row))
@@ -260,7 +261,7 @@ class SerialBlock:
         """Return a failed call's action as it was sent. Only a journal has a use for it."""
         if not self._has_journal:
             return []
-        command = self._command
+        command = self.command
         if self._unpacked[0] is not command:
             rows, actions = command.rows or self._out.all_rows, self._codec.unpack(command.actions)
             self._unpacked = command, dict(zip(rows, actions, strict=True))

@@ -19,7 +19,7 @@ class Replayer:
         own = replace(schema, num_envs=1, with_backup=False, with_finals=False, with_journal=True)
         self.table = Table.allocate(own)
         self.buffers = self.table.buffers
-        self._digest = Digest(self.table.columns["digest"], self.buffers)
+        self._digest = Digest(self.table)
 
     def run(self, instance: Instance, episode: Episode, before: Callable[[Stage], None]) -> bool:
         """Replay an episode, and return whether its results are as recorded.
