@@ -101,7 +101,7 @@ class ReplyReader:
         except Exception as error:  # A logging filter's, for example. The rows are half written.
             future.error = error
             group.states.update(future)
-            return None
+            raise
         # A refused command is in the queue again already, and `Close` ends a pause by itself.
         later = group.handles[index].unanswered
         if future.command is None or (later and type(later[0].command) is Close):
