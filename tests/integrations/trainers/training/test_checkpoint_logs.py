@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-from stable_baselines3.common.monitor import load_results
 
 from tests.support.jobs import episodes_in
 from tests.support.scripts import environment
@@ -81,7 +80,9 @@ def assert_whole(folder, episodes):
         [it[2:] for it in episodes if it[1] == row] for row in "01"
     ]
     assert episodes_in(folder) == [[it[2:] for it in episodes]]
-    assert len(load_results(folder / "each")) == len(episodes)
+    for path in (folder / "each").iterdir():
+        start, names, *_ = path.read_text().splitlines()
+        assert ("t_start" in json.loads(start.removeprefix("#")), names) == (True, "r,l,t")
     iterations = [1, 2, 3, 4, 5, 6]
     header, *rows = [it.split(",") for it in (folder / "progress.csv").read_text().splitlines()]
     assert [int(it[header.index("time/iterations")]) for it in rows] == iterations
