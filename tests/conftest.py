@@ -149,6 +149,12 @@ def _nothing_left_behind(request, _multiprocessing_helpers):
     assert not leaked, f"the test left behind: {sorted(leaked)}"
 
 
+@pytest.fixture(autouse=True)
+def _no_python_in_garbage_collections():
+    """Hypothesis leaves a callback there, and a KeyboardInterrupt that is raised in it is lost."""
+    gc.callbacks[:] = [it for it in gc.callbacks if "gc_cumulative_time" not in repr(it)]
+
+
 def pytest_collection_finish():
     """A fork that collects garbage copies every page of objects that it looks at."""
     gc.collect()
