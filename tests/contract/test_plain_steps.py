@@ -330,29 +330,41 @@ def test_a_handler_that_asks_and_then_raises_leaves_the_pool_to_any_thread():
             assert threads.submit(pool.step, noop(1)).result().obs[0, T] == 3
 
 
-@in_c
-def test_a_worker_enters_no_function_of_ours_between_most_steps():
+def functions_in_a_thousand_steps(**options):
+    """Returns the name of each of Stepwell's Python functions that a worker enters."""
+
     def count(env):
         env.entered = []
-        sys.setprofile(
-            lambda frame, event, _: env.entered.append((event, frame.f_code.co_filename))
-        )
+        sys.setprofile(lambda frame, event, _: env.entered.append((event, frame.f_code)))
 
     def counted(env):
         sys.setprofile(None)
-        return sum(event == "call" and name.startswith(OURS) for event, name in env.entered)
+        calls = [code for event, code in env.entered if event == "call"]
+        return [code.co_qualname for code in calls if code.co_filename.startswith(OURS)]
 
-    with Pool(counters(2, 9999), workers=1) as pool:
+    with Pool(counters(2, 9999), workers=1, **options) as pool:
         pool.reset()
         for _ in range(50):
             pool.step(noop(2))
         pool.map(count, env_ids=[0])
         for _ in range(1000):
             pool.step(noop(2))
-        (calls,) = pool.map(counted, env_ids=[0])
+        (names,) = pool.map(counted, env_ids=[0])
         assert pool.statistics().stepping > 0
+    return names
+
+
+@in_c
+def test_a_worker_enters_no_function_of_ours_between_most_steps():
     # The general way takes nine for a step. Some here are samples, and on a busy machine sleeps.
-    assert calls < 5000
+    assert len(functions_in_a_thousand_steps()) < 5000
+
+
+@in_c
+def test_a_worker_with_features_leaves_c_only_for_those():
+    names = functions_in_a_thousand_steps(on_failure="replay")
+    assert names.count("Backup.save") == names.count("JournalColumns.write") == 1000
+    assert names.count("Worker.handle") < 900  # On a busy machine, each sleep adds one.
 
 
 def test_what_a_late_step_has_to_report_arrives_with_that_step(caplog):

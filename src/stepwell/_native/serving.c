@@ -9,7 +9,7 @@ enum { ACTIVITY, REQUEST, BACKED_UP, CLOSING, WORDS = 8, IDLE = -1 }; /* _protoc
 /* The fields of `_Loop`. The first seven are the arguments of `step_rows`. */
 enum {
     ROWS, ACTION_SHAPE, STEPS, STATUS, OUT, RECORD_WRITER, HANDLER,
-    LEFT_OVER, CLEAR, BEGUN, ADD_RESETS, TO_REPORT, BUSY_SECONDS, MARK, FIELDS
+    LEFT_OVER, CLEAR, BEGUN, ADD_RESETS, TO_REPORT, BUSY_SECONDS, MARK, BEGIN, FINISH, FIELDS
 };
 
 /* Returns whether any of a tuple's containers holds anything, or -1. */
@@ -89,13 +89,24 @@ actions_of(Loop *loop, int code, const char *data, Py_ssize_t nbytes)
     return array;
 }
 
+/* Gives the block's features the actions, packed, before an environment can change them. */
+static int
+begin_features(PyObject *begin, PyArrayObject *actions)
+{
+    PyObject *result = PyObject_CallFunction(begin, "((Cy#))", PyArray_DESCR(actions)->type,
+                                             PyArray_DATA(actions), PyArray_NBYTES(actions));
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
 /* Returns whether the step has left anything to report, or -1. */
 static int
 step_block(Loop *loop, PyObject *actions)
 {
     PyObject **fields = loop->fields;
     int64_t start = now_ns();
-    if (call_if(has_any(fields[LEFT_OVER]), fields[CLEAR]) < 0) {
+    if ((fields[BEGIN] != Py_None && begin_features(fields[BEGIN], (PyArrayObject *)actions) < 0) ||
+        call_if(has_any(fields[LEFT_OVER]), fields[CLEAR]) < 0) {
         return -1;
     }
     PyObject *arguments[] = {fields[ROWS], actions, fields[STEPS], fields[STATUS],
@@ -106,7 +117,8 @@ step_block(Loop *loop, PyObject *actions)
     }
     Py_DECREF(result);
     loop->words[ACTIVITY] = IDLE;
-    int failed = call_if(PyObject_IsTrue(fields[BEGUN]), fields[ADD_RESETS]);
+    int failed = call_if(PyObject_IsTrue(fields[BEGUN]), fields[ADD_RESETS]) ||
+                 call_if(fields[FINISH] != Py_None, fields[FINISH]);
     *(double *)loop->busy_seconds.buf += (now_ns() - start) * 1e-9;
     return failed ? -1 : has_any(fields[TO_REPORT]);
 }

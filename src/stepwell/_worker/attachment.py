@@ -49,13 +49,13 @@ class Attachment:
         codec = ActionCodec(schema.action_space, packed_is_kept=config.journal)
         self.serial = SerialBlock(envs, out, codec, config, status, events, self._recoverer)
 
-        afterwards = [JournalColumns(envs, out, table, starts).write] if starts else []
+        afterwards = [self.serial.note_progress] if config.failure_policy.restarts else []
+        if starts:
+            afterwards.append(JournalColumns(envs, out, table, starts).write)
         if config.record_episodes:
             totals = EpisodeTotals(table.columns, config.discount)
             afterwards.append(EpisodeStats(out, totals, schema.agent_spaces).add)
-        # A host's table has no backup. This then only keeps the worker from staying in C,
-        # which does not follow failures in a row.
-        backup = Backup(table, out, status, starts) if config.keeps_state else None
+        backup = Backup(table, out, status, starts) if schema.with_backup else None
         self.profiler = Profiler(self.serial, out, table)
         self.block = Block(self.serial, out, self.profiler, backup, afterwards)
 

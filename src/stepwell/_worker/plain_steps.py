@@ -2,8 +2,8 @@
 
 A step is plain if it is of the whole block, its actions are one array, and it leaves nothing to
 report. C then answers, waits and steps by itself, and does what the block would: it notes the
-time. It returns for anything else, and for the steps that the profiler samples. A block with
-further features takes only the steps of rollouts here, one at a time.
+time, and calls any features. It returns for anything else, and for the steps that the profiler
+samples.
 """
 
 from collections.abc import Callable, Sequence, Sized
@@ -39,6 +39,9 @@ class _Loop(NamedTuple):
     busy_seconds: memoryview
     mark: int
     """The bits that a request's first byte must have besides the letter of its dtype."""
+    begin: Callable[[PackedActions], None] | None
+    finish: Callable[[], None] | None
+    """These two come around each step of a block that has features."""
 
 
 class PlainSteps:
@@ -50,8 +53,7 @@ class PlainSteps:
         out, serial, profiler = attachment.out, attachment.serial, attachment.profiler
         shape = len(out.all_rows), *(attachment.schema.action_space.shape or ())
         self._channel, self._profiler, self._words = channel, profiler, status.words
-        self._block, self._infos = attachment.block, out.infos
-        observations = out.buffers.observations
+        block, observations = attachment.block, out.buffers.observations
         self._vary_in_size = observations.vary_in_size
         self._loop = _Loop(
             *(out.all_rows, shape, serial.steps, status.words, out, serial.records, serial),
@@ -60,6 +62,8 @@ class PlainSteps:
             (out.infos, out.finals, serial.stopped, observations.changed, *to_report),
             profiler.busy,
             OMITS_SAME_TEXT if observations.vary_in_size else 0,
+            (lambda actions: block.begin(Step(None, actions))) if block.has_features else None,
+            block.finish if block.has_features else None,
         )
 
     @staticmethod
@@ -76,24 +80,20 @@ class PlainSteps:
 
         Return `None`, and take none, if it must go the general way.
         """
-        profiler, block = self._profiler, self._block
+        profiler = self._profiler
         if profiler.until_sample <= 1 or type(actions) is not tuple:
             return None
-        if block.has_features:
-            block.begin(Step(None, actions))
         reports: bool | None = extension.take_step(self._loop, actions)
         if reports is None:
             return None
         profiler.until_sample -= 1
-        if block.has_features and not block.stopped:
-            block.finish()
-        return reports or self._vary_in_size or bool(self._infos)
+        return reports or self._vary_in_size
 
     def serve(self, taken: Step) -> bool:
         """Go on from a step while steps are plain. Return whether the last awaits its reply."""
         profiler, first = self._profiler, self._words[REQUEST]
         must_send_text = self._vary_in_size and not taken.omits_same_text
-        if profiler.until_sample <= 1 or taken.rows or must_send_text or self._block.has_features:
+        if profiler.until_sample <= 1 or taken.rows or must_send_text:
             return True
         try:
             return bool(extension.serve_steps(self._loop, self._channel, profiler.until_sample - 1))

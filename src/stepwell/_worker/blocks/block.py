@@ -41,8 +41,7 @@ class Block:
                 self._serial.reset(command)  # type: ignore[arg-type]
             if self._out.begun:
                 self._profiler.add_resets()
-            if not self.stopped:
-                self.finish()
+            self.finish()
         except BaseException:
             self.undo()
             raise
@@ -55,10 +54,10 @@ class Block:
             self._backup.save(command)
 
     def finish(self) -> None:
-        """Do what comes after that loop, once no row is stopped."""
-        self._serial.finish()
-        for feature in self._afterwards:
-            feature(self._serial.command)
+        """Do what comes after that loop, unless a row is stopped."""
+        if not self.stopped:
+            for feature in self._afterwards:
+                feature(self._serial.command)
 
     def recover(self) -> Pausable[None]:
         """Bring the stopped rows back, and finish the command."""

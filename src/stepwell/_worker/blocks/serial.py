@@ -111,11 +111,11 @@ class SerialBlock:
         self._status.words[ACTIVITY] = IDLE
         return self._recoverer.paused_seconds - before
 
-    def finish(self) -> None:
-        """Note how far the command has brought its rows past their failures."""
+    def note_progress(self, command: Step | Reset) -> None:
+        """Note how far a finished command has brought its rows past their failures."""
         recoverer = self._recoverer
         if recoverer.steps_to_go or recoverer.replayed or recoverer.unreported:
-            rows = set(self.command.rows or self._out.all_rows)
+            rows = set(command.rows or self._out.all_rows)
             recoverer.note_recovered(recoverer.replayed & rows)
             for row in recoverer.unreported.keys() & rows:
                 self._out.add_info(row, "env_failure", recoverer.unreported.pop(row))
