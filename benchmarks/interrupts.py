@@ -71,7 +71,7 @@ CALLS = MOVES | SETTINGS
 class WatchedPool(ExitStack):
     """A pool with two workers, and the states that it may rightly be in.
 
-    With a journal, each state must also restore. Without, array steps are taken in C.
+    With a journal, each state must also restore.
     """
 
     def __init__(self, journal=True, **options):
@@ -171,7 +171,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--interrupts", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--no-journal", action="store_true", help="so that steps are taken in C")
+    parser.add_argument("--no-journal", action="store_true", help="as a pool has by default")
     args = parser.parse_args()
     if args.interrupts < 1:
         parser.error("--interrupts must be at least 1")

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -41,7 +42,7 @@ def calls_of(function):
 
 
 @in_c
-@pytest.mark.parametrize("on_failure", ["raise", "restart"])
+@pytest.mark.parametrize("on_failure", ["raise", "restart", "replay"])
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_the_caller_enters_three_functions_for_a_step_with_endings_and_infos(mode, on_failure):
     env_fns = counters(4, 1, inform=lambda env: {"t": env.t} if env.t else {})
@@ -245,15 +246,67 @@ def test_a_replacement_gets_the_step_that_was_lost_and_the_later_ones(tmp_path):
         assert pool.get_attr("actions")[3] == [t % 5 for t in range(21, 40)]
 
 
-def stepping_with(handler, seconds=0.2):
-    """Returns a pool whose third step is interrupted while the caller waits for it in C."""
+def fail(env):
+    raise OSError("once")
+
+
+@pytest.mark.parametrize("fault", [kill, fail])
+@pytest.mark.parametrize("at", [2, 257, 258, 259, 700])
+def test_a_replay_has_the_actions_of_plain_steps_as_they_were_given(fault, at, tmp_path):
+    def spoil(env):
+        env.spoilt = [*getattr(env, "spoilt", []), (env.actions[-1].dtype, env.actions[-1].sum())]
+        env.actions[-1][:] = 0
+
+    def hook(env):
+        when(once(tmp_path / "done", fault), index=3, t=at)(env)
+        spoil(env)
+
+    env_fns = counters(4, 999, action_space=spaces.Box(0, 9999, (2,)), on_step=hook)
+    arrays, given = [np.zeros((4, 2), it) for it in (np.float32, np.int16)], []
+    with Pool(env_fns, workers=2, on_failure="replay") as pool:
+        pool.reset(seed=0)
+        for t in range(720):
+            actions = arrays[t % 7 == 0]  # The caller fills the same arrays again.
+            actions[:] = t + np.arange(4)[:, None]
+            given.append(actions.copy())
+            assert pool.step(actions).obs[:, T].tolist() == [t + 1] * 4
+        expected = [[(it.dtype, it[row].sum()) for it in given] for row in range(4)]
+        assert list(pool.get_attr("spoilt")) == expected
+        assert pool.statistics().replays[3] == 1
+
+
+def test_the_journal_drops_old_actions_though_every_step_is_plain():
+    env_fns = counters(2, 5, action_space=spaces.Box(0, 9, (900,), np.float64))
+    actions = np.zeros((2, 900))
+    with Pool(env_fns, workers=1, journal=True, autoreset_mode="SameStep") as pool:
+        pool.reset()
+        tracemalloc.start()
+        try:
+            for _ in range(3000):
+                pool.step(actions)
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert peak < 3000 * actions.nbytes / 3
+
+
+@pytest.mark.parametrize("seconds", [0, 0.2])
+def test_a_handler_may_save_while_a_step_waits(seconds, tmp_path):
+    saving = partial(Pool.save, path=tmp_path / "saved")
+    assert stepping_with(saving, seconds, journal=True) == STEPS
+    with Pool(counters(2, 99), workers=0, journal=True) as other:
+        assert other.restore(tmp_path / "saved").obs[:, T].tolist() == [3, 3]
+
+
+def stepping_with(handler, seconds=0.2, **options):
+    """Returns five steps, of which the third is interrupted while the caller waits for it in C."""
     notify = signal_caller(signal.SIGUSR1)
 
     def hook(env):
         notify(env)
         time.sleep(seconds)
 
-    pool = Pool(counters(2, 99, on_step=when(hook, index=0, t=3)), workers=2)
+    pool = Pool(counters(2, 99, on_step=when(hook, index=0, t=3)), workers=2, **options)
     with pool, handling(signal.SIGUSR1, lambda number, frame: handler(pool)):
         pool.reset()
         return [pool.step(noop(2)).obs[:, T].tolist() for _ in range(5)]

@@ -25,9 +25,9 @@ class Link:
         self.far = _extension.Channel(*rings[::-1], mock.Mock())
         self.doorbell, self.sockets = os.eventfd(0), socket.socketpair()
 
-    def plan(self, start=1, stop=3, readers=(list,)):
+    def plan(self, start=1, stop=3, readers=(list,), most_kept=0):
         link = self.near, self.doorbell, self.sockets[0].fileno(), start, stop
-        return _extension.Plan((link,), ACTIONS.shape, readers)
+        return _extension.Plan((link,), ACTIONS.shape, readers, 0, most_kept)
 
 
 @pytest.fixture
@@ -48,8 +48,21 @@ def test_a_step_is_the_general_ways_message_under_the_next_number(link):
     link.far.write(41, b"an event")
     assert plan.step(ACTIONS) is False
     assert plan.step(ACTIONS) is None
-    assert plan.end() == (1, [message])
-    assert plan.end() == (0, [])
+    assert plan.end() == (1, [[]], [message])
+    assert plan.end() == (0, [[]], [])
+
+
+@pytest.mark.parametrize(("answered", "last"), [(2, False), (3, None)])
+def test_the_actions_of_finished_steps_are_kept_up_to_a_limit(link, answered, last):
+    plan = link.plan(most_kept=3)
+    for first in 0, 8:
+        plan.begin([first])
+        for step in range(answered):
+            link.far.write(first + step, b"")
+            assert plan.step(ACTIONS + first + step)
+        assert plan.step(ACTIONS) is last
+        kept = [("d", (ACTIONS[1:] + first + step).tobytes()) for step in range(answered)]
+        assert plan.end()[:2] == (answered, [kept])
 
 
 def test_a_worker_that_is_asleep_is_woken_and_one_that_is_slow_is_left_to_the_pool(link):
@@ -91,7 +104,7 @@ def test_rows_beyond_the_actions_and_a_closed_channel_send_nothing(link):
 def test_no_reference_is_kept(link):
     result = object()
     counts = [sys.getrefcount(it) for it in (result, link.near, ACTIONS)]
-    plan = link.plan(readers=(lambda result=result: result,))
+    plan = link.plan(readers=(lambda result=result: result,), most_kept=40)
     plan.begin([0])
     for number in range(40):
         link.far.write(number, b"")

@@ -25,6 +25,7 @@ typedef struct {
     int doorbell, socket;
     Py_ssize_t start, stop; /* Its environments. */
     long long number;       /* Of its first step since the plan was made. */
+    PyObject *kept;         /* The packed actions of its steps since `begin`, for a journal. */
     int is_late, is_unwoken;
 } Link;
 
@@ -35,6 +36,7 @@ typedef struct {
     unsigned char mark; /* Bits for the first byte of each message. */
     unsigned long thread;
     long long steps, waited_ns;
+    long long most_kept; /* How many steps' actions it keeps before it declines more; 0 for none. */
     PyObject *shape, *readers;
     Py_ssize_t count;
     Link *links;
@@ -72,6 +74,21 @@ code_of(Plan *self, PyObject *actions)
         }
     }
     return code;
+}
+
+/* Adds each link's share of the actions to those that it keeps, and returns -1 if it can't. */
+static int
+keep(Plan *self, PyArrayObject *actions, char code)
+{
+    npy_intp size = PyArray_NBYTES(actions) / PyArray_DIM(actions, 0);
+    for (Link *link = self->links; link < self->links + self->count; link++) {
+        const char *own = PyArray_BYTES(actions) + link->start * size;
+        PyObject *packed = Py_BuildValue("(Cy#)", code, own, (link->stop - link->start) * size);
+        if (packed == NULL || PyList_SetItem(link->kept, self->steps, packed) < 0) {
+            return -1;
+        }
+    }
+    return 0;
 }
 
 static void
@@ -184,10 +201,10 @@ Plan_step(Plan *self, PyObject *actions)
     if (!atomic_compare_exchange_strong(&self->state, &expected, RUNNING)) {
         Py_RETURN_NONE;
     }
-    char code = code_of(self, actions);
-    if (!code) {
+    char code = self->most_kept && self->steps == self->most_kept ? 0 : code_of(self, actions);
+    if (!code || (self->most_kept && keep(self, (PyArrayObject *)actions, code) < 0)) {
         atomic_store(&self->state, READY);
-        Py_RETURN_NONE;
+        return code ? NULL : Py_NewRef(Py_None);
     }
     self->thread = PyThread_get_thread_ident();
     self->is_in_call = 1;
@@ -247,6 +264,23 @@ messages(Plan *self)
     return each;
 }
 
+/* Returns the actions that each link has kept of the finished steps. */
+static PyObject *
+kept_actions(Plan *self)
+{
+    PyObject *each = PyList_New(self->count);
+    for (Py_ssize_t at = 0; each && at < self->count; at++) {
+        PyObject *own = PyList_GetSlice(self->links[at].kept, 0, self->steps);
+        if (own == NULL) {
+            Py_CLEAR(each);
+        }
+        else {
+            PyList_SET_ITEM(each, at, own);
+        }
+    }
+    return each;
+}
+
 static PyObject *
 Plan_end(Plan *self, PyObject *Py_UNUSED(ignored))
 {
@@ -258,12 +292,13 @@ Plan_end(Plan *self, PyObject *Py_UNUSED(ignored))
     }
     long long steps = self->steps;
     PyObject *unfinished = state == UNFINISHED ? messages(self) : PyList_New(0);
+    PyObject *kept = kept_actions(self);
     self->steps = 0;
-    return Py_BuildValue("LN", steps, unfinished);
+    return Py_BuildValue("LNN", steps, kept, unfinished);
 }
 
 static int
-read_link(PyObject *given, Link *link)
+read_link(PyObject *given, Link *link, Py_ssize_t most_kept)
 {
     PyObject *channel;
     if (!PyTuple_Check(given)) {
@@ -285,6 +320,12 @@ read_link(PyObject *given, Link *link)
     link->channel = (Channel *)Py_NewRef(channel);
     link->outgoing = Py_NewRef(link->channel->outgoing);
     link->incoming = Py_NewRef(link->channel->incoming);
+    if ((link->kept = PyList_New(most_kept)) == NULL) {
+        return -1;
+    }
+    for (Py_ssize_t at = 0; at < most_kept; at++) {
+        PyList_SET_ITEM(link->kept, at, Py_NewRef(Py_None));
+    }
     return 0;
 }
 
@@ -297,6 +338,7 @@ Plan_dealloc(Plan *self)
         Py_XDECREF(link->channel);
         Py_XDECREF(link->outgoing);
         Py_XDECREF(link->incoming);
+        Py_XDECREF(link->kept);
     }
     PyMem_Free(self->links);
     Py_TYPE(self)->tp_free(self);
@@ -307,8 +349,9 @@ Plan_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords))
 {
     PyObject *links, *shape, *readers;
     unsigned char mark = 0;
-    if (!PyArg_ParseTuple(arguments, "O!O!O!|b", &PyTuple_Type, &links, &PyTuple_Type, &shape,
-                          &PyTuple_Type, &readers, &mark)) {
+    unsigned short most_kept = 0;
+    if (!PyArg_ParseTuple(arguments, "O!O!O!|bH", &PyTuple_Type, &links, &PyTuple_Type, &shape,
+                          &PyTuple_Type, &readers, &mark, &most_kept)) {
         return NULL;
     }
     int is_shape = PyTuple_GET_SIZE(shape) > 0;
@@ -320,12 +363,13 @@ Plan_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords))
         return is_shape ? NULL : PyErr_Format(PyExc_ValueError, "actions need a shape");
     }
     self->mark = mark;
+    self->most_kept = most_kept;
     self->shape = Py_NewRef(shape);
     self->readers = Py_NewRef(readers);
     self->count = PyTuple_GET_SIZE(links);
     int failed = (self->links = PyMem_Calloc(self->count + 1, sizeof(Link))) == NULL;
     for (Py_ssize_t at = 0; !failed && at < self->count; at++) {
-        failed = read_link(PyTuple_GET_ITEM(links, at), &self->links[at]) < 0;
+        failed = read_link(PyTuple_GET_ITEM(links, at), &self->links[at], most_kept) < 0;
     }
     if (failed) {
         Py_DECREF(self);
@@ -339,7 +383,7 @@ static PyMethodDef methods[] = {
     {"step", (PyCFunction)Plan_step, METH_O,
      "Return what the readers give after a step, False if it is unfinished, or None if not begun."},
     {"end", (PyCFunction)Plan_end, METH_NOARGS,
-     "Return the count of finished steps and any unfinished one's messages, or None during one."},
+     "Return the count and the actions of finished steps, and any other's messages; None during one."},
     {NULL, NULL, 0, NULL},
 };
 

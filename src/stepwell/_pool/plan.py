@@ -5,7 +5,8 @@ to say that the table does not hold. Such a step changes nothing in the pool but
 of commands, and no signal handler can run within C. So it needs neither the guard nor futures.
 
 The plan is on from the end of one `Pool.step` until any call enters the guard. That ends it: the
-workers' handles get its count, and a step that did not turn out plain gets its futures after all.
+workers' handles get its count, any journal gets its actions, and a step that did not turn out plain
+gets its futures after all.
 
 So a step of the plan always follows a whole step whose replies the pool has read without an error.
 The pool then holds the same variable-size observations as the workers, and only these steps let a
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from stepwell._pool.worker_group import WorkerGroup
 
 _FIRST_LEAF = Readers._fields.index("observations")
+_MOST_KEPT_STEPS = 256
+"""After so many, one step takes the general way, so that the journal can drop old actions."""
 
 
 class StepPlan:
@@ -57,7 +60,7 @@ class StepPlan:
             and hasattr(getattr(group.handles[0].worker, "link", None), "for_plan")
             and actions.is_flat
             and actions.leaves[0].shape is not None
-            and not (schema.with_journal or schema.agent_spaces or observations.batch_themselves)
+            and not (schema.agent_spaces or observations.batch_themselves)
         )
         return cls(group, schema, copies) if is_possible else None
 
@@ -123,9 +126,11 @@ class StepPlan:
         """
         if (ended := self._native.end()) is None:
             return None
-        (steps, messages), group = ended, self._group
+        (steps, actions, messages), group = ended, self._group
         for handle in self._made_for[0]:
             handle.answered += steps
+        if steps and group.states.journal:
+            group.states.journal.note_plain_steps(actions)
         if messages:
             each = zip(group.partition.everyone.parts, messages, strict=True)
             self._futures = [Future(part, wire.decode_command(it), it) for part, it in each]
@@ -156,7 +161,8 @@ class StepPlan:
         *readers, _ = buffers.readers(slice(None), self._copies, has_records)
         readers += buffers.observations.leaf_readers(self._copies)
         mark = OMITS_SAME_TEXT if buffers.observations.vary_in_size else 0
-        self._replace(extension.Plan(links, self._shape, tuple(readers), mark))
+        most_kept = _MOST_KEPT_STEPS if group.states.journal else 0
+        self._replace(extension.Plan(links, self._shape, tuple(readers), mark, most_kept))
         self._made_for = list(handles), has_records
 
     def _replace(self, native: Any) -> None:
@@ -172,8 +178,8 @@ class _Off:
     def step(self, actions: Any) -> None:
         return None
 
-    def end(self) -> tuple[int, list[bytes]]:
-        return 0, []
+    def end(self) -> tuple[int, list[Any], list[bytes]]:
+        return 0, [], []
 
 
 _OFF = _Off()

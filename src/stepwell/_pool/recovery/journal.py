@@ -60,6 +60,11 @@ class Journal:
         if self._logs[worker].extend(rows, steps):
             self._compact(worker)
 
+    def note_plain_steps(self, by_worker: list[list[PackedActions]]) -> None:
+        """Record the actions of a plan's steps. The next `note_step` drops any that are old."""
+        for own, steps in zip(self._logs, by_worker, strict=True):
+            own.extend(None, steps)
+
     def note_options(self, env_ids: Iterable[int], options: Iterable[Payload | None]) -> None:
         """Record the options that the caller gave to a reset."""
         self._given_options.update(zip(env_ids, options, strict=True))
