@@ -141,6 +141,8 @@ class WorkerHandle:
         self.unanswered.extendleft(reversed(refused + futures))
 
     def _post_waiting(self) -> None:
+        if self._posted - self.answered == len(self.unanswered):
+            return
         self._posted = max(self._posted, self.answered)
         limit = min(len(self.unanswered), self.worker.window)
         while (ahead := self._posted - self.answered) < limit:

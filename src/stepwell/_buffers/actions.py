@@ -32,7 +32,7 @@ _INT64: Any = np.dtype(np.int64).char
 _RAW_DTYPES = {np.dtype(code): np.dtype(code).char for code in "?bBhHiIqQlLefd"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class OnePerEnv:
     """Marks actions as a sequence with one whole action for each environment.
 
@@ -127,16 +127,17 @@ class ActionCodec:
 
     def _pack_whole(self, actions: Any, count: int, parts: list[Rows]) -> Sequence[PackedActions]:
         """Pack the contents of a `OnePerEnv`."""
-        if self._only_leaf is not None and self._only_leaf.shape is not None:
+        if self._only_leaf is not None:
+            if self._only_leaf.shape is None:
+                return _split(_listed("actions", actions, count), parts)
             return self.pack(actions, count, parts)
         try:
             values = _listed("actions", actions, count)
             for leaf in self.tree.leaves:
                 _check_shapes(leaf, [_pick_from_one(leaf, *it) for it in enumerate(values)])
         except ValueError:
-            if self._only_leaf is None:
-                with suppress(ValueError):  # What fits only as a batch at each leaf is one.
-                    return self.pack(actions, count, parts)
+            with suppress(ValueError):  # What fits only as a batch at each leaf is one.
+                return self.pack(actions, count, parts)
             raise
         return _split(values, parts)
 
@@ -225,6 +226,8 @@ def _split(values: list[Any], parts: list[Rows]) -> list[_PackedLeaf]:
 
 def _listed(label: str, actions: Any, count: int) -> list[Any]:
     """Return the actions as a list, or raise if there is not one for each environment."""
+    if type(actions) is list and len(actions) == count:
+        return actions
     iterator = None
     if not isinstance(actions, str | Mapping):
         with suppress(TypeError):

@@ -12,6 +12,7 @@ from stepwell._buffers.columns import (
     Rows,
     SpaceMismatchError,
     copier,
+    rows_of,
 )
 from stepwell._buffers.row_writers import RowWriter, nested_writer
 from stepwell._buffers.tree import Tree
@@ -39,7 +40,7 @@ class Observations:
             for leaf in tree.leaves
         ]
         self._variable = [column for column in self._columns if isinstance(column, ObjectColumn)]
-        self._only_array = self._columns[0] if tree.is_flat and not self._variable else None
+        self._only = self._columns[0] if tree.is_flat else None
         self._writers = [
             (leaf, column.write) for leaf, column in zip(tree.leaves, self._columns, strict=True)
         ]
@@ -49,9 +50,9 @@ class Observations:
 
     def row_writers(self) -> list[Any]:
         """Return a writer for each row, to be used as `ArrayColumn.row_writers` describes."""
-        if isinstance(self._only_array, ArrayColumn):
-            return self._only_array.row_writers()
-        if self._columns and not self._tree.is_flat:
+        if self._only:
+            return self._only.row_writers()
+        if self._columns:
             paths = [leaf.path for leaf in self._tree.leaves]
             by_row = zip(*[column.row_writers() for column in self._columns], strict=True)
             return [nested_writer(list(zip(paths, each, strict=True))) for each in by_row]
@@ -76,14 +77,16 @@ class Observations:
 
     def write_variable(self, rows: Iterable[int], variable: list[list[Any]]) -> None:
         """Store what `read_variable` returned for the same rows."""
-        for column, values in zip(self._variable, variable, strict=True):
-            for row, value in zip(rows, values, strict=True):
+        for column, values in zip(self._variable, variable):  # noqa: B905
+            for row, value in zip(rows, values):  # noqa: B905
                 column.values[row] = value
 
     def reader(self, where: Rows, copy: bool) -> Callable[[], Any]:
         """Return a function that calls `read`, or does the same faster."""
-        if isinstance(self._only_array, ArrayColumn) and copy:
-            return copier(self._only_array.array, where)
+        if isinstance(self._only, ObjectColumn):
+            return partial(self._only.read, list(rows_of(where, self._count)), copy)
+        if self._only and copy:
+            return copier(self._only.array, where)
         return partial(self.read, where, copy)
 
     def leaf_readers(self, copy: bool) -> list[Callable[[], Any]]:
@@ -97,8 +100,8 @@ class Observations:
 
     def read(self, where: Rows, copy: bool) -> Any:
         """Return a batch of observations. Without `copy`, its arrays may be views."""
-        if self._only_array is not None:
-            return self._only_array.read(where, copy)
+        if self._only:
+            return self._only.read(where, copy)
         return self._tree.join([column.read(where, copy) for column in self._columns])
 
     def read_one(self, row: int) -> Any:

@@ -62,6 +62,8 @@ class Tree:
 
     def row(self, batch: Any, row: int) -> Any:
         """Return one environment's value from a batch. Its arrays may be views of the batch."""
+        if self.is_flat:
+            return batch[row]
         return self.join([leaf.pick(batch)[row] for leaf in self.leaves])
 
     def stack(self, values: Sequence[Any]) -> Any:

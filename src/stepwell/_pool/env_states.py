@@ -1,6 +1,6 @@
 """What a pool knows of each environment, kept up to date from its workers' replies."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from gymnasium.error import ClosedEnvironmentError, ResetNeeded
@@ -58,10 +58,13 @@ class EnvStates:
         self.need_reset.update(dict.fromkeys(env_ids, cause_of(error) if error else ""))
 
     def check_steppable(
-        self, env_ids: list[int], being_reset: Container[int], before: str = "a step"
+        self, env_ids: list[int], being_reset: Callable[[], set[int]] = set, before: str = "a step"
     ) -> None:
-        blocked = [it for it in env_ids if it in self.need_reset and it not in being_reset]
-        if blocked:
+        """Raise if any needs a reset and has none queued. Only then is `being_reset` asked."""
+        if self.need_reset.keys().isdisjoint(env_ids):
+            return
+        queued = being_reset()
+        if blocked := [it for it in env_ids if it in self.need_reset and it not in queued]:
             cause = self.need_reset[blocked[0]]
             reason = f", after a failure ({cause})" if cause else ""
             raise ResetNeeded(f"{name_environments(blocked)} must be reset before {before}{reason}")

@@ -15,6 +15,7 @@ from stepwell._buffers.columns import Rows, rows_of
 
 EnvIds: TypeAlias = Iterable[int] | NDArray[np.integer[Any]] | None
 
+_INT = frozenset({int})
 _CACHED_SUBSETS = 256
 """The cache has room for so many of the largest, and so for one of each environment alone."""
 _IDS_OF_A_SUBSET = 32  # What a subset takes besides its ids, as a number of those.
@@ -126,6 +127,8 @@ def compact(rows: list[int]) -> Rows:
 
 def _as_ints(env_ids: Any) -> tuple[int, ...]:
     """Return the ids as Python ints, and refuse a mask or anything else that holds no ids."""
+    if type(env_ids) is list and _INT.issuperset(map(type, env_ids)):
+        return tuple(env_ids)
     try:
         values = env_ids.tolist() if hasattr(env_ids, "tolist") else list(env_ids)
         if bool not in set(map(type, values)):

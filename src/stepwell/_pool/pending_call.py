@@ -2,8 +2,9 @@
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import repeat
+from operator import attrgetter
 from time import monotonic
 from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
@@ -13,7 +14,9 @@ from stepwell._backends.wakeup import Wakeup
 from stepwell._pool.worker_group import WorkerGroup
 
 _Result = TypeVar("_Result")
-_SEVERAL = SimpleNamespace(done=True)
+_DONE = SimpleNamespace(done=True)
+_UNKNOWN: Any = object()
+_may_be_done = attrgetter("_only.done")
 
 
 class PendingCall(Generic[_Result]):
@@ -27,11 +30,13 @@ class PendingCall(Generic[_Result]):
     __slots__ = ("_finish", "_futures", "_only", "_result", "_waiter")
 
     def __init__(
-        self, waiter: "Waiter", futures: Sequence[Future], finish: Callable[[float | None], _Result]
+        self, waiter: "Waiter", futures: list[Any], finish: Callable[[Any, float | None], _Result]
     ) -> None:
+        """`finish` is given the futures and a timeout, and returns the result."""
         self._waiter, self._futures, self._finish = waiter, futures, finish
-        self._only: Any = futures[0] if len(futures) == 1 else _SEVERAL
+        self._only: Any = futures[0] if len(futures) == 1 else _DONE
         """Rules out most of many calls quickly, by not being done."""
+        self._result: _Result = _UNKNOWN
 
     def done(self) -> bool:
         """Return whether the work has finished or failed, so that `result` would not wait."""
@@ -45,12 +50,10 @@ class PendingCall(Generic[_Result]):
             NoAsyncCallError: `recv` or `discard` has taken some of these environments.
         """
         with self._waiter.guard:
-            if not hasattr(self, "_result"):
+            if self._result is _UNKNOWN:
                 self._waiter.begin(is_waiting=not self._is_done())
-                self._result = self._finish(timeout)
-                self._only = (
-                    _SEVERAL  # A rollout's future would keep its store from being used again.
-                )
+                self._result = self._finish(self._futures, timeout)
+                self._only = _DONE  # A rollout's future would keep its store from being used again.
             return self._result
 
     def _is_done(self) -> bool:
@@ -127,7 +130,7 @@ class Waiter:
         deadline = math.inf if timeout is None else monotonic() + timeout
 
         def is_over() -> bool:
-            done[:] = [call for call in calls if call._only.done and call._is_done()]
+            done[:] = filter(PendingCall._is_done, filter(_may_be_done, calls))
             if len(done) >= count or any([it.error for call in done for it in call._futures]):
                 return True
             if self._is_closed:  # By a signal handler.

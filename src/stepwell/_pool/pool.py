@@ -195,7 +195,7 @@ class Pool:
             subset = self._select_to_write(env_ids, may_be_held=True)
             futures = self._step_futures(subset, actions)
             parts = self._pending.start(subset, futures, self._waiter.submit)
-            return PendingCall(self._waiter, parts, partial(self._receive, subset, parts))
+            return PendingCall(self._waiter, parts, self._receive)
 
     def send_reset(
         self, env_ids: EnvIds = None, *, seed: Seed = None, options: ResetOptions = None
@@ -205,7 +205,7 @@ class Pool:
             subset = self._select_to_write(env_ids, may_be_held=True)
             futures = self._commands.reset(subset, seed, options)
             parts = self._pending.start(subset, futures, self._waiter.submit)
-            return PendingCall(self._waiter, parts, partial(self._receive, subset, parts))
+            return PendingCall(self._waiter, parts, self._receive)
 
     def recv(
         self,
@@ -350,7 +350,11 @@ class Pool:
             finish = self._collector.collect(subset, *arguments)
             if finish.futures:
                 self._group.leave_running(finish.futures)
-            return PendingCall(self._waiter, finish.futures, partial(self._finish_rollout, finish))
+            return PendingCall(
+                self._waiter,
+                finish.futures,
+                lambda _, timeout: self._finish_rollout(finish, timeout),
+            )
 
     def send_play(
         self, source: Any, env_ids: EnvIds = None, *, chunked: bool = False
@@ -380,7 +384,7 @@ class Pool:
             else:
                 futures = self._step_futures(subset, source)
             return {
-                it.part.worker: PendingCall(self._waiter, [it], partial(self._progress, it))
+                it.part.worker: PendingCall(self._waiter, [it], self._progress)
                 for it in self._pending.start(subset, futures, self._waiter.submit)
             }
 
@@ -422,7 +426,9 @@ class Pool:
     def ended(self, env_ids: EnvIds = None) -> NDArray[np.bool_]:
         """Return, for each environment, whether its latest step ended its episode."""
         with self._guard:
-            return self._ended(self._select_to_read(env_ids))
+            where, buffers = self._select_to_read(env_ids).where, self._states.table.buffers
+            flags: NDArray[np.bool_] = buffers.terminated[where] | buffers.truncated[where]
+            return flags
 
     def agent_mask(self, env_ids: EnvIds = None) -> dict[Any, NDArray[np.bool_]]:
         """Return, by agent, whether the next step of each environment uses its action."""
@@ -441,7 +447,7 @@ class Pool:
             futures = self._commands.rebuild(subset)
             self._states.require_reset(subset.env_ids)
             self._waiter.submit(futures)
-            return PendingCall(self._waiter, futures, partial(self._wait, futures))
+            return PendingCall(self._waiter, futures, self._wait)
 
     def call(
         self,
@@ -474,7 +480,7 @@ class Pool:
         with self._guard:
             futures = self._call_futures(self._select_for_call(env_ids), name, args, kwargs, repeat)
             self._waiter.submit(futures)
-            return PendingCall(self._waiter, futures, partial(self._results, futures))
+            return PendingCall(self._waiter, futures, self._results)
 
     def broadcast(
         self,
@@ -562,7 +568,7 @@ class Pool:
         with self._guard:
             self._require_journal("snapshot")
             subset = self._select_to_read([env_id])
-            self._states.check_steppable(subset.env_ids, (), before="a snapshot")
+            self._states.check_steppable(subset.env_ids, before="a snapshot")
             return snapshots.take(subset.env_ids[0], self._group, self._schema)
 
     def load_snapshot(self, snapshot: snapshots.Snapshot, env_ids: EnvIds = None) -> Batch:
@@ -679,13 +685,6 @@ class Pool:
             self._pending.check_free(subset.env_ids)
         return subset
 
-    def _ended(self, subset: EnvSubset) -> NDArray[np.bool_]:
-        buffers = self._states.table.buffers
-        flags: NDArray[np.bool_] = (
-            buffers.terminated[subset.where] | buffers.truncated[subset.where]
-        )
-        return flags
-
     def _agent_mask(self, subset: EnvSubset) -> dict[Any, NDArray[np.bool_]]:
         if self._agents is None:
             raise TypeError("these environments have a single agent")
@@ -695,7 +694,7 @@ class Pool:
 
     def _step_futures(self, subset: EnvSubset, actions: Any) -> list[Future]:
         if self._states.need_reset:
-            self._states.check_steppable(subset.env_ids, self._group.being_reset())
+            self._states.check_steppable(subset.env_ids, self._group.being_reset)
         if self._agents:
             acting = partial(self._agent_mask, subset)
             actions = fold_actions(self._agents, actions, subset.env_ids, acting)
@@ -742,11 +741,11 @@ class Pool:
         self._waited += perf_counter() - start
         return overflows
 
-    def _receive(self, subset: EnvSubset, parts: list[SentPart], timeout: float | None) -> Batch:
-        return self._batch(subset, self._take(parts, timeout))
+    def _receive(self, parts: list[SentPart], timeout: float | None) -> Batch:
+        return self._batch(parts[0].sent, self._take(parts, timeout))
 
-    def _progress(self, sent: SentPart, timeout: float | None) -> list[Progress]:
-        overflows = self._take([sent], timeout)
+    def _progress(self, parts: list[SentPart], timeout: float | None) -> list[Progress]:
+        (sent,), overflows = parts, self._take(parts, timeout)
         if type(sent.command) is Run:
             return self._plays.progress(sent)
         own = self._partition.select(sent.part.env_ids)

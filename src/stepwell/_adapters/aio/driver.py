@@ -39,8 +39,8 @@ class Driver:
             future.set_running_or_notify_cancel()  # So that a cancelled waiter can't cancel them.
         self.free = FreeEnvs()
         self._inbox: deque[tuple[int, Request, _Waiter]] = deque()
-        self._queued: dict[int, deque[tuple[Request, _Waiter]]] = {}
-        """By environment that is busy, its requests, of which the first is running."""
+        self._queued: list[deque[tuple[Request, _Waiter]]] = [deque() for _ in env_fns]
+        """By environment, its requests, of which the first is running."""
         self._running: dict[PendingCall[Any], int] = {}
         self._outcomes: list[_Outcome] = []
         self._pool: Pool | None = None
@@ -145,8 +145,7 @@ class Driver:
                 self._wakeups.get()
             while self._inbox and not self._error:
                 env_id, request, waiter = self._inbox.popleft()
-                if env_id not in self._queued:
-                    self._queued[env_id] = deque()
+                if not self._queued[env_id]:
                     ready.append(env_id)
                 self._queued[env_id].append((request, waiter))
             with pool.together():
@@ -171,7 +170,6 @@ class Driver:
             else:
                 self._settle(waiter, result, None)
             queue.popleft()
-        del self._queued[env_id]
 
     def _settle(self, waiter: _Waiter, result: Any, error: BaseException | None) -> None:
         if waiter is not None:
@@ -191,7 +189,7 @@ class Driver:
         """Give this error to every request that is not done, and to all later ones."""
         self._error = error
         self.free.close(error)
-        for queue in self._queued.values():
+        for queue in self._queued:
             while queue:
                 self._settle(queue.popleft()[-1], None, error)
         while self._inbox:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from gymnasium.error import ResetNeeded
 
-from stepwell import Batch, MultiAgentBatch, PendingCall, Pool, StepwellError
+from stepwell import Batch, EnvStatus, MultiAgentBatch, PendingCall, Pool, StepwellError
 from stepwell.adapting import OnePerEnv, Tree, copy_value
 
 Request: TypeAlias = Generator[PendingCall[Any], None, Any]
@@ -42,16 +42,19 @@ class EnvUse:
     def __init__(self, pool: Pool, observations: Tree, env_id: int) -> None:
         self.env_id, self.resets = env_id, 0
         self._pool, self._observations = pool, observations
+        self._as_batch = OnePerEnv if pool.possible_agents is None else list
         self._restarts: int | None = None
         """How often the environment had been restarted at this user's last reset, if any."""
         self._interruptions: int | None = None
         """How many failures it had had at this user's last `call`, which no replay would repeat."""
+        self._status: EnvStatus
+        """As of this user's latest result."""
 
     def reset(self, seed: int | None, options: Any) -> Request:
         yield (future := self._pool.send_reset([self.env_id], seed=[seed], options=[options]))
         self._restarts = None
         self.resets += 1
-        batch, status = self._result(future), self._pool.status(self.env_id)
+        batch, status = self._result(future), self._status
         if seed is not None and status.episodes_since_seed:
             # The failure policy has gone on with another seed, which would be another task.
             raise self._lost(f"its reset with seed {seed} keeps failing")
@@ -63,9 +66,9 @@ class EnvUse:
     def step(self, action: Any) -> Request:
         if self._restarts is None:
             raise ResetNeeded("reset the environment before its first step in this lease")
-        self._check_episode(self._pool.status(self.env_id).restarts)
-        actions = OnePerEnv([action]) if self._pool.possible_agents is None else [action]
-        yield (future := self._pool.send(actions, [self.env_id]))
+        # After a later restart, this step calls no environment, and its result shows the loss.
+        self._check_episode(self._status.restarts)
+        yield (future := self._pool.send(self._as_batch([action]), [self.env_id]))
         return self._transition(self._result(future))
 
     def call(
@@ -75,12 +78,12 @@ class EnvUse:
         self._check_episode(pool.status(self.env_id).restarts)
         yield (future := pool.send_call(name, args, kwargs, env_ids=[self.env_id], repeat=repeat))
         (result,) = self._result(future)
-        self._interruptions = pool.status(self.env_id).interruptions
+        self._interruptions = self._status.interruptions
         return copy_value(result) if pool.options["workers"] == 0 else result
 
     def _result(self, future: PendingCall[Any]) -> Any:
         """Return a future's result. Raise if it failed, or the episode or a call was lost."""
-        status = self._pool.status(self.env_id)
+        status = self._status = self._pool.status(self.env_id)
         lacks_calls = self._interruptions not in (None, status.interruptions)
         if lacks_calls:
             self._interruptions = None

@@ -111,8 +111,7 @@ class Collector:
                 "a rollout goes on past the ends of episodes, so it needs "
                 'autoreset_mode="NextStep" or "SameStep"'
             )
-        if group.states.need_reset:
-            group.states.check_steppable(subset.env_ids, group.being_reset())
+        group.states.check_steppable(subset.env_ids, group.being_reset)
         return RunningRollout(self._schema, subset, steps, self._files if in_workers else None)
 
     def _start(self, running: RunningRollout, each: Sequence[Any], in_workers: bool) -> Finish:
@@ -146,7 +145,7 @@ class Collector:
     def _in_caller(self, running: RunningRollout, commands: list[Run]) -> Finish:
         subset = self._group.partition.select(running.env_ids)
         self._group.wait_for_writes(subset)
-        self._group.states.check_steppable(subset.env_ids, ())
+        self._group.states.check_steppable(subset.env_ids)
         run = CallerRun(self._group, running, commands)
         try:
             failure = run.run()

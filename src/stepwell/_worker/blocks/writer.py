@@ -82,13 +82,13 @@ class BufferWriter:
         has_variable = observations.changed if omits_same_text else observations.vary_in_size
         if not (self.infos or self.finals or has_variable):
             return None
-        variable = observations.read_variable(rows or self.all_rows) if has_variable else None
+        each = rows or self.all_rows
+        variable = observations.read_variable(each) if has_variable else None
         observations.changed.clear()
         finals = dict(self.finals)
         if rows and finals:
             position_of = {row: position for position, row in enumerate(rows)}
             finals = {position_of[row]: final for row, final in finals.items()}
-        each = rows or self.all_rows
         return Overflow(
             packed_infos.pack(list(map(self.infos.get, each))) if self.infos else [],
             variable,
