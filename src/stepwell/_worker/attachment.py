@@ -59,6 +59,10 @@ class Attachment:
         self.profiler = Profiler(self.serial, out, table)
         self.block = Block(self.serial, out, self.profiler, backup, afterwards)
 
+    def is_lost(self, row: int) -> bool:
+        """Return whether a failure has cost a row its episode, and no result has shown that yet."""
+        return row in self._recoverer.unreported
+
     def restore(self, command: Restore) -> Pausable[Overflow]:
         """Bring each environment to its state, by replaying its episode."""
         observations = self.table.buffers.observations

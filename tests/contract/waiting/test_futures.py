@@ -150,6 +150,15 @@ def test_a_play_gives_each_environment_its_own_actions_in_any_order(way):
         assert pool.get_attr("actions") == ([0, 0], [1, 1])
 
 
+def test_a_policy_plays_on_in_an_episode_that_steps_began(transport):
+    with Pool(counters(1, length=4), autoreset_mode="Disabled", **transport) as pool:
+        pool.reset()
+        pool.step([3])
+        (future,) = pool.send_play(lambda obs, ids, starts: noop(1)).values()
+        assert [it.last_info for it in future.result()] == [{}]
+        assert pool.get_attr("actions") == ([3, 0, 0, 0],)
+
+
 def test_plays_that_are_refused():
     with Pool(counters(), workers=0) as pool, pytest.raises(ValueError, match="Disabled"):
         pool.send_play(noop())

@@ -38,6 +38,7 @@ class OutcomeRecorder:
     ) -> None:
         self._rows, self._block, self._out = rows, attachment.block, attachment.out
         self._codec = ActionCodec(attachment.schema.action_space)
+        self._is_lost = attachment.is_lost
         self._words, self._events = status.words, events
         self._reports_steps = config.writes_failure_files
         self._infos: dict[int, Any] = {}
@@ -51,11 +52,11 @@ class OutcomeRecorder:
             yield from self._take_step(self._rows, actions)
         return not (self._last_infos or self._has_failed())
 
-    def end_running_episodes(self, cause: str) -> bool:
-        """Report each episode that is past its start as failed. Return whether there was any."""
-        running = [row for row in self._rows if not self._out.episode_start[row]]
-        self._last_infos = {row: {"env_failure": cause} for row in running}
-        return bool(running)
+    def end_lost_episodes(self) -> bool:
+        """Report each lost episode that was past its start. Return whether there was any."""
+        lost = [it for it in self._rows if self._is_lost(it) and not self._out.episode_start[it]]
+        self._last_infos = {row: {"env_failure": "its worker was lost"} for row in lost}
+        return bool(lost)
 
     def finish(self, has_policy: bool) -> Played:
         return Played(

@@ -106,8 +106,8 @@ class Runner:
         self, command: Run, rows: list[int], recorder: OutcomeRecorder
     ) -> Pausable[None]:
         if not self._has_policy():
-            # A worker that has never had the policy has any running episode from one that was lost.
-            if recorder.end_running_episodes("its worker was lost"):
+            # A new copy of the policy must not see the middle of an episode that another began.
+            if recorder.end_lost_episodes():
                 return
             if isinstance(source := command.source, PolicySource):
                 self._policy = Policy(replace(source, torch_seed=None), 0, self._before_policy)
