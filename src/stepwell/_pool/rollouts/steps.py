@@ -166,7 +166,8 @@ class RecordedSteps:
 
     def eventful_steps(self) -> list[int]:
         """Return the steps at which an episode ended, or whose infos are more than numbers."""
-        frames = set(np.flatnonzero(self.columns["has_final"].any(1)).tolist())
+        ended = self.columns["terminated"] | self.columns["truncated"]
+        frames = set(np.flatnonzero(ended.any(1)).tolist())
         for frame, placed in self._overflows.items():
             frames.update([frame for _, overflow in placed if overflow.infos or overflow.finals])
         return sorted([frame - 1 for frame in frames if frame])
