@@ -15,6 +15,7 @@ from stepwell._protocol.payloads import ByReference
 from stepwell._worker.envs.builder import Builder
 from stepwell._worker.envs.carry import layers
 from stepwell._worker.envs.global_generators import GlobalGenerators
+from stepwell._worker.envs.instance import bring_up_to_date
 from stepwell._worker.recovery.replayer import Replayer, divergence
 
 
@@ -22,8 +23,8 @@ def replay(path: archive.FilePath, env_fn: Callable[[], Any]) -> None:
     """Run the episode of a file in `failure_dir` again, up to and including the call that failed.
 
     It runs in this process, with no deadline, so a debugger or a test meets what the environment
-    raises. It returns if the failure does not happen again. As in a worker, a seeded reset also
-    seeds the global random generators.
+    raises. It returns if the failure does not happen again. As in a worker, the environment gets
+    its own stream of the global random generators, so their state in this process is replaced.
 
     Args:
         path: The failure file.
@@ -66,7 +67,7 @@ class Rerun:
             carried.require_fixed_forms(self.reproducer.carried, initial)
         for setting in episode.settings:
             before(Stage.RESET)
-            self.instance.apply(setting)
+            bring_up_to_date(self.instance, [setting])
         self.instance.carry(layers.put, layers.Put(Carried(self.reproducer.carried)))
         return episode.digest is None or self._replayer.run(self.instance, episode, before)
 
@@ -78,10 +79,7 @@ class Rerun:
         # The results are written as a pool writes them, since that may be what failed.
         for action in reproducer.actions:
             before(Stage.STEP)
-            observation, reward, terminated, truncated, _ = instance.step(action)
-            buffers.observations.write(0, observation)
-            buffers.rewards.write(0, reward)
-            buffers.terminated[0], buffers.truncated[0] = terminated, truncated
+            self._replayer.step(instance, action)
         if reproducer.resets:
             before(Stage.RESET)
             buffers.observations.write(0, instance.reset(None, reproducer.reset_options)[0])

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from stepwell._buffers.copying import copy_value
 from stepwell._buffers.digest import Digest
@@ -41,12 +42,17 @@ class Replayer:
                 instance.apply(setting)
             if steps < len(episode.actions):
                 before(Stage.STEP)
-                observation, reward, *flags, _ = instance.step(copy_value(episode.actions[steps]))
-                buffers.observations.write(0, observation)
-                buffers.rewards.write(0, reward)
-                buffers.terminated[0], buffers.truncated[0] = flags
+                self.step(instance, copy_value(episode.actions[steps]))
                 self._digest.update(None, [])
         return episode.digest in (None, self._digest.values[0])
+
+    def step(self, instance: Instance, action: Any) -> None:
+        """Take one step, and write its results as a pool would."""
+        buffers = self.buffers
+        observation, reward, terminated, truncated, _ = instance.step(action)
+        buffers.observations.write(0, observation)
+        buffers.rewards.write(0, reward)
+        buffers.terminated[0], buffers.truncated[0] = terminated, truncated
 
 
 def divergence(steps: int) -> str:
