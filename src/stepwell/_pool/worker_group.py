@@ -125,7 +125,8 @@ class WorkerGroup:
         assert problem.separated is not None
         if not self.config.separated:
             log.warning(_PROCESS_EACH, problem.reason)
-        self.config = replace(self.config, separated=self.config.separated | {problem.separated})
+        separated = self.config.separated | {problem.separated}
+        self.config = self.failures.config = replace(self.config, separated=separated)
 
     def attach(self, schema: Schema) -> None:
         """Allocate the table, and give it to the workers."""

@@ -22,6 +22,7 @@ class FailureLog:
 
     Attributes:
         blocks: The environments of each worker.
+        config: The workers' present configuration.
         never_reset: The environments that have yet to finish their first reset.
         given_up: By environment, the latest error that was not survived.
         write_failure: Writes a failure file, and returns the command that runs it.
@@ -32,7 +33,7 @@ class FailureLog:
         self.blocks = blocks
         self.never_reset = set(range(num_envs))
         self.write_failure: Callable[[Failure], str] | None = None
-        self._config = config
+        self.config = config
         self._first_errors: dict[int | None, BaseException] = {}
         self._counts: Counter[type] = Counter()
         self._restarts = [0] * num_envs
@@ -77,7 +78,7 @@ class FailureLog:
         if failure.streak == 1 or env_id not in self._first_errors:
             self._first_errors[env_id] = error
         remark = " ".join(filter(None, [hint, self._write_file(failure)]))
-        max_restarts = self._config.failure_policy.max_restarts
+        max_restarts = self.config.failure_policy.max_restarts
         if failure.action is not FailureAction.RAISE:
             replaying = failure.action is FailureAction.REPLAY
             allowed = "" if max_restarts is None else f" of {max_restarts} allowed"
@@ -109,7 +110,7 @@ class FailureLog:
             log.info(
                 "New instances get the settings, the state of the libraries' wrappers, and the "
                 "attributes in carry=%r. All else starts anew.",
-                self._config.carry,
+                self.config.carry,
             )
 
     def status(self, env_id: int, episodes: int, against_spares: list[str]) -> EnvStatus:
@@ -138,7 +139,7 @@ class FailureLog:
         block = self.blocks[bisect(self.blocks, env_id, key=lambda block: block.stop)]
         # During a construction, the rest of the block are yet to be built.
         count = env_id - block.start if stage is Stage.CONSTRUCTION else len(block) - 1
-        if not count or self._config.isolates(block):
+        if not count or self.config.isolates(block):
             return ""
         first = block.start + (block.start == env_id)
         more = f" and {count - 1} more" * (count > 1)

@@ -112,9 +112,7 @@ class LocalInstance:
             getattr(env, "render_mode", None),
             self._core.spec if isinstance(self._core, Env) else None,
             max_episode_steps=min(limits, default=None),
-            wrappers=tuple(
-                type(it).__name__ for it in layers[:-1] if type(it) not in _ADDED_BY_MAKE
-            ),
+            wrappers=tuple(it.__name__ for it in map(type, layers[:-1]) if _is_users(it)),
         )
 
     def reset(self, seed: int | None, options: Payload | None) -> tuple[Any, Any]:
@@ -167,6 +165,10 @@ class LocalInstance:
                     import asyncio  # Only `close` is async, so there is no loop.
 
                     asyncio.run(closing)
+
+
+def _is_users(wrapper: type) -> bool:
+    return wrapper not in _ADDED_BY_MAKE and not wrapper.__module__.startswith("stepwell._worker.")
 
 
 def _space(env: Any, name: str) -> Any:
