@@ -136,7 +136,11 @@ class Pool:
         self.render_mode = descriptions[0].render_mode
         self.spec = descriptions[0].spec
         if options["reset_options"] is not None:
-            self.set_reset_options(options["reset_options"])
+            try:
+                self.set_reset_options(options["reset_options"])
+            except BaseException:
+                log_all(self._close(0))
+                raise
 
     @property
     def observation_space(self) -> Space[Any]:
