@@ -154,9 +154,9 @@ class PoolOptions(TypedDict, total=False):
         close_timeout: Seconds that closing the whole pool may take before it cuts work short, or
             `None` for no limit. [`60`]
         journal: Whether to keep each running episode's seed and actions, which `save` needs.
-            `on_failure="replay"` implies it. [`False`]
-        failure_dir: A folder in which to write each failing episode, for `stepwell replay`. It
-            needs the journal, which `on_failure="replay"` keeps. [`None`]
+            `on_failure="replay"` and `failure_dir` turn it on. [`False`]
+        failure_dir: A folder in which to write each failing episode, for `stepwell replay`.
+            [`None`]
 
     Episodes:
         autoreset_mode: When a finished environment is reset: `"NextStep"`, `"SameStep"` or
@@ -241,7 +241,7 @@ def resolve(given: Mapping[str, Any]) -> PoolOptions:
         except ValueError as expected:
             raise ValueError(f"{name} must be {expected}, not {value!r}") from None
     options["seeding"] = options["seeding"] or ("episode" if options["prefetch"] else "index")
-    options["journal"] |= options["on_failure"] == "replay"
+    options["journal"] |= options["on_failure"] == "replay" or options["failure_dir"] is not None
     _check_together(options)
     return cast(PoolOptions, options)
 
@@ -255,8 +255,6 @@ def _check_together(options: dict[str, Any]) -> None:
             'prefetch needs seeding="episode": a spare can\'t continue the generator of an episode '
             "that is still running"
         )
-    if options["failure_dir"] is not None and not options["journal"]:
-        raise ValueError("failure_dir needs journal=True, which keeps the episodes to be written")
     if options["backend"] == "ray" and options["workers"] == 0:
         raise ValueError('workers=0 means the calling process, so it can\'t go with backend="ray"')
     if options["ray_options"] and options["backend"] != "ray":

@@ -137,5 +137,5 @@ def _pool_options(given: PoolOptions, plays_in_workers: bool) -> dict[str, Any]:
     options: dict[str, Any] = {**resolve(for_trainer(fixed, "evaluate", AutoresetMode.DISABLED))}
     if plays_in_workers and options["on_failure"] == "replay":
         # The pool's journal lacks such steps. Running the episode again costs no more.
-        options |= {"on_failure": "restart", "journal": bool(options["failure_dir"])}
+        options |= {"on_failure": "restart", "journal": False}
     return options
