@@ -21,7 +21,7 @@ from stepwell._adapters.gymnasium_arguments import (
     split_name,
 )
 from stepwell._adapters.idle_threads import IdleThreads
-from stepwell._adapters.logs import log_close_error
+from stepwell._adapters.logs import not_hiding
 from stepwell._adapters.restart_infos import LastInfos, columns_of
 from stepwell._util.arguments import one_each
 from stepwell.adapting import EnvFactory, Seed
@@ -224,11 +224,8 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         try:
-            self.close()
-        except Exception as close_error:
-            if error is None:
-                raise
-            log_close_error(close_error)  # It must not hide the error that is on its way.
+            with not_hiding(error):
+                self.close()
         finally:
             self.closed = True
             self.pool.__exit__(kind, error, traceback)  # An override may have left it open.

@@ -12,6 +12,7 @@ from ray.rllib.env.base_env import ASYNC_RESET_RETURN, BaseEnv
 from stepwell import Batch, EnvResult, MultiAgentBatch, Pool, PoolOptions
 from stepwell._adapters.env_proxy import OpaqueEnvProxy
 from stepwell._adapters.fixed_options import for_trainer
+from stepwell._adapters.logs import not_hiding
 from stepwell.adapting import EnvFactory, Tree, resolve
 
 LONE_AGENT, ALL, COMMON = "agent0", "__all__", "__common__"
@@ -147,8 +148,9 @@ class PoolBaseEnv(BaseEnv):  # type: ignore[misc]
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.stop()
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        with not_hiding(error):
+            self.stop()
 
     def observation_space_contains(self, x: _Nested) -> bool:
         return self._contains(self.observation_space, x)

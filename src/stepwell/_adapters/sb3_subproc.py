@@ -16,6 +16,7 @@ from stepwell._adapters import direct_calls
 from stepwell._adapters.env_proxy import EnvList, has_attribute, is_wrapped, proxies
 from stepwell._adapters.fixed_options import for_trainer, listed, require_kind
 from stepwell._adapters.idle_threads import IdleThreads
+from stepwell._adapters.logs import not_hiding
 from stepwell._adapters.restart_infos import LastInfos, with_default_none
 from stepwell._adapters.sb3_factory import Sb3Factory
 from stepwell.adapting import (
@@ -35,8 +36,9 @@ class ClosingVecEnv(VecEnv):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        with not_hiding(error):
+            self.close()
 
     def _rows(self, indices: VecEnvIndices) -> list[int]:
         """Return the environment ids that `indices` names, with negative ones counted back."""

@@ -15,7 +15,7 @@ from stepwell import PoolOptions
 from stepwell._adapters.aio.driver import Driver
 from stepwell._adapters.aio.lease import Lease
 from stepwell._adapters.fixed_options import for_trainer
-from stepwell._adapters.logs import log_close_error
+from stepwell._adapters.logs import not_hiding
 from stepwell._util import alarms
 from stepwell.adapting import EnvFactory, checked_factories, copy_value, resolve
 
@@ -118,12 +118,8 @@ class Pool:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        try:
+        with not_hiding(error):
             await self.close()
-        except Exception as failure:
-            if error is None:
-                raise
-            log_close_error(failure)  # It must not hide the error that is on its way.
 
     def __repr__(self) -> str:
         return f"aio.Pool(num_envs={self.num_envs})"
