@@ -72,7 +72,7 @@ class Routes:
         if policy := self._if_unchanged(module, self.unshown is None):
             self._budget += self._budget < _MOST_BUDGET
             return policy
-        if module is self._refused:
+        if module is self._refused or torch._C._is_any_autocast_enabled():
             return None
         if self._budget < 0:
             self._budget += _REFILL
