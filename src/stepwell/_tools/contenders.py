@@ -38,6 +38,7 @@ class Contender:
     Each of `builders` runs in a fresh process. They step at the same time and their rates add up.
     A contender that is not `required` may fail without ending the run.
     One with `own_deadlines` notices its environments' hangs, and is given the time to do so.
+    Any `prepare` runs in each process before the environment's module is imported there.
     """
 
     name: str
@@ -45,6 +46,7 @@ class Contender:
     required: bool = False
     different_code: bool = False
     own_deadlines: bool = False
+    prepare: Callable[[], None] | None = None
 
 
 def limit_contender(num_envs: int, *, waits: bool = False, flaky: bool = False) -> Contender:
@@ -121,13 +123,18 @@ def _bare_loop(workload: Workload, block: slice, kind: type[Stepper], flaky: boo
 def stepwell_contender(name: str = "Stepwell", **options: Any) -> Contender:
     """Return Stepwell's Gymnasium adapter as a contender, with these options."""
     builders = [partial(build_stepwell, **options)]
-    return Contender(name, builders, required=True, own_deadlines="step_timeout" in options)
+    starts_ray = options.get("backend") == "ray" and not os.environ.get("RAY_ADDRESS")
+    return Contender(
+        name,
+        builders,
+        required=True,
+        own_deadlines="step_timeout" in options,
+        prepare=keep_ray_on_loopback if starts_ray else None,
+    )
 
 
 def build_stepwell(workload: Workload, **options: Any) -> Stepper:
     """Build and reset Stepwell's vector environment for a workload, with these options."""
-    if options.get("backend") == "ray" and not os.environ.get("RAY_ADDRESS"):
-        keep_ray_on_loopback()
     defaults: dict[str, Any] = {
         "autoreset_mode": AutoresetMode.SAME_STEP,
         "vector_rewards": workload.vector_rewards,

@@ -71,7 +71,7 @@ class Entrant:
         set_up = partial(_undo_worker_set_up, maths_threads.defaults(os.environ), threadpool_info())
         for build in self.contender.builders:
             job = pickling.Pickled.of(partial(build, self.workload))
-            process = LoopWorker(partial(_turns, set_up, job), Deadlines())
+            process = LoopWorker(partial(_turns, set_up, self.contender.prepare, job), Deadlines())
             self.processes.append(process)
             process.ask()
 
@@ -206,10 +206,12 @@ def _receive(worker: LoopWorker, seconds: float, if_late: str, for_reset: float)
 
 
 def _turns(
-    set_up: Callable[[], None], build: pickling.Pickled
+    set_up: Callable[[], None], prepare: Callable[[], None] | None, build: pickling.Pickled
 ) -> Generator[_Turn, tuple[float, float], None]:
     """Build a stepper, and take a turn for each `(seconds, think_seconds)` that is sent."""
     set_up()  # Before unpickling imports libraries, which read their number of threads once.
+    if prepare:
+        prepare()
     with warnings.catch_warnings(record=True) as caught:
         stepper, timed = build.open()(), (0, 0.0)
         while True:

@@ -16,7 +16,8 @@ from stepwell._backends.process import maths_threads
 from stepwell._tools import race
 from stepwell._tools.bench.measure import Schedule, measure
 from stepwell._tools.bench.peers import peers
-from stepwell._tools.contenders import Contender, limit_contender
+from stepwell._tools.contenders import Contender, limit_contender, stepwell_contender
+from stepwell._tools.loopback_ray import keep_ray_on_loopback
 from stepwell._tools.paired import median, paired_ratio
 from stepwell._tools.stepper import Stepper
 from stepwell._tools.workload import Workload
@@ -52,6 +53,27 @@ def test_filler_rows_are_not_counted():
 
 def stepping_with(step, workload):
     return Stepper(step, lambda: None, workload.action_batches, workload.num_envs)
+
+
+class ReadOnArrival:
+    def __reduce__(self):
+        return os.getenv, ("PREPARED",)
+
+
+def prepare():
+    os.environ["PREPARED"] = "before"
+
+
+def noting(note, workload):
+    return Stepper(len, lambda: None, workload.action_batches, workload.num_envs, note=note)
+
+
+def test_a_contender_prepares_its_process_before_anything_of_the_users_is_loaded(monkeypatch):
+    contender = Contender("Prepared", [partial(noting, ReadOnArrival())], prepare=prepare)
+    report = measure(Workload.probe(Corridor, 1), [contender], Schedule(1, 0.01))
+    assert report.results[0].note == "before"
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    assert stepwell_contender(backend="ray").prepare is keep_ray_on_loopback
 
 
 def test_peers_that_crash_or_hang_are_reported_and_no_process_is_left(monkeypatch):
