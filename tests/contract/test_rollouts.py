@@ -248,3 +248,12 @@ def test_steps_are_indexed_like_a_list():
     assert (rollout.record, rollout.state) == ({}, None)
     with pytest.raises(IndexError, match="no step 3 in a rollout of 3"):
         rollout[3]
+
+
+@automatic
+@pytest.mark.parametrize("truncate", [False, True])
+def test_the_eventful_steps_are_those_with_an_ending_or_with_text(mode, truncate):
+    hooks = {"inform": lambda env: {"note": "text"} if (env.episode, env.t) == (0, 2) else {}}
+    with Pool(counters(2, 5, truncate=truncate, **hooks), autoreset_mode=mode, workers=1) as pool:
+        pool.reset()
+        assert pool.collect(idle, 8).eventful_steps == [1, 4]

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager, suppress
 
@@ -213,3 +214,11 @@ def test_too_little_memory_is_a_clear_error():
     huge = spaces.MultiBinary(2 * psutil.virtual_memory().total)
     with pytest.raises(MemoryError, match=r"could not reserve .* MB of shared memory"):
         Pool(counters(observation_space=huge), workers=2)
+
+
+def test_reset_options_that_cannot_be_sent_leave_no_worker():
+    before = psutil.Process().children(recursive=True)
+    with pytest.raises(Exception, match="lock") as caught:
+        Pool(counters(), workers=2, reset_options={"lock": threading.Lock()})
+    assert caught.traceback  # It holds the pool, which is therefore not collected.
+    assert psutil.Process().children(recursive=True) == before

@@ -14,16 +14,17 @@ from stepwell.adapting import Tree
 METHODS = ("step", "reset", "close")
 
 
-def option_that_records(options: Mapping[str, Any]) -> str | None:
+def option_that_records(pool: Pool) -> str | None:
     """Return an option whose records would be wrong after a step or reset that the pool missed."""
-    if options.get("on_failure") == "replay":
+    if pool.options["on_failure"] == "replay":
         return 'on_failure="replay"'
-    return next((name for name in ("journal", "record_episodes") if options.get(name)), None)
+    recording = "failure_dir", "journal", "record_episodes"
+    return next((name for name in recording if pool.options[name]), None)
 
 
-def check_unrecorded(name: str, option: str | None) -> None:
-    """Refuse a step or reset that bypasses the pool, if `option_that_records` gave an `option`."""
-    if option and name != "close":
+def check_unrecorded(name: str, pool: Pool) -> None:
+    """Refuse a step or reset that bypasses the pool, if that has an `option_that_records`."""
+    if (option := option_that_records(pool)) and name != "close":
         raise ValueError(
             f"this call of {name!r} by name would bypass the pool, and with {option} it must see "
             f"every step and reset; use pool.{name}() with env_ids"

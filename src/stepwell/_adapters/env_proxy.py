@@ -79,7 +79,7 @@ class EnvProxy(RemoteObject):
     def _call(self, name: str, pool_name: str, /, *args: Any, **kwargs: Any) -> Any:
         ref = self._remote_ref
         if name in direct_calls.METHODS:
-            direct_calls.check_unrecorded(name, direct_calls.option_that_records(ref.pool.options))
+            direct_calls.check_unrecorded(name, ref.pool)
             return self._whole.fetch(_call, pool_name, *args, **kwargs)
         if not ref.rebuilds and name != "render":
             return self._whole.run(_call, pool_name, *args, **kwargs)

@@ -87,7 +87,6 @@ class SubprocVecEnv(ClosingVecEnv):
         # A factory that is repeated stays one object, which is pickled once.
         adapted = {id(factory): Sb3Factory(factory) for factory in factories}
         self.pool = pool = Pool([adapted[id(it)] for it in factories], **fixed)
-        self._recording_option = direct_calls.option_that_records(fixed)
         require_kind(pool, False, "see stepwell.MultiAgentVectorEnv.agents_as_rows")
         self._last_infos = LastInfos.of(pool)
         self._idle_threads = IdleThreads.of(pool)
@@ -200,7 +199,7 @@ class SubprocVecEnv(ClosingVecEnv):
             return self.pool.call(name, args, kwargs, env_ids=rows)
         if direct_calls.is_plain_reset(name, args, kwargs) and not self.waiting:
             return direct_calls.reset_through_pool(self.pool, rows, *args, **kwargs)
-        direct_calls.check_unrecorded(name, self._recording_option)
+        direct_calls.check_unrecorded(name, self.pool)
         return direct_calls.call_on_objects(self.pool, rows, name, args, kwargs)
 
     def results_of(self, batch: Batch) -> VecEnvStepReturn:

@@ -64,13 +64,13 @@ class SyncVectorEnv(AsyncVectorEnv):
             return super().call(name, *args, **kwargs)
         self._begin("call")
         pool, everyone = self.pool, range(self.num_envs)
-        recording = direct_calls.option_that_records(self._options)
+        recording = direct_calls.option_that_records(pool)
         # Otherwise the call goes straight to the objects, so that, as in Gymnasium, an autoreset
         # that was due still happens.
         must_see_it = recording or pool.needs_reset or self._options.get("prefetch")
         if must_see_it and direct_calls.is_plain_reset(name, args, kwargs):
             return tuple(direct_calls.reset_through_pool(pool, everyone, *args, **kwargs))
-        direct_calls.check_unrecorded(name, recording)
+        direct_calls.check_unrecorded(name, pool)
         return direct_calls.call_on_objects(pool, everyone, name, args, kwargs)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import gymnasium as gym
 import pytest
 
 import stepwell
+from stepwell._pool.storage import failure_file
 from tests.support import brittle, format_2
 from tests.support.edits import edits
 from tests.support.envs import Counter, SimulatorError, break_down, when
@@ -22,7 +23,7 @@ def record(env_fn, folder, error=SimulatorError, action=1, **options):
         for _ in range(9):
             pool.step([action])
 
-    options = {"journal": True, "failure_dir": folder, **options}
+    options = {"failure_dir": folder, **options}
     with stepwell.Pool([env_fn], **options) as pool, pytest.raises(error):
         run()
     (path,) = folder.iterdir()
@@ -63,6 +64,30 @@ def test_an_async_environment(tmp_path):
 
     with pytest.raises(IndexError):
         stepwell.replay(record(Talker, tmp_path, IndexError, "go", workers=0), Talker)
+
+
+def test_the_wrappers_of_an_async_environment_are_the_users_alone(tmp_path):
+    class Waiting(Counter):
+        async def step(self, action):
+            break_down(self)
+
+    path = record(lambda: gym.Wrapper(Waiting()), tmp_path, workers=0)
+    assert failure_file.read(path).wrappers == ["Wrapper"]
+
+
+def test_a_setting_that_needs_a_first_reset_gets_one(tmp_path):
+    class Lazy(Counter):
+        def configure(self):
+            self.seeds[0], self.on_step = None, break_down
+
+    with stepwell.Pool([Lazy], failure_dir=tmp_path) as pool:
+        pool.reset(seed=0)
+        pool.broadcast("configure")
+        pool.reset(seed=1)
+        with pytest.raises(SimulatorError):
+            pool.step([0])
+    with pytest.raises(SimulatorError):
+        stepwell.replay(next(tmp_path.iterdir()), Lazy)
 
 
 def test_files_of_every_format_open():

@@ -185,3 +185,15 @@ def test_a_subclass_can_override_step_wait():
     with Scaled(counters(1), workers=0) as envs:
         envs.reset()
         assert envs.step(noop(1))[1].tolist() == [10]
+
+
+def test_an_error_of_closing_hides_no_other():
+    with pytest.raises(KeyError), SubprocVecEnv(counters(2, on_close=break_down), **IN_WORKERS):
+        raise KeyError
+
+
+def test_a_failure_folder_forbids_steps_that_its_journal_would_lack(tmp_path):
+    with SubprocVecEnv(counters(2), workers=0, failure_dir=tmp_path) as envs:
+        envs.reset()
+        with pytest.raises(ValueError, match="with failure_dir it must see"):
+            envs.env_method("step", 0)

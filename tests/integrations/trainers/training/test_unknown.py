@@ -210,3 +210,10 @@ def test_a_new_series_of_sb3_gets_its_own_code(monkeypatch, caplog):
     assert assert_same_run("A2C", discrete).update_route == "torch"
     (warning,) = caplog.messages
     assert "stable_baselines3 2.99.0a1" in warning
+
+
+def test_predict_is_sb3s_only_for_as_long_as_autocast_is_on():
+    model = build(PPO)
+    with torch.autocast("cpu"):
+        assert model._policy_to_predict() is None
+    assert model._policy_to_predict() is not None
