@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from stepwell._pool.storage.plain_data import Decoder, Encoder
 from stepwell._protocol.carried import Log
-from stepwell._worker.envs.carry.values import CannotCarryError, check, fill, fits, flatten
+from stepwell._worker.envs.carry.values import CannotCarryError, check, fill, flatten
 from tests.support.compare import assert_identical
 
 Point = namedtuple("Point", "x y")
@@ -110,8 +110,6 @@ def test_a_cycle_is_refused():
 
 
 def test_an_object_needs_a_counterpart():
-    assert fits(flatten([Stage(1)]), flatten([Stage(0)]))
-    assert not fits(flatten([Stage(1)]), flatten([]))
     with pytest.raises(CannotCarryError, match="none to fill"):
         fill([], flatten([Stage(1)]), True)
 

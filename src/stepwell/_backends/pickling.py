@@ -21,6 +21,7 @@ import cloudpickle
 import numpy as np
 
 from stepwell._backends.error_pickling import add_remedy, reduce_error
+from stepwell._util.module_values import all_classes
 
 _NO_FILE = "<dynamic-code>"
 
@@ -171,22 +172,12 @@ def _lineage(kind: type) -> str:
 
 @cache
 def _first_classes(pid: int) -> Mapping[int, type]:
-    return weakref.WeakValueDictionary(_all_classes())
-
-
-def _all_classes() -> dict[int, type]:
-    unseen: list[type] = [object]
-    seen = {}
-    while unseen:
-        if id(kind := unseen.pop()) not in seen:
-            seen[id(kind)] = kind
-            unseen += type.__subclasses__(kind)
-    return seen
+    return weakref.WeakValueDictionary(all_classes())
 
 
 def _callers_class(identity: int, name: str, definition: bytes | None) -> Any:
     """Return the class with this id and name, or else build it from its definition."""
-    if identity not in _classes_by_id and (kind := _all_classes().get(identity)) is not None:
+    if identity not in _classes_by_id and (kind := all_classes().get(identity)) is not None:
         _classes_by_id[identity] = kind
     found = _classes_by_id.get(identity)
     if found is not None and found.__name__ == name:

@@ -33,7 +33,7 @@ class Buffers:
     """Holds observations, rewards, flags and infos, with a row for each environment.
 
     A block writes them through a `BufferWriter`, and a pool copies them into a `Batch`. The arrays
-    are usually columns of the shared table, but may be any that `Schema.row_types` describes.
+    are columns of a `Table`.
     """
 
     def __init__(

@@ -66,7 +66,7 @@ def new_group(factories: list[Callable[[], Any]], options: PoolOptions) -> Worke
         return WorkerGroup(remote, Partition(num_envs, remote.workers), config)
 
     if isinstance(factories[0], Copies):
-        # The one user of `Copies` never sends work ahead, so a worker would only pass messages on.
+        # Each instance has a process, so a worker would only pass messages on.
         backend = InlineBackend(ProcessBackend(options["context"], 1, 1))
         return WorkerGroup(backend, Partition(num_envs, 1), config)
 

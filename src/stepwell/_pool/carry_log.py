@@ -49,7 +49,3 @@ class CarryLog:
         is_new = topic not in self._said
         self._said.add(topic)
         return is_new
-
-    def warn_once(self, topic: str, message: str) -> None:
-        if self.is_new(topic):
-            log.warning("%s", message)

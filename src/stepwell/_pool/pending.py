@@ -14,6 +14,7 @@ from stepwell._pool.batch import PlacedOverflow, overflows_of
 from stepwell._pool.partition import EnvSubset
 from stepwell._pool.worker_group import WorkerGroup
 from stepwell._protocol.replies import Overflow
+from stepwell._util.arguments import whole_number
 
 
 class SentPart(Future):
@@ -212,8 +213,8 @@ class PendingSteps:
         if not count:
             raise NoAsyncCallError("no environment is in flight; call send() first", "recv")
         for name, value in (("min_envs", min_envs), ("max_envs", max_envs)):
-            if value is not None and not (hasattr(value, "__index__") and value >= 1):
-                raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}")
+            if value is not None:
+                whole_number(value, name)
         most = count if max_envs is None else min(max_envs, count)
         if min_envs is not None and min_envs > most:
             limit = f"max_envs={max_envs}" if most < count else f"the {count} in flight"

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell._backends.base import CUT_SHORT
 from stepwell._backends.handle import Future
+from stepwell._errors import log
 from stepwell._pool.rollouts.future import RolloutFuture
 from stepwell._protocol.commands import Abandon, Close, Reset, Restore, Step
 from stepwell._protocol.replies import (
@@ -117,10 +118,8 @@ class ReplyReader:
             case InitialState(env_id, initial, missing):
                 self._group.states.histories[env_id].carried = initial
                 self._group.carry_log.note_built(env_id, initial, missing)
-            case NotCarried(env_id, label, reason):
-                self._group.carry_log.warn_once(
-                    label, f"In environment {env_id}, {label} is not carried: it {reason}."
-                )
+            case NotCarried(env_id, label, reason) if self._group.carry_log.is_new(label):
+                log.warning("In environment %d, %s is not carried: it %s.", env_id, label, reason)
             case Failure():
                 lost = future.part.env_ids if event.env_id is None else [event.env_id]
                 error = self._group.failures.record(event, lost, [])

@@ -3,7 +3,6 @@
 Its parts are keyed by labels such as `NormalizeReward.return_rms`: a layer, and its attribute.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -78,8 +77,3 @@ class Borrowed(NamedTuple):
 def attribute_of(label: str) -> str:
     """Return the name of the layer's own attribute in a label."""
     return label.split(".")[1]
-
-
-def carry_remedy(labels: Iterable[str]) -> str:
-    """Return the option that would carry these labels, as the user types it."""
-    return f"carry={tuple(dict.fromkeys(map(attribute_of, labels)))!r}"

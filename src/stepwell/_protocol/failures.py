@@ -82,13 +82,13 @@ class FailurePolicy:
         """Whether any failure is survived."""
         return self.on_failure != "raise"
 
-    @property
-    def replays_in_a_row(self) -> int:
-        """How often to begin a replay that is cut short through no fault of its episode.
+    def may_replay_again(self, times: int) -> bool:
+        """Return whether to begin a replay that was cut short so often through no fault of its own.
 
         The last failure that is allowed is kept for a restart.
         """
-        return _MOST_REPLAYS if self.max_restarts is None else max(self.max_restarts - 1, 2)
+        most = _MOST_REPLAYS if self.max_restarts is None else max(self.max_restarts - 1, 2)
+        return self.restarts and times < most
 
     def after_failure(self, state: FailureState, can_replay: bool = True) -> Decision:
         """Decide what to do about one more failure. A replay is tried once for each."""

@@ -1,7 +1,7 @@
 """Remembers an environment's settings, so that new instances can be brought up to date."""
 
 import pickle
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -45,13 +45,6 @@ def call_arguments(name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | N
     if not isinstance(args, Iterable):
         raise TypeError(f"args must be a tuple of the arguments of {name}, such as ({args!r},)")
     return tuple(args), dict(kwargs or {})
-
-
-def call_setting(
-    name: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None, wrap: Callable[[Any], Payload]
-) -> Setting:
-    """Return a setting that calls a method, and that replaces no other."""
-    return Setting("call", name, wrap(call_arguments(name, args, kwargs)))
 
 
 def topic_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:

@@ -16,6 +16,11 @@ def is_generator(value: Any) -> bool:
     return isinstance(value, np.random.Generator | np.random.RandomState | random.Random)
 
 
+def bit_generator_named(name: str) -> Any:
+    """Return the class of NumPy bit generator that a stored state names."""
+    return {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}[name]
+
+
 def _functions_of_random(name: str) -> list[Any]:
     """Return a function of `random`, or all that a wrapper in its place might still call."""
     method = getattr(random._inst, name)

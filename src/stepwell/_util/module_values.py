@@ -1,4 +1,4 @@
-"""Finds the user's own modules, and the values at their top level."""
+"""Finds the user's own modules, the values at their top level, and all classes."""
 
 import logging
 import os
@@ -126,3 +126,14 @@ def names_used_by(code: CodeType) -> set[str]:
     """Return the names of globals and attributes in some code, and in the code nested in it."""
     inner = [names_used_by(each) for each in code.co_consts if type(each) is CodeType]
     return set(code.co_names).union(*inner)
+
+
+def all_classes() -> dict[int, type]:
+    """Return every class by its id. Of several with one name and base, the latest comes first."""
+    found: dict[int, type] = {}
+    unseen: list[type] = [object]
+    while unseen:
+        if id(kind := unseen.pop()) not in found:
+            found[id(kind)] = kind
+            unseen += type.__subclasses__(kind)
+    return found

@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-_MARK = "STEPWELL_FAMILY"
+_MARK = "STEPWELL_PROCESS_TREE"
 _IDLE_SECONDS = 2.0
 _LONGEST_KILL_SECONDS = 2.0
 

@@ -46,7 +46,7 @@ DUMP_SIGNAL = (
     if hasattr(signal, "SIGRTMAX")
     else getattr(signal, "SIGUSR2", -1)
 )
-"""Where it can be, one that no scheduler sends."""
+"""Makes a worker dump its stack. Where possible, it is a signal that no scheduler sends."""
 
 _SIGNAL_POLL_SECONDS = 0.1
 _ORPHAN_GRACE = 2.0

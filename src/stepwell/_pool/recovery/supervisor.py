@@ -57,7 +57,7 @@ class Supervisor:
             self._unbuilt[env_id] = decision.next_state
         elif call:
             decision = self._decide_about(env_id, is_cut_short=False)
-        elif policy.restarts and failure.streak <= policy.replays_in_a_row:
+        elif policy.may_replay_again(failure.streak - 1):
             # A kill from outside is not the environment's failure, so its state stays as it is.
             decision = Decision(FailureAction.REPLAY, failure.streak, self._states[env_id])
         else:
@@ -169,23 +169,19 @@ class Supervisor:
             action, streak, _ = self._decide_about(failure.env_id, is_cut_short)
         else:
             streak = 0 if had_worked else self._blameless.get(index, FailureState()).streak
-            can_replay = bool(group.attachment) and streak < policy.replays_in_a_row
+            can_replay = bool(group.attachment) and policy.may_replay_again(streak)
             decision = policy.after_failure(FailureState(streak), can_replay)
             action, streak, self._blameless[index] = decision
         return replace(failure, streak=streak, action=action)
 
     def _decide_about(self, env_id: int, is_cut_short: bool) -> Decision:
         """Ask the policy about an environment. A replay `is_cut_short` by a kill from outside."""
-        state = self._states[env_id]
-        if is_cut_short and self._may_replay_again(env_id):
+        state, policy = self._states[env_id], self._group.config.failure_policy
+        if is_cut_short and policy.may_replay_again(state.streak):
             state = state.after_failed_replay()
-        decision = self._group.config.failure_policy.after_failure(state)
+        decision = policy.after_failure(state)
         self._states[env_id] = decision.next_state
         return decision
-
-    def _may_replay_again(self, env_id: int) -> bool:
-        policy = self._group.config.failure_policy
-        return policy.restarts and self._states[env_id].streak < policy.replays_in_a_row
 
     def _note_late_answer(self, failure: Failure) -> None:
         """Count a hang as got past, if its call returned while the worker was being ended.

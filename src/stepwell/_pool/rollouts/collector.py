@@ -62,7 +62,6 @@ class Collector:
             ActionCodec(schema.action_space),
             Tree(schema.observation_space),
         )
-        self._has_workers = group.has_workers
         self._files = (
             group.backend.launcher.links.store_files
             if isinstance(group.backend, ProcessBackend)
@@ -85,7 +84,7 @@ class Collector:
             if place != "caller":
                 raise ValueError('groups needs policy_in="caller"')
             subset = subset.joined(whole_number(groups, "groups"))
-        travels = self._has_workers and place == "workers"
+        travels = self._group.has_workers and place == "workers"
         running = self._prepare(subset, steps, travels)
         each = sources.policy_sources(
             policy,
@@ -101,8 +100,8 @@ class Collector:
 
     def step_many(self, subset: EnvSubset, actions: Any) -> Finish:
         each = sources.action_sources(actions, self._schema, self._codec, subset, self._agents)
-        running = self._prepare(subset, len(each[0]), self._has_workers)
-        return self._start(running, each, self._has_workers)
+        running = self._prepare(subset, len(each[0]), self._group.has_workers)
+        return self._start(running, each, self._group.has_workers)
 
     def _prepare(self, subset: EnvSubset, steps: int, in_workers: bool) -> RunningRollout:
         group = self._group

@@ -29,7 +29,7 @@ def policy_sources(
     state: Any,
     agents: Agents | None,
     travels: bool,
-    is_shared: bool = False,
+    is_shared: bool,
 ) -> list[PolicySource]:
     """Return a source for each part of `subset`. If the policy `travels`, it is pickled now.
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepwell._pool.storage.plain_data import typed, whole
-from stepwell._protocol.carried import Carried, Log, Values, attribute_of, carry_remedy
+from stepwell._protocol.carried import Carried, Log, Values, attribute_of
 from stepwell._worker.envs.carry import values
 from stepwell._worker.envs.carry.known import ESSENTIAL, KNOWN_VALUES
 
@@ -112,7 +112,7 @@ def mismatch(labels: Iterable[str], initial: Carried | None) -> str | None:
     theirs, ours = set(labels), set((initial and initial.values) or ())
     for label in sorted(theirs - ours):
         is_known = attribute_of(label) in KNOWN_VALUES
-        remedy = "" if is_known else f"; if they have it, pass {carry_remedy([label])}"
+        remedy = "" if is_known else f"; if they have it, pass carry={(attribute_of(label),)!r}"
         return f"holds {label}, which these environments don't carry{remedy}"
     for label in sorted(ours - theirs):
         if attribute_of(label) in ESSENTIAL:

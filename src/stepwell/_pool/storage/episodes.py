@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
-
 from stepwell._pool.storage.carried import load_values
 from stepwell._pool.storage.plain_data import Encoder, NotPlainError, typed, whole
 from stepwell._protocol.carried import Borrowed
 from stepwell._protocol.payloads import Payload
-from stepwell._protocol.settings import Setting, call_setting
+from stepwell._protocol.settings import Setting, call_arguments
 from stepwell._protocol.state import Episode, GeneratorState, Start
+from stepwell._util.generators import bit_generator_named
 
 Wrap = Callable[[Any], Payload]
 
@@ -49,7 +48,8 @@ def _load_setting(stored: Any, wrap: Wrap) -> Setting:
     if method == "set_attr":
         return Setting(method, name, wrap(value))
     args, kwargs = value
-    return call_setting(name, typed(args, tuple, list), typed(kwargs, dict), wrap)
+    call = call_arguments(name, typed(args, tuple, list), typed(kwargs, dict))
+    return Setting("call", name, wrap(call))
 
 
 def store_episode(episode: Episode) -> dict[str, Any]:
@@ -87,8 +87,7 @@ def load_seed(stored: Any) -> int | None:
 def _load_generator(stored: Any) -> GeneratorState:
     if stored is None:
         return None
-    kinds: Any = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
-    generator = kinds[stored["bit_generator"]](0)
+    generator = bit_generator_named(stored["bit_generator"])(0)
     generator.state = stored
     whole(generator.state.get("has_uint32", 0), 1)
     return dict(generator.state)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stepwell._errors import EnvExitError, EnvTimeoutError, WorkerDiedError
 from stepwell._pool.options import PoolOptions
 from stepwell._pool.storage import archive, carried, episodes
 from stepwell._pool.storage.plain_data import NotPlainError, typed
@@ -19,6 +18,7 @@ from stepwell._protocol.deadlines import Deadlines
 from stepwell._protocol.payloads import ByReference
 from stepwell._protocol.replies import Description, Failure
 from stepwell._protocol.state import Reproducer
+from stepwell._worker.envs.exits import ended_its_process
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,7 @@ def write(
     content = {
         "env_index": failure.env_id,
         "cause": failure.cause,
-        "raised": isinstance(failure.error, EnvExitError)
-        or not isinstance(failure.error, WorkerDiedError | EnvTimeoutError),
+        "raised": not ended_its_process(failure.error),
         "vector_rewards": vector_rewards,
         "recipe": recipe,
         "factory": factory and vars(factory),

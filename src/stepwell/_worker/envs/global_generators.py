@@ -1,7 +1,7 @@
 """Gives each environment its own stream of the global generators of `random`, NumPy and torch.
 
 A stream is put into the generators before each call of its environment, so it makes no difference
-which environments share a process, or when they first draw. The caller's are never touched.
+which environments share a process, or when they first draw. A pool never touches the caller's.
 """
 
 import random

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from gymnasium import Env, Wrapper
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
-from numpy.random import BitGenerator, Generator
+from numpy.random import Generator
 
 from stepwell._buffers.agent_spaces import AnyValue
 from stepwell._protocol.payloads import Payload
@@ -20,6 +20,7 @@ from stepwell._util.attributes import (
     get_attribute,
     set_attribute,
 )
+from stepwell._util.generators import bit_generator_named
 from stepwell._worker.envs import mujoco_rendering
 from stepwell._worker.envs.agents import AgentsAdapter, is_multi_agent, is_turn_based
 from stepwell._worker.envs.carry.originals import Originals
@@ -28,7 +29,6 @@ from stepwell._worker.envs.parallel_agents import ParallelEnvAdapter
 from stepwell._worker.envs.turn_based import TurnBasedAdapter
 
 _ADDED_BY_MAKE = TimeLimit, OrderEnforcing, PassiveEnvChecker
-_BIT_GENERATORS = {kind.__name__: kind for kind in BitGenerator.__subclasses__()}
 
 
 class Instance(Protocol):
@@ -153,7 +153,7 @@ class LocalInstance:
         if state is not None:
             own = self.generator_state()
             if own is None or own["bit_generator"] != state["bit_generator"]:
-                self._core.np_random = Generator(_BIT_GENERATORS[state["bit_generator"]]())
+                self._core.np_random = Generator(bit_generator_named(state["bit_generator"])())
             self._core.np_random.bit_generator.state = state
 
     def close(self) -> None:

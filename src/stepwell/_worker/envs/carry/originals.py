@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from stepwell._util.module_values import all_classes
 from stepwell._worker.envs.carry import values
 from stepwell._worker.envs.carry.known import library_of, named_layers
 from stepwell._worker.envs.carry.values import CannotCarryError, attributes, is_plain_object
@@ -97,7 +98,7 @@ class Originals:
 
     def _class_named(self, module: str, name: str) -> type:
         """Find a class among those that exist. Nothing is imported, as a file may have named it."""
-        for kind in [*map(type, self._built.values()), *_all_classes()]:
+        for kind in [*map(type, self._built.values()), *all_classes().values()]:
             is_it = kind.__qualname__ == name and kind.__module__ == module
             if is_it and not hasattr(kind, "__del__"):
                 return kind
@@ -151,14 +152,3 @@ def _is_copy_of(value: Any, flat: Any) -> bool:
         return values.same(values.flatten(value), flat)
     except CannotCarryError:
         return False
-
-
-def _all_classes() -> list[type]:
-    """Return every class. Of several with one name and base, the latest comes first."""
-    found: dict[int, type] = {}
-    unseen: list[type] = [object]
-    while unseen:
-        if id(kind := unseen.pop()) not in found:
-            found[id(kind)] = kind
-            unseen += type.__subclasses__(kind)
-    return list(found.values())

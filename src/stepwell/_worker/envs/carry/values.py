@@ -16,6 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from stepwell._util.generators import bit_generator_named
+
 _IMMUTABLE_TYPE = 1 << 8  # CPython's flag for a class that is not written in Python.
 _SCALARS = frozenset([type(None), bool, int, float, str, bytes])
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -88,8 +90,7 @@ def blank(flat: Any, current: Any, find_class: Callable[[], Any]) -> Any:
     if tag not in _NEED_A_COUNTERPART:
         return None
     if tag == "Generator":
-        kinds = {it.__name__: it for it in np.random.BitGenerator.__subclasses__()}
-        return np.random.Generator(kinds[content["bit_generator"]]())
+        return np.random.Generator(bit_generator_named(content["bit_generator"])())
     if tag in _GENERATORS:
         return _GENERATORS[tag][0]()
     kind = find_class()
@@ -114,24 +115,6 @@ def same(one: Any, other: Any) -> bool:
     if kind is np.ndarray:
         return bool((one.shape, one.tobytes()) == (other.shape, other.tobytes()))
     return repr(one) == repr(other)
-
-
-def fits(flat: Any, template: Any) -> bool:
-    """Return whether each object in one copy has a counterpart in the other."""
-    if type(flat) is tuple:
-        tag, content = flat
-        if tag == "part":
-            return True
-        is_alike = type(template) is tuple and template[0] == tag
-        if tag in _GENERATORS or (tag in _NEED_A_COUNTERPART and not is_alike):
-            return is_alike
-        return fits(content, template[1] if is_alike else None)
-    if type(flat) is dict:
-        known = template if type(template) is dict else {}
-        return all(fits(item, known.get(key)) for key, item in flat.items())
-    if type(flat) is list:
-        return all(fits(item, _item(template, index)) for index, item in enumerate(flat))
-    return True
 
 
 def check(flat: Any) -> None:
