@@ -1,12 +1,11 @@
 """Sets and checks the options of a pool that a trainer depends on."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
 from stepwell import Pool
-from stepwell.adapting import error_of
 
 
 def for_trainer(options: Mapping[str, Any], trainer: str, mode: AutoresetMode) -> dict[str, Any]:
@@ -21,16 +20,6 @@ def for_trainer(options: Mapping[str, Any], trainer: str, mode: AutoresetMode) -
     if given not in (mode, mode.value):
         raise ValueError(f"{trainer} works with autoreset_mode={mode.value!r} only, not {given!r}")
     return {**options, "autoreset_mode": mode, "copy": True}
-
-
-def listed(env_fns: Any) -> Any:
-    """Return the factories as a list that is not empty. The pool refuses what is no iterable."""
-    if not isinstance(env_fns, Iterable):
-        return env_fns
-    if not (factories := list(env_fns)):
-        message = "env_fns is empty; a vector environment needs at least one environment"
-        raise error_of((ValueError, IndexError), message)
-    return factories
 
 
 def require_kind(pool: Pool, multi_agent: bool, advice: str) -> None:

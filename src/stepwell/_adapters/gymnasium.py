@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from stepwell import Batch, PendingCall, Pool
 from stepwell._adapters.env_proxy import proxies
-from stepwell._adapters.fixed_options import listed, require_kind
+from stepwell._adapters.fixed_options import require_kind
 from stepwell._adapters.gymnasium_arguments import (
     capped_workers,
     check_given_spaces,
@@ -24,7 +24,7 @@ from stepwell._adapters.idle_threads import IdleThreads
 from stepwell._adapters.logs import not_hiding
 from stepwell._adapters.restart_infos import LastInfos, columns_of
 from stepwell._util.arguments import one_each
-from stepwell.adapting import EnvFactory, Seed
+from stepwell.adapting import EnvFactory, Seed, checked_factories
 
 _Step = tuple[Any, NDArray[Any], NDArray[np.bool_], NDArray[np.bool_], dict[str, Any]]
 
@@ -94,7 +94,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
         if max_concurrency is not None:
             options["workers"] = capped_workers(max_concurrency, options)
         check_given_spaces(observation_mode)
-        self.env_fns = listed(env_fns)
+        self.env_fns = checked_factories(env_fns)
         options |= {"copy": copy, "context": context}
         options |= {"observation_mode": observation_mode, "autoreset_mode": autoreset_mode}
         self.pool = pool = self._new_pool(self.env_fns, options)

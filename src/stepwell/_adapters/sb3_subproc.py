@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 from stepwell import Batch, Pool, PoolOptions
 from stepwell._adapters import direct_calls
 from stepwell._adapters.env_proxy import EnvList, has_attribute, is_wrapped, proxies
-from stepwell._adapters.fixed_options import for_trainer, listed, require_kind
+from stepwell._adapters.fixed_options import for_trainer, require_kind
 from stepwell._adapters.idle_threads import IdleThreads
 from stepwell._adapters.logs import not_hiding
 from stepwell._adapters.restart_infos import LastInfos, with_default_none
@@ -65,8 +65,8 @@ class SubprocVecEnv(ClosingVecEnv):
         with SubprocVecEnv([lambda: gymnasium.make("CartPole-v1")] * 8, workers=4) as envs:
             PPO("MlpPolicy", envs).learn(100_000)
 
-    Rewards are float32, as in `DummyVecEnv`. `set_attr` reaches through wrappers, spares and
-    restarts; for a method that changes a setting, use `pool.broadcast` and not `env_method`.
+    Rewards are float32, as in `DummyVecEnv`. `set_attr` also sets attributes beneath wrappers. It
+    is repeated on rebuilt environments, and so is an `env_method` that changes the environment.
     Between `step_async` and `step_wait`, attributes and methods see the state after the step.
 
     Attributes:
@@ -83,7 +83,7 @@ class SubprocVecEnv(ClosingVecEnv):
     ) -> None:
         given = {"context": start_method, "lenient": True, **options}
         fixed = for_trainer(given, "SB3", AutoresetMode.SAME_STEP)
-        factories = checked_factories(listed(env_fns))
+        factories = checked_factories(env_fns)
         # A factory that is repeated stays one object, which is pickled once.
         adapted = {id(factory): Sb3Factory(factory) for factory in factories}
         self.pool = pool = Pool([adapted[id(it)] for it in factories], **fixed)

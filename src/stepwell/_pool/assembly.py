@@ -12,6 +12,7 @@ from stepwell._backends.inline import InlineBackend
 from stepwell._backends.process.allowance import usable_cores
 from stepwell._backends.process.backend import ProcessBackend
 from stepwell._buffers.table import Schema
+from stepwell._errors import error_of
 from stepwell._pool.options import PoolOptions
 from stepwell._pool.partition import Partition
 from stepwell._pool.spaces import Spaces
@@ -28,7 +29,8 @@ def checked_factories(env_fns: Iterable[Callable[[], Any]]) -> list[Callable[[],
         raise TypeError("env_fns must be a list of functions, such as [make_env] * 8")
     factories = list(env_fns)
     if not factories:
-        raise ValueError("env_fns is empty; a pool needs at least one environment")
+        message = "env_fns is empty; a pool needs at least one environment"
+        raise error_of((ValueError, IndexError), message)  # The second is Gymnasium's and SB3's.
     for index, factory in enumerate(factories):
         if not callable(factory):
             raise TypeError(

@@ -26,16 +26,15 @@ class Routes:
     Its methods raise `UnknownError` for what must take SB3's own code. It is pickled as `()`.
 
     Attributes:
-        latest: For `"Rollouts"` and `"Updates"`, the route last taken and the reason for it.
-        slow: Those of the two whose latest took SB3's own code.
+        latest: For `"Rollouts"` and `"Updates"`, the route last taken, the reason for it, and
+            whether it is SB3's own code.
         unshown: Within `unobserved`, the optimisers whose `grad`s are out of date. Else `None`.
         memory: What `hold_memory` returned for the model's policy.
     """
 
     def __init__(self, ours: type, theirs: type, fuse: Callable[[Any, int], Any]) -> None:
         """`fuse` makes the fused form of a policy, for a number of cores."""
-        self.latest: dict[str, tuple[str, str]] = {}
-        self.slow: set[str] = set()
+        self.latest: dict[str, tuple[str, str, bool]] = {}
         self.unshown: dict[str, FusedOptimizer] | None = None
         self.memory: list[Any] = []
         self._ours, self._theirs, self._fuse = ours, theirs, fuse
@@ -108,9 +107,8 @@ class Routes:
 
     def note(self, part: str, route: str, reason: str, is_slow: bool = False) -> None:
         """Record the route of `"Rollouts"` or `"Updates"`, and log it if it is new."""
-        if self.latest.get(part) != (route, reason):
-            self.latest[part] = route, reason
-            self.slow = self.slow | {part} if is_slow else self.slow - {part}
+        if self.latest.get(part) != (route, reason, is_slow):
+            self.latest[part] = route, reason, is_slow
             how = " in SB3's own loop" * (is_slow and part == "Rollouts")
             _log.info('%s take the route "%s"%s: %s.', part, route, how, reason)
 

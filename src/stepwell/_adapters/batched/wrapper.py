@@ -134,8 +134,9 @@ class Sb3VecEnvWrapper(ClosingVecEnv):
         step = self._simulator.step(actions)
         obs = self._format(step.obs)
         self._totals.add(slice(None), step.rewards, [])
-        infos: list[dict[str, Any]] = [{} for _ in repeat(None, self.num_envs)]
-        if not self.fast_variant:
+        if self.fast_variant:
+            infos: list[dict[str, Any]] = [{} for _ in repeat(None, self.num_envs)]
+        else:
             infos = [info | self._running_info for info in self._split(step.extras)]
         if len(step.ended):
             self._describe_endings(infos, step)

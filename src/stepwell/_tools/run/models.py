@@ -83,6 +83,5 @@ def _route_of(model: Any, name: str, part: str) -> report.Route:
         return report.Route(part, "", "Stepwell does not have this algorithm", True)
     routes = model._routes
     if part in routes.latest:
-        route, reason = routes.latest[part]
-        return report.Route(part, route, reason, part in routes.slow)
+        return report.Route(part, *routes.latest[part])
     return report.Route(part, "", f"it has its own {name}", True)
