@@ -58,9 +58,9 @@ class EnvTimeoutError(StepwellError, RuntimeError):
 
 
 class ReplayError(StepwellError, RuntimeError):
-    """`Pool.restore` could not bring back some environments of a checkpoint.
+    """An episode of a checkpoint, a snapshot or a failure file could not be reproduced.
 
-    The others have been restored, so a run can go on once these are reset:
+    `Pool.restore` restores all other environments, so a run can go on once these are reset:
 
         try:
             pool.restore(path)

@@ -21,7 +21,7 @@ from stepwell.adapting import (
 
 
 class VectorizedEnv:
-    """Steps `num_envs` results of `env_object(**kwargs)`, in place of RockRL's class.
+    """Replaces RockRL's class. It builds each environment with `env_object(**kwargs)`.
 
     Nothing is reset automatically, so reset each environment when its episode ends:
 

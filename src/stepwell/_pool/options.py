@@ -123,17 +123,19 @@ _start_method = _one_of(None, "fresh", *multiprocessing.get_all_start_methods())
 
 
 class PoolOptions(TypedDict, total=False):
-    """The keyword options of `Pool`, which every adapter passes on. Defaults are in brackets.
+    """The keyword options of `Pool`, which the vector envs accept too. Defaults are in brackets.
 
     Placement:
-        workers: How many processes step the environments. `"auto"` is one for each usable core,
-            or for each environment if its simulator needs that. `len(env_fns)` is a process each.
-            `0` is the calling process, where a debugger works. [`"auto"`]
-        context: How workers start. `"fresh"` gives interpreters that import your modules anew. A
-            start method of `multiprocessing` is used as it is. [`None`: forks where that is safe,
-            and otherwise fresh interpreters whose modules must equal yours]
-        pin_workers: With a worker for every core, `"auto"` has each wait on a core of its own.
-            `False` never pins. [`"auto"`]
+        workers: How many processes step the environments. `"auto"` starts one per usable core, or
+            one per environment if the environments share state. A number turns the check for shared
+            state off. `0` steps the environments in the main process, where a debugger works.
+            [`"auto"`]
+        context: How workers start. By default they are forked where that is safe. Otherwise they
+            are new interpreters, and Stepwell checks that their modules hold the same values as
+            yours. `"fresh"` always starts new interpreters, without that check. You can also name a
+            start method of `multiprocessing`. [`None`]
+        pin_workers: If there is a worker for every core, `"auto"` pins each worker to one core
+            while it waits for work. `False` never pins. [`"auto"`]
         threads: Whether each environment has a thread of its own in its worker, and is ready as
             soon as it is done. It is for environments that wait. Async ones need no option.
             [`False`]
@@ -163,8 +165,8 @@ class PoolOptions(TypedDict, total=False):
             `"Disabled"`, also as Gymnasium's enum. [`"NextStep"`]
         seeding: `"index"` gives environment `i` the seed `seed + i`, as Gymnasium does. `"episode"`
             derives a seed for every episode. [`"episode"` with `prefetch`, else `"index"`]
-        reset_options: A dict, or one for each environment, for every reset that is given none or
-            an empty one, automatic resets too. [`None`]
+        reset_options: The options for automatic resets, and for any `reset` whose `options` are
+            missing or empty. Pass one dict, or a list with one dict per environment. [`None`]
         record_episodes: Whether the last info of an episode has its return and length, under
             `"episode"`. [`False`]
         discount: The discount of the return `"dr"` that is recorded there. [`1.0`]
@@ -173,17 +175,19 @@ class PoolOptions(TypedDict, total=False):
         prefetch: How many spare instances of each environment are reset ahead of need. [`0`]
         recycle_after: After how many episodes an instance is replaced, for simulators that leak.
             [`None`: never]
-        carry: The names of attributes that outlive an episode, on any layer, for rebuilt instances,
-            replays, checkpoints and snapshots. Those of Gymnasium's, MO-Gymnasium's and SB3's own
-            wrappers need no naming. [`()`]
+        carry: The names of attributes that your environment or its wrappers keep between episodes.
+            Stepwell restores them after a restart, in a replay, and from a checkpoint or snapshot.
+            It does this for the wrappers of Gymnasium, MO-Gymnasium and SB3 without being asked.
+            [`()`]
 
     Output:
         observation_mode: `"different"` allows observation spaces whose bounds differ. A pair gives
             the batched space and the single one. [`"same"`]
         vector_rewards: Whether rewards have a column for each objective of the environment's
             `reward_space`, in its dtype. Otherwise they are float64. It is never guessed. [`False`]
-        copy: If false, observations are views, which are valid until those environments are next
-            sent work, and readable after `close`. [`True`]
+        copy: If false, observations are views that the next step or reset of those environments
+            overwrites. They can still be read after `close`. With SB3, RLlib and `evaluate`,
+            observations are always copied. [`True`]
         lenient: Whether to accept what SB3's vector environments accept. Spaces may differ in
             bounds and dtypes, and environment 0's are taken for all. A call such as `get_attr` may
             follow a step that is in flight. A closed pool's error is also an `OSError`. [`False`]

@@ -48,7 +48,9 @@ EnvKwargs = Annotated[
 ]
 ThinkMs = Annotated[
     float,
-    typer.Option(min=0, callback=finite, help="Busy time before each batch, in a policy's place."),
+    typer.Option(
+        min=0, callback=finite, help="Milliseconds of work before each batch, like a policy's."
+    ),
 ]
 StepTimeout = Annotated[
     float, typer.Option(callback=positive, help="Seconds after which a step counts as a hang.")

@@ -190,7 +190,7 @@ def tune(
     think_ms: ThinkMs = 0.0,
     seconds: Annotated[
         float,
-        typer.Option(min=1, callback=finite, help="Time to take; one layout is always tried."),
+        typer.Option(min=1, callback=finite, help="Seconds to spend. One layout is always tried."),
     ] = 30.0,
     num_envs: Annotated[
         int | None, typer.Option(min=1, help="A batch size that is not to be tuned.")

@@ -20,7 +20,7 @@ _NAME = "the state"
 
 
 def state_dict(envs: Any, *, episodes: bool = True) -> dict[str, str]:
-    """Return all that `load_state_dict` needs to go on from here. Needs `journal=True`.
+    """Return the state of a vector env and its wrappers. Saving episodes needs `journal=True`.
 
     That is what `Pool.save` writes, and the state of the vector wrappers, yours included. It
     holds only strings, so `torch.load(weights_only=True)` and JSON accept it:

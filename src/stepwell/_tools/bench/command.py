@@ -76,7 +76,8 @@ def bench(
         bool, typer.Option("--peers/--no-peers", help="Also time the installed peers.")
     ] = True,
     plot: Annotated[
-        Path | None, typer.Option(metavar="OUT.png", callback=writable, help="Draw a chart.")
+        Path | None,
+        typer.Option(metavar="OUT.png", callback=writable, help="Write a chart to this file."),
     ] = None,
     trace: Annotated[
         Path | None,

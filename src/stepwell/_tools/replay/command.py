@@ -33,7 +33,9 @@ from stepwell._tools.timeouts import RESET_TIMEOUT, STEP_TIMEOUT
 
 _Timeout = Annotated[
     float | None,
-    typer.Option(callback=positive, help="Seconds after which such a call counts as a hang."),
+    typer.Option(
+        callback=positive, help="Seconds after which a step, or a reset, counts as a hang."
+    ),
 ]
 
 
@@ -42,7 +44,7 @@ def replay(
     env: Annotated[
         str | None,
         typer.Option(
-            metavar="MODULE:NAME", help="A factory or an id, if the file's is not enough."
+            metavar="MODULE:NAME", help="The factory or id, if the file's id can't build it."
         ),
     ] = None,
     env_kwargs: EnvKwargs = "{}",

@@ -161,7 +161,7 @@ def _is_possible(env: Any, train_freq: Any) -> bool:
 
 
 class SAC(OffPolicy, stable_baselines3.SAC, replaces=stable_baselines3.SAC):
-    """SB3's SAC, with the same run several times as fast.
+    """A faster version of SB3's SAC, with the same results up to rounding.
 
         from stepwell.sb3 import SAC
 
@@ -192,7 +192,7 @@ class SAC(OffPolicy, stable_baselines3.SAC, replaces=stable_baselines3.SAC):
 
 
 class TD3(OffPolicy, stable_baselines3.TD3, replaces=stable_baselines3.TD3):
-    """SB3's TD3, with the same run several times as fast. See `SAC` for the details."""
+    """A faster version of SB3's TD3, with the same results up to rounding. See `SAC`."""
 
     __module__ = "stepwell.sb3"
     _fused_policy = Td3Policy
@@ -207,13 +207,13 @@ class TD3(OffPolicy, stable_baselines3.TD3, replaces=stable_baselines3.TD3):
 
 
 class DDPG(TD3, stable_baselines3.DDPG, replaces=stable_baselines3.DDPG):
-    """SB3's DDPG, with the same run several times as fast. See `SAC` for the details."""
+    """A faster version of SB3's DDPG, with the same results up to rounding. See `SAC`."""
 
     __module__ = "stepwell.sb3"
 
 
 class DQN(OffPolicy, stable_baselines3.DQN, replaces=stable_baselines3.DQN):
-    """SB3's DQN, with the same run many times as fast. See `SAC` for the details."""
+    """A faster version of SB3's DQN, with the same results up to rounding. See `SAC`."""
 
     __module__ = "stepwell.sb3"
     _fused_policy = DqnPolicy

@@ -134,7 +134,7 @@ class OnPolicy(Fused, OnPolicyAlgorithm):
 
 
 class PPO(OnPolicy, stable_baselines3.PPO, replaces=stable_baselines3.PPO):
-    """SB3's PPO, with the same run many times as fast.
+    """A faster version of SB3's PPO, with the same results up to rounding.
 
         from stepwell.sb3 import PPO
 
@@ -143,8 +143,9 @@ class PPO(OnPolicy, stable_baselines3.PPO, replaces=stable_baselines3.PPO):
     Its arguments, attributes, logs and files are SB3's, and with a seed so are its random numbers.
     Whatever it does not know, such as a CNN, takes SB3's own code: see `update_route`.
 
-    `rollouts="workers"` has Stepwell's workers take whole rollouts even where that shows: callbacks
-    then get the steps late, and `VecNormalize` scales observations alike throughout a rollout.
+    With `rollouts="workers"`, the workers collect whole rollouts even if that changes the results.
+    Callbacks then see each step after the environments have moved on, and `VecNormalize` updates
+    its observation statistics only between rollouts.
     """
 
     __module__ = "stepwell.sb3"
@@ -155,7 +156,7 @@ class PPO(OnPolicy, stable_baselines3.PPO, replaces=stable_baselines3.PPO):
 
 
 class A2C(OnPolicy, stable_baselines3.A2C, replaces=stable_baselines3.A2C):
-    """SB3's A2C, with the same run many times as fast. See `PPO` for the details."""
+    """A faster version of SB3's A2C, with the same results up to rounding. See `PPO`."""
 
     __module__ = "stepwell.sb3"
 

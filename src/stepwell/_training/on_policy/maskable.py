@@ -14,7 +14,7 @@ from stepwell._training.optimizer import FusedOptimizer
 
 
 class MaskablePPO(OnPolicy, sb3_contrib.MaskablePPO, replaces=sb3_contrib.MaskablePPO):
-    """sb3-contrib's MaskablePPO, with the same run many times as fast. It needs that package."""
+    """A faster version of sb3-contrib's MaskablePPO, with the same results up to rounding."""
 
     __module__ = "stepwell.sb3"
     _has_masks = True

@@ -62,7 +62,7 @@ class Copies:
 class Builder:
     """Runs factories in this process, and refuses to let two instances share an environment object.
 
-    `streams` is `None` in the caller's process, whose state Stepwell must not change.
+    `streams` is `None` for a pool in the caller's process, whose state it must not change.
 
     Attributes:
         on_built: Is given each new environment's layers.

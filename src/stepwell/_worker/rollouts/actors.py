@@ -25,7 +25,7 @@ _ALL: list[Rows] = [slice(None)]
 
 @dataclass(slots=True)
 class PolicyOutput:
-    """What a policy returns to `Pool.collect`, when it has more to say than actions.
+    """Holds a policy's actions for `Pool.collect`, with its next state and values to record.
 
         def policy(obs, env_ids, episode_start, state):
             actions, log_probs, state = network(obs, state * ~episode_start[:, None])
