@@ -4,6 +4,7 @@ import asyncio
 
 import gymnasium as gym
 import pytest
+from gymnasium.envs.registration import EnvSpec
 
 import stepwell
 from stepwell._pool.storage import failure_file
@@ -68,11 +69,13 @@ def test_an_async_environment(tmp_path):
 
 def test_the_wrappers_of_an_async_environment_are_the_users_alone(tmp_path):
     class Waiting(Counter):
+        spec = EnvSpec("Waiting-v0")
+
         async def step(self, action):
             break_down(self)
 
     path = record(lambda: gym.Wrapper(Waiting()), tmp_path, workers=0)
-    assert failure_file.read(path).wrappers == ["Wrapper"]
+    assert failure_file.read(path).recipe.wrappers == ["Wrapper"]
 
 
 def test_a_setting_that_needs_a_first_reset_gets_one(tmp_path):
