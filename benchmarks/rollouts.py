@@ -191,14 +191,22 @@ def under_failure_policies(args):
     def many(pool):
         return partial(rate, lambda: pool.step_many(actions).rewards.size)
 
+    def collected(pool):
+        return partial(rate, lambda: pool.collect(leaning, STEPS).rewards.size)
+
+    def leaning(obs, env_ids, episode_start):
+        return stepwell.PolicyOutput((obs[:, 2] > 0).astype(int), {"angle": obs[:, 2]})
+
     actions, lines = np.random.default_rng(0).integers(2, size=(STEPS, 8)), []
     for policy in "restart", "replay":
         with (
             pool_for("CartPole-v1", 8, autoreset_mode="SameStep") as plain,
             pool_for("CartPole-v1", 8, autoreset_mode="SameStep", on_failure=policy) as pool,
         ):
-            lines.append(f'"{policy}" {compare(many(pool), many(plain), rounds=args.rounds):.2f}')
-    return f'`step_many` on CartPole x8 over "raise": {"; ".join(lines)} (floor 0.85, goal 0.95).'
+            for name, way in ("step_many", many), ("collect", collected):
+                ratio = compare(way(pool), way(plain), rounds=args.rounds)
+                lines.append(f'`{name}` under "{policy}" {ratio:.2f}')
+    return f'On CartPole x8, over "raise": {"; ".join(lines)} (floor 0.85, goal 0.95).'
 
 
 class Uneven(gymnasium.Env):

@@ -13,7 +13,9 @@ from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 
 from stepwell import PolicyOutput, Pool, WorkerDiedError
+from stepwell._pool.rollouts.steps import BlockSteps
 from tests.support import brittle
+from tests.support.compare import assert_identical
 from tests.support.envs import T, counters, noop, sample_observation, staggered, wait_for, when
 from tests.support.faults import FAULTS, deadlines_for, kill, once
 from tests.support.rollouts import (
@@ -86,6 +88,68 @@ def test_a_restart_gives_the_rows_of_step(transport, mode, policy_in, name, t, t
         assert_same_rollout(rollout, ByHand(pool).collect(inputs))
     assert rollout.truncated[t - 1, 3]
     assert not rollout.valid[t - 1, 3]
+
+
+CHOICES = {
+    "alike": lambda t, actions, obs: (
+        actions,
+        {"seen": obs, "none": obs[:, :0], "odd": actions > 2},
+    ),
+    "no record": lambda t, actions, obs: (actions.astype(np.int8), None),
+    "other actions later": lambda t, actions, obs: (actions.astype("il"[t % 5 < 3]), {"seen": obs}),
+    "other records later": lambda t, actions, obs: (actions, {"seen": obs.astype("fd"[t % 5 > 2])}),
+    "another order": lambda t, actions, obs: (
+        actions,
+        dict([("a", obs), ("b", -obs)][:: t % 2 or -1]),
+    ),
+    "a list first": lambda t, actions, obs: (actions if t else actions.tolist(), {"seen": obs}),
+    "a large record": lambda t, actions, obs: (actions, {"seen": np.tile(obs, 50)}),
+    "objects": lambda t, actions, obs: (actions, {"seen": obs.astype(object)}),
+    "strided": lambda t, actions, obs: (actions, {"seen": np.asfortranarray(obs.astype(">f4"))}),
+}
+
+
+@pytest.mark.parametrize("choose", CHOICES.values(), ids=CHOICES)
+@pytest.mark.parametrize("name", [None, "exception", "kill"])
+def test_what_a_policy_without_state_chose_is_all_kept(choose, name, tmp_path):
+    def policy(obs, env_ids, episode_start, inputs):
+        return PolicyOutput(
+            *choose(int(inputs[0]), ((obs[:, 0] * 1000).astype(int) + inputs) % 5, obs)
+        )
+
+    def hook(env):
+        if name and (env.index, env.t) in [(3, 1), (3, 4), (0, 9)]:
+            once(tmp_path / f"{env.index} {env.t}", FAULTS[name].hook)(env)
+
+    def run(env_fns, **options):
+        with Pool(env_fns, **options) as pool:
+            pool.reset(seed=0)
+            inputs = np.arange(12)[:, None].repeat(4, 1)
+            each = [pool.collect(policy, 12, inputs=inputs, env_ids=[3, 0, 4, 1]) for _ in range(2)]
+            assert not any(pool.statistics().restarts)
+            return [
+                (it.obs, it.actions, {k: v.tolist() for k, v in it.record.items()}) for it in each
+            ]
+
+    survival = {"on_failure": "replay"} if name else {}
+    ours = run(counters(5, 20, on_step=hook, **SENSITIVE), workers=2, **survival)
+    assert_identical(ours, run(counters(5, 20, **SENSITIVE), workers=0))
+    assert len(list(tmp_path.iterdir())) == (3 if name else 0)
+
+
+@pytest.mark.fast_link
+def test_a_policys_steps_need_no_reply_each_where_a_death_is_survived(monkeypatch):
+    def add(steps, segment):
+        segments.append(segment)
+        original(steps, segment)
+
+    segments, original = [], BlockSteps.add
+    monkeypatch.setattr(BlockSteps, "add", add)
+    with Pool(counters(2, 999), workers=1, on_failure="replay") as pool:
+        pool.reset()
+        rollout = pool.collect(lambda obs, *_: PolicyOutput(noop(2), {"t": obs[:, T]}), 300)
+    assert rollout.record["t"][:, 1].tolist() == list(range(300))
+    assert [it.stop for it in segments] == [1, 300]
 
 
 @pytest.mark.in_turn

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from stepwell._buffers.choices import CHOICE_BYTES
 from stepwell._buffers.columns import Rows, RowType, padded_bytes, rows_of
 from stepwell._buffers.frames import copy_frame
 from stepwell._buffers.table import Schema, Table
@@ -55,14 +56,17 @@ class Store:
 
     Attributes:
         progress: At each worker's first position, how many steps it has written whole.
+        choices: Room for what policies choose, divided between the workers that share `memory`.
     """
 
     def __init__(self, layout: Layout, memory: memoryview | None = None) -> None:
         self.columns: dict[str, NDArray[Any]] = {
             name: np.zeros(shape, dtype) if memory is None else np.ndarray(shape, dtype, memory, at)
             for name, shape, dtype, at in layout.columns
+            if memory is not None or name != "choices"
         }
         self.progress = self.columns.pop("progress")
+        self.choices = self.columns.pop("choices", np.zeros(0, np.uint8))
 
     def saver(self, table: Table, rows: Rows, positions: Rows) -> Callable[[int], None]:
         """Return a function that copies these rows of the table into the frame that it is given."""
@@ -148,8 +152,10 @@ def _layout(types: _FrameTypes, steps: int, width: int) -> Layout:
 
     dense = [framed(*it) for it in types if it[0] not in _SPARSE]
     sparse = [framed(*it) for name in _SPARSE for it in types if it[0] == name]
+    progress: tuple[str, RowType] = "progress", ((width,), np.dtype(np.int64))
+    choices: tuple[str, RowType] = "choices", ((width, steps, CHOICE_BYTES), np.dtype(np.uint8))
     columns, offset = [], 0
-    for name, (shape, dtype) in [*dense, ("progress", ((width,), np.dtype(np.int64))), *sparse]:
+    for name, (shape, dtype) in [*dense, progress, choices, *sparse]:
         columns.append((name, shape, dtype, offset))
         offset += padded_bytes(shape, dtype)
     first_record = next(at for name, _, _, at in columns if name == "info")

@@ -83,6 +83,8 @@ class StorePlace(NamedTuple):
     """What the worker needs to open the store's memory."""
     width: int
     positions: Rows
+    choices: slice
+    """Its part of the store's `choices`."""
 
 
 @dataclass(slots=True)

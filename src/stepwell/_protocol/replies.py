@@ -9,6 +9,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from stepwell._buffers.actions import PackedActions
 from stepwell._buffers.agent_spaces import AgentSpaces
+from stepwell._buffers.choices import Form
 from stepwell._buffers.finals import Finals
 from stepwell._buffers.info_records import Fields
 from stepwell._buffers.packed_infos import PackedInfos
@@ -58,9 +59,11 @@ class Segment:
     overflows: dict[int, Overflow] = field(default_factory=dict)
     """By frame, which is the number of steps taken."""
     actions: list[PackedActions] = field(default_factory=list)
-    """Those that a policy chose."""
+    """Those that a policy chose in the last steps. Any before them are in the store's `choices`."""
     record: dict[str, Any] = field(default_factory=dict)
-    """What it recorded, as `[step, row, ...]`."""
+    """What it recorded in those steps, as `[step, row, ...]`."""
+    form: Form | None = None
+    """That of the worker's choices, in the segment with the first of them."""
     state: Any = None
     """Its state after the last step."""
     frames: PackedFrames | None = None

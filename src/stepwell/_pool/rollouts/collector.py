@@ -116,7 +116,11 @@ class Collector:
     def _start(self, running: RunningRollout, each: Sequence[Any], in_workers: bool) -> Finish:
         commands, width, file = [], len(running.env_ids), running.file
         for block, source in zip(running.blocks, each, strict=True):
-            place = StorePlace(file.handle, width, block.positions) if file else None
+            place = (
+                StorePlace(file.handle, width, block.positions, block.part_of_choices)
+                if file
+                else None
+            )
             room = _MOST_UNREAD_BYTES * len(block.part.env_ids) // width
             steps = range(running.steps)
             commands.append(Run(block.part.rows, source, steps, place, room, is_rollout=True))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from stepwell._backends.handle import WorkerSlice
 from stepwell._backends.process.allowance import available_memory
 from stepwell._buffers.actions import ActionCodec, PackedActions
+from stepwell._buffers.choices import Choices, Record
 from stepwell._buffers.columns import Rows
 from stepwell._buffers.copying import copy_value
 from stepwell._buffers.finals import read_endings
@@ -42,8 +44,11 @@ class BlockSteps:
         error: What has stopped the rollout, if that was no environment's failure.
     """
 
-    def __init__(self, store: Store, part: WorkerSlice, positions: Rows) -> None:
+    def __init__(self, store: Store, part: WorkerSlice, positions: Rows, stop: int) -> None:
+        """`stop` counts the environments of this block and of those before it."""
         self.store, self.part, self.positions = store, part, positions
+        self.part_of_choices = slice(stop - len(part.env_ids), stop)
+        self._choices = Choices(store.choices[self.part_of_choices])
         self.taken = 0
         self.actions: list[PackedActions] = []
         self.overflows: dict[int, Overflow] = {}
@@ -55,20 +60,30 @@ class BlockSteps:
         if segment.frames:
             self.store.put(segment.frames, segment.stop, self.positions)
         self.taken, self.state = segment.stop, segment.state
-        self.actions += segment.actions
         self.overflows |= segment.overflows
-        for name, array in segment.record.items():
-            self.records[name].append(array)
+        self._choices.form = segment.form or self._choices.form
+        self._read_choices(segment.stop - len(segment.actions))
+        self._add_choices(segment.actions, segment.record)
 
     def read_progress(self) -> None:
         """Count the steps of a lost or paused worker that needed no segment."""
         self.taken = max(self.taken, int(self.store.progress[self.part.positions[0]]))
+        self._read_choices(self.taken)
 
     def go_back(self, table: Table) -> None:
         self.store.go_back_to(self.taken, table, self.part.env_ids, self.positions)
 
     def clear_next_frame(self) -> None:
         self.store.clear(self.taken + 1, self.positions)
+
+    def _read_choices(self, stop: int) -> None:
+        if self._choices.form and stop > len(self.actions):
+            self._add_choices(*self._choices.read(range(len(self.actions), stop)))
+
+    def _add_choices(self, actions: list[PackedActions], record: Record) -> None:
+        self.actions += actions
+        for name, array in record.items():
+            self.records[name].append(array)
 
 
 class RunningRollout:
@@ -88,7 +103,8 @@ class RunningRollout:
             _check_memory(layout.dense_bytes, steps, len(subset.env_ids))
         self.file: StoreFile | None
         self.store, self.file = files.allocate(layout) if files else (Store(layout), None)
-        each = zip(subset.parts, subset.positions, strict=True)
+        stops = accumulate([len(part.env_ids) for part in subset.parts])
+        each = zip(subset.parts, subset.positions, stops, strict=True)
         self.blocks = [BlockSteps(self.store, *it) for it in each]
 
     def take_columns(self, has_records: bool) -> dict[str, NDArray[Any]]:

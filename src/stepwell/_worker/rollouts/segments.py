@@ -1,4 +1,4 @@
-"""Records the steps of a rollout: each one's frame in the store, and all else in a segment."""
+"""Records the steps of a rollout: frames and choices in the store, and all else in a segment."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stepwell._buffers.actions import PackedActions
+from stepwell._buffers.choices import Choices
 from stepwell._buffers.columns import Rows, rows_of
 from stepwell._buffers.store import FramePacker, Store, layout_of
 from stepwell._buffers.table import Table
@@ -33,12 +34,21 @@ _SEGMENT_STEPS = 512
 
 
 class SegmentBuilder:
-    """Gathers the steps of the rows `where` of a table. `save` keeps the frame that it is given."""
+    """Gathers the steps of the rows `where` of a table. `save` keeps the frame that it is given.
+
+    What a policy chooses goes to `choices` if it fits there, and otherwise into the segment.
+    """
 
     def __init__(
-        self, command: Run, actor: Actor, table: Table, where: Rows, save: Callable[[int], None]
+        self,
+        command: Run,
+        actor: Actor,
+        table: Table,
+        where: Rows,
+        save: Callable[[int], None],
+        choices: Choices | None = None,
     ) -> None:
-        self._actor, self._save = actor, save
+        self._actor, self._save, self._choices = actor, save, choices
         self._has_policy = isinstance(command.source, PolicySource)
         self._segment = Segment(command.steps.start)
         if command.steps.start == 0:
@@ -47,17 +57,26 @@ class SegmentBuilder:
                 first = observations.read_variable(rows_of(where, len(table.episodes)))
                 self._segment.overflows[0] = Overflow([], first, {})
 
-    def add(self, actions: PackedActions, overflow: Overflow | None) -> None:
-        """Record the step whose results the table shows."""
+    def add(self, actions: PackedActions, overflow: Overflow | None) -> bool:
+        """Record the step whose results the table shows. Return whether the store has all of it."""
         segment = self._segment
         segment.stop = frame = segment.stop + 1
         self._save(frame)
         if overflow:
             segment.overflows[frame] = overflow
-        if self._has_policy:
-            segment.actions.append(actions)
-            for name, array in (self._actor.record or {}).items():
-                segment.record.setdefault(name, []).append(array)
+        if not self._has_policy:
+            return not overflow
+        choices, record = self._choices, self._actor.record or {}
+        if choices and not segment.actions:
+            was_known = choices.form is not None
+            if choices.write(frame - 1, actions, record):
+                if not was_known:
+                    segment.form = choices.form
+                return was_known and not overflow and self._actor.state is None
+        segment.actions.append(actions)
+        for name, array in record.items():
+            segment.record.setdefault(name, []).append(array)
+        return False
 
     def segment(self, with_state: bool = True) -> Segment:
         """Return what has been recorded since the last `clear`."""
@@ -98,16 +117,16 @@ class RolloutRecorder:
         self._rows, self._length = command.rows, command.steps.stop
         self._keeps_state, self._announces = config.keeps_state, config.writes_failure_files
         self._packer: FramePacker | None = None
-        self._progress = memoryview(bytearray(8)).cast("q")
+        self._progress, choices = memoryview(bytearray(8)).cast("q"), None
         if (place := command.store) and (memory := host.open_store(place.handle)):
             store = Store(layout_of(schema, command.steps.stop, place.width), memory)
             save = store.saver(table, where, place.positions)
             self._progress = store.progress[rows_of(place.positions, place.width)[0] :].data
+            choices = Choices(store.choices[place.choices])
         else:
             self._packer = FramePacker(schema, table, where)
             save = self._packer.save
-        self._has_more_than_frames = bool(self._packer) or isinstance(command.source, PolicySource)
-        self._builder = SegmentBuilder(command, actor, table, where, save)
+        self._builder = SegmentBuilder(command, actor, table, where, save, choices)
 
     def begin(self, command: Run) -> None:
         self._room, self._goes_on = command.most_bytes, False
@@ -118,12 +137,12 @@ class RolloutRecorder:
         overflow = self._step_block(self._rows, actions)
         if self._stopped:
             overflow = yield from self._recover_step(self._rows)
-        self._builder.add(actions, overflow)
+        is_stored = self._builder.add(actions, overflow)
         if (taken := step + 1) == self._length:
             return False  # The reply is what makes the last step count.
         events, packer = self._events, self._packer
         if self._keeps_state:
-            is_due = bool(overflow or self._has_more_than_frames)
+            is_due = bool(packer) or not is_stored
         else:
             is_due = not taken % _SEGMENT_STEPS or bool(packer and packer.nbytes > _SEGMENT_BYTES)
         if is_due or events:
