@@ -179,7 +179,8 @@ def integrations(session: nox.Session) -> None:
         folder = Path(session.create_tmp(), f"sb3-{sb3}").resolve()
         earlier = f"stable-baselines3=={sb3}", f"sb3-contrib=={sb3}", "pandas>=3"
         install(session, "--no-deps", f"--target={folder}", *earlier)
-        chosen = "(gradient or any_run or files)" + " and not mask" * (sb3 == "2.7.1")
+        chosen = "(gradient or any_run or files) and not second_job"
+        chosen += " and not mask" * (sb3 == "2.7.1")
         pytest(session, *PARALLEL, TRAINING, "-k", chosen, PYTHONPATH=str(folder))
     # Last, and in a folder of its own, because other libraries change when they find it.
     folder = Path(session.create_tmp(), "old-gym").resolve()
