@@ -344,3 +344,16 @@ def test_agents_as_rows_give_sb3_each_agents_info():
     for *_, infos in steps:
         assert [info["name"] for info in infos] == ["agent_0", "agent_1", "agent_2"] * 2
         assert [info["move"] for info in infos] == [0, 1, 2, 3, 4, 0]
+
+
+def test_a_batch_may_be_a_tuple():
+    class Zipping(Rig):
+        def step(self, actions):
+            obs, *batches, extras = super().step(actions)
+            return obs, *[tuple(it.tolist()) for it in batches], extras
+
+    envs = Sb3VecEnvWrapper(Zipping(), action_bounds=(-1, 1))
+    envs.reset()
+    envs.step(ACTIONS)
+    _, rewards, dones, _ = envs.step(ACTIONS)
+    assert (rewards.tolist(), dones.tolist()) == ([2] * 4, [True, False, False, False])

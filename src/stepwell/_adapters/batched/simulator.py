@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 
 import stepwell
 from stepwell._adapters.batched.spaces import to_gymnasium
-from stepwell._adapters.batched.values import plain, take, to_numpy
+from stepwell._adapters.batched.values import map_leaves, plain, take, to_numpy
 from stepwell._util.attributes import core_of
-from stepwell._util.nested import map_leaves
 
 FINAL_OBS_KEYS = ("final_obs", "final_observation")
 

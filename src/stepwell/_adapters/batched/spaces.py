@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from stepwell._util.nested import map_leaves
+from stepwell._adapters.batched.values import map_leaves
 
 
 def to_gymnasium(space: Any) -> Space[Any]:

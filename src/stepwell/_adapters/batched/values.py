@@ -1,12 +1,10 @@
 """Copies and splits nested batches of tensors or arrays, on whichever device they are."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-
-from stepwell._util.nested import map_leaves
 
 
 def to_numpy(value: Any) -> Any:
@@ -17,6 +15,19 @@ def to_numpy(value: Any) -> Any:
 def take(batch: Any, rows: Any) -> Any:
     """Return a NumPy copy of just these rows, so that little crosses from a GPU."""
     return map_leaves(lambda leaf: _take_from_leaf(leaf, rows), batch)
+
+
+def map_leaves(function: Callable[..., Any], value: Any, *alike: Any) -> Any:
+    """Apply a function to each leaf of nested dicts, with the matching leaves of `alike`.
+
+    A tuple is a leaf here, since a simulator may return a batch of numbers or of text as one.
+    """
+    if isinstance(value, Mapping):
+        return {
+            key: map_leaves(function, item, *[other[key] for other in alike])
+            for key, item in value.items()
+        }
+    return function(value, *alike)
 
 
 def plain(value: Any) -> Any:
