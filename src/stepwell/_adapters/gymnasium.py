@@ -21,7 +21,7 @@ from stepwell._adapters.gymnasium_arguments import (
     split_name,
 )
 from stepwell._adapters.idle_threads import IdleThreads
-from stepwell._adapters.logs import not_hiding
+from stepwell._adapters.logs import NotHiding
 from stepwell._adapters.restart_infos import LastInfos, columns_of
 from stepwell._util.arguments import one_each
 from stepwell.adapting import EnvFactory, Seed, checked_factories
@@ -224,7 +224,7 @@ class AsyncVectorEnv(VectorEnv[Any, Any, Any]):
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         try:
-            with not_hiding(error):
+            with NotHiding(error):
                 self.close()
         finally:
             self.closed = True

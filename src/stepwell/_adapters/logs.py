@@ -1,8 +1,6 @@
 """Gives adapters Stepwell's logger, and logs their errors of closing."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 log = logging.getLogger("stepwell")
 
@@ -12,12 +10,17 @@ def log_close_error(error: BaseException) -> None:
     log.warning("An environment failed to close: %r", error)
 
 
-@contextmanager
-def not_hiding(error: BaseException | None) -> Iterator[None]:
-    """Wrap a close at the end of a `with`. If `error` is being raised, only log any other."""
-    try:
-        yield
-    except Exception as failure:
-        if error is None:
-            raise
+class NotHiding:
+    """Wraps a close at the end of a `with`. While `error` is raised, any other is only logged."""
+
+    def __init__(self, error: BaseException | None) -> None:
+        self._error = error
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, failure: BaseException | None, traceback: object) -> bool:
+        if self._error is None or not isinstance(failure, Exception):
+            return False
         log_close_error(failure)
+        return True

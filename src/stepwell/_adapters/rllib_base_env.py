@@ -12,7 +12,7 @@ from ray.rllib.env.base_env import ASYNC_RESET_RETURN, BaseEnv
 from stepwell import Batch, EnvResult, MultiAgentBatch, Pool, PoolOptions
 from stepwell._adapters.env_proxy import OpaqueEnvProxy
 from stepwell._adapters.fixed_options import for_trainer
-from stepwell._adapters.logs import not_hiding
+from stepwell._adapters.logs import NotHiding
 from stepwell.adapting import EnvFactory, Tree, resolve
 
 LONE_AGENT, ALL, COMMON = "agent0", "__all__", "__common__"
@@ -149,7 +149,7 @@ class PoolBaseEnv(BaseEnv):  # type: ignore[misc]
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        with not_hiding(error):
+        with NotHiding(error):
             self.stop()
 
     def observation_space_contains(self, x: _Nested) -> bool:

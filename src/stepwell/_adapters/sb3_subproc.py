@@ -16,7 +16,7 @@ from stepwell._adapters import direct_calls
 from stepwell._adapters.env_proxy import EnvList, has_attribute, is_wrapped, proxies
 from stepwell._adapters.fixed_options import for_trainer, require_kind
 from stepwell._adapters.idle_threads import IdleThreads
-from stepwell._adapters.logs import not_hiding
+from stepwell._adapters.logs import NotHiding
 from stepwell._adapters.restart_infos import LastInfos, with_default_none
 from stepwell._adapters.sb3_factory import Sb3Factory
 from stepwell.adapting import (
@@ -37,7 +37,7 @@ class ClosingVecEnv(VecEnv):
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        with not_hiding(error):
+        with NotHiding(error):
             self.close()
 
     def _rows(self, indices: VecEnvIndices) -> list[int]:

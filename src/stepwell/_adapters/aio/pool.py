@@ -15,7 +15,7 @@ from stepwell import PoolOptions
 from stepwell._adapters.aio.driver import Driver
 from stepwell._adapters.aio.lease import Lease
 from stepwell._adapters.fixed_options import for_trainer
-from stepwell._adapters.logs import not_hiding
+from stepwell._adapters.logs import NotHiding
 from stepwell._util import alarms
 from stepwell.adapting import EnvFactory, checked_factories, copy_value, resolve
 
@@ -118,7 +118,7 @@ class Pool:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        with not_hiding(error):
+        with NotHiding(error):
             await self.close()
 
     def __repr__(self) -> str:

@@ -66,7 +66,7 @@ class EnvUse:
     def step(self, action: Any) -> Request:
         if self._restarts is None:
             raise ResetNeeded("reset the environment before its first step in this lease")
-        # After a later restart, this step calls no environment, and its result shows the loss.
+        # A restart since the latest result shows in the result of this step.
         self._check_episode(self._status.restarts)
         yield (future := self._pool.send(self._as_batch([action]), [self.env_id]))
         return self._transition(self._result(future))
