@@ -275,6 +275,22 @@ def test_a_replay_has_the_actions_of_plain_steps_as_they_were_given(fault, at, t
         assert pool.statistics().replays[3] == 1
 
 
+@pytest.mark.parametrize("on_failure", ["restart", "replay"])
+@pytest.mark.parametrize("in_rollout", [False, True])
+def test_a_step_that_fails_as_a_whole_leaves_no_stopped_row(on_failure, in_rollout):
+    def inform(env):
+        return np.zeros(2) if (env.index, env.t) == (1, 40) else {}
+
+    env_fns = counters(2, 99, on_step=when(fail, index=0, t=40), inform=inform)
+    with Pool(env_fns, workers=1, on_failure=on_failure) as pool:
+        pool.reset()
+        run = pool.step_many if in_rollout else lambda steps: list(map(pool.step, steps))
+        with pytest.raises(ValueError, match="truth value"):
+            run(np.zeros((50, 2), int))
+        assert not pool.reset().truncated.any()
+        assert pool.step(noop(2)).obs[:, T].tolist() == [1, 1]
+
+
 def test_the_journal_drops_old_actions_though_every_step_is_plain():
     env_fns = counters(2, 5, action_space=spaces.Box(0, 9, (900,), np.float64))
     actions = np.zeros((2, 900))

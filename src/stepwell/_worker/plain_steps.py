@@ -54,7 +54,7 @@ class PlainSteps:
         shape = len(out.all_rows), *(attachment.schema.action_space.shape or ())
         self._channel, self._profiler, self._words = channel, profiler, status.words
         block, observations = attachment.block, out.buffers.observations
-        self._vary_in_size = observations.vary_in_size
+        self._vary_in_size, self._stopped = observations.vary_in_size, serial.stopped
         self._loop = _Loop(
             *(out.all_rows, shape, serial.steps, status.words, out, serial.records, serial),
             *((out.flagged, out.infos), partial(out.begin, None)),
@@ -83,7 +83,11 @@ class PlainSteps:
         profiler = self._profiler
         if profiler.until_sample <= 1 or type(actions) is not tuple:
             return None
-        reports: bool | None = extension.take_step(self._loop, actions)
+        try:
+            reports: bool | None = extension.take_step(self._loop, actions)
+        except BaseException:
+            self._stopped.clear()  # The command has failed, and the next must not finish it.
+            raise
         if reports is None:
             return None
         profiler.until_sample -= 1
@@ -97,5 +101,8 @@ class PlainSteps:
             return True
         try:
             return bool(extension.serve_steps(self._loop, self._channel, profiler.until_sample - 1))
+        except BaseException:
+            self._stopped.clear()
+            raise
         finally:
             profiler.until_sample -= self._words[REQUEST] - first
