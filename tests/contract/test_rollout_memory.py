@@ -7,6 +7,7 @@ import sys
 import threading
 import tracemalloc
 import weakref
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -228,3 +229,18 @@ def test_an_error_that_was_survived_keeps_none_of_the_callers_variables():
         data = step_with_data(pool)
         assert pool.statistics().exceptions == 1
         assert data() is None
+
+
+@linux
+@pytest.mark.fast_link
+def test_a_store_that_is_kept_for_later_holds_no_copy_of_a_record():
+    def policy(obs, env_ids, episode_start):
+        return PolicyOutput(noop(len(env_ids)), {"wide": np.ones((len(env_ids), 30))})
+
+    with Pool(counters(8, 9999), workers=2) as pool:
+        pool.reset()
+        record = pool.collect(policy, 2000).record["wide"]
+        files = [it for it in Path("/proc/self/fd").iterdir() if it.exists()]
+        (store,) = [it.stat() for it in files if "stepwell-store" in str(it.readlink())]
+    assert record.all()
+    assert store.st_blocks * 512 < record.nbytes / 2

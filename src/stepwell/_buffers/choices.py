@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from stepwell._buffers.actions import PackedActions
 
-CHOICE_BYTES = 512
+CHOICE_BYTES = 256
 """The room for one step of one environment. Only what is written takes memory."""
 
 Record: TypeAlias = dict[str, NDArray[Any]]

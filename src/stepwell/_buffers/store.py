@@ -38,9 +38,9 @@ class Layout(NamedTuple):
     nbytes: int
 
 
-def layout_of(schema: Schema, steps: int, width: int) -> Layout:
+def layout_of(schema: Schema, steps: int, width: int, has_policy: bool) -> Layout:
     """Return the layout of a store for `steps` steps of `width` environments."""
-    return _layout(schema.frame_types, steps, width)
+    return _layout(schema.frame_types, steps, width, CHOICE_BYTES * has_policy)
 
 
 class PackedFrames(NamedTuple):
@@ -145,7 +145,7 @@ def _gates(table: Table) -> dict[str, NDArray[Any]]:
 
 
 @lru_cache(16)
-def _layout(types: _FrameTypes, steps: int, width: int) -> Layout:
+def _layout(types: _FrameTypes, steps: int, width: int, choice_bytes: int) -> Layout:
     def framed(name: str, row: RowType) -> tuple[str, RowType]:
         depth = steps + 1 if name.startswith(_RESULT_PREFIXES) or name in _SPARSE else 2
         return name, ((depth, width, *row[0]), row[1])
@@ -153,7 +153,7 @@ def _layout(types: _FrameTypes, steps: int, width: int) -> Layout:
     dense = [framed(*it) for it in types if it[0] not in _SPARSE]
     sparse = [framed(*it) for name in _SPARSE for it in types if it[0] == name]
     progress: tuple[str, RowType] = "progress", ((width,), np.dtype(np.int64))
-    choices: tuple[str, RowType] = "choices", ((width, steps, CHOICE_BYTES), np.dtype(np.uint8))
+    choices: tuple[str, RowType] = "choices", ((width, steps, choice_bytes), np.dtype(np.uint8))
     columns, offset = [], 0
     for name, (shape, dtype) in [*dense, progress, choices, *sparse]:
         columns.append((name, shape, dtype, offset))

@@ -78,11 +78,16 @@ class StoreFile:
             # Left to the first write, a shortage would be a SIGBUS.
             os.posix_fallocate(self._descriptor, 0, layout.dense_bytes)
         self.allocated_bytes = layout.dense_bytes
-        libc.release(self._descriptor, layout.first_record, self.handle.nbytes)
+        self.release(layout.first_record, self.handle.nbytes)
         store = Store(layout, self._memory)
         store.progress.fill(0)
         self._writer = weakref.ref(store)
         return store
+
+    def release(self, start: int, nbytes: int) -> None:
+        """Return the memory of these bytes to the system. They then read as zeros."""
+        if nbytes and self.close.alive:
+            libc.release(self._descriptor, start, nbytes)
 
     def users_store(self, layout: Layout) -> Store | None:
         """Return a large, finished store for the user. The file is taken while its arrays last."""

@@ -1,7 +1,7 @@
 """Records what each environment has been given since its episode began, so as to replay that.
 
 The table holds the start of each episode, its number of steps and its digest, which workers write.
-The pool adds the actions, options and settings as it takes each reply.
+The pool adds the actions, options and settings as it takes each reply, or when its plan ends.
 """
 
 from collections.abc import Iterable

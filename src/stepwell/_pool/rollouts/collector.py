@@ -85,7 +85,7 @@ class Collector:
                 raise ValueError('groups needs policy_in="caller"')
             subset = subset.joined(whole_number(groups, "groups"))
         travels = self._group.has_workers and place == "workers"
-        running = self._prepare(subset, steps, travels)
+        running = self._prepare(subset, steps, travels, has_policy=True)
         each = sources.policy_sources(
             policy,
             steps,
@@ -100,10 +100,12 @@ class Collector:
 
     def step_many(self, subset: EnvSubset, actions: Any) -> Finish:
         each = sources.action_sources(actions, self._schema, self._codec, subset, self._agents)
-        running = self._prepare(subset, len(each[0]), self._group.has_workers)
+        running = self._prepare(subset, len(each[0]), self._group.has_workers, has_policy=False)
         return self._start(running, each, self._group.has_workers)
 
-    def _prepare(self, subset: EnvSubset, steps: int, in_workers: bool) -> RunningRollout:
+    def _prepare(
+        self, subset: EnvSubset, steps: int, in_workers: bool, has_policy: bool
+    ) -> RunningRollout:
         group = self._group
         if group.config.autoreset_mode is AutoresetMode.DISABLED:
             raise ValueError(
@@ -111,7 +113,8 @@ class Collector:
                 'autoreset_mode="NextStep" or "SameStep"'
             )
         group.states.check_steppable(subset.env_ids, group.being_reset)
-        return RunningRollout(self._schema, subset, steps, self._files if in_workers else None)
+        files = self._files if in_workers else None
+        return RunningRollout(self._schema, subset, steps, has_policy, files)
 
     def _start(self, running: RunningRollout, each: Sequence[Any], in_workers: bool) -> Finish:
         commands, width, file = [], len(running.env_ids), running.file

@@ -95,10 +95,15 @@ class RunningRollout:
     """
 
     def __init__(
-        self, schema: Schema, subset: EnvSubset, steps: int, files: "StoreFiles | None"
+        self,
+        schema: Schema,
+        subset: EnvSubset,
+        steps: int,
+        has_policy: bool,
+        files: "StoreFiles | None",
     ) -> None:
         self.schema, self.steps, self.env_ids = schema, steps, subset.array
-        self._layout = layout = layout_of(schema, steps, len(subset.env_ids))
+        self._layout = layout = layout_of(schema, steps, len(subset.env_ids), has_policy)
         if not (files and files.has_memory_for(layout)):
             _check_memory(layout.dense_bytes, steps, len(subset.env_ids))
         self.file: StoreFile | None
@@ -113,6 +118,7 @@ class RunningRollout:
         names = [it for it in columns if has_records or not it.endswith("info")]
         if self.file is None:
             return {name: columns[name] for name in names}
+        self.file.release(self._layout.dense_bytes, self.store.choices.nbytes)  # They were copied.
         mapped = self.file.users_store(self._layout)
         # The rest are copied, or a user who kept only the rewards would keep the whole file.
         large = ("observation", "final", "info") if mapped else ()

@@ -119,7 +119,8 @@ class RolloutRecorder:
         self._packer: FramePacker | None = None
         self._progress, choices = memoryview(bytearray(8)).cast("q"), None
         if (place := command.store) and (memory := host.open_store(place.handle)):
-            store = Store(layout_of(schema, command.steps.stop, place.width), memory)
+            has_policy = isinstance(command.source, PolicySource)
+            store = Store(layout_of(schema, command.steps.stop, place.width, has_policy), memory)
             save = store.saver(table, where, place.positions)
             self._progress = store.progress[rows_of(place.positions, place.width)[0] :].data
             choices = Choices(store.choices[place.choices])
