@@ -120,6 +120,8 @@ def soak(args):
         for each in (plan, None)
     )
     options = {"on_failure": "replay", "step_timeout": DEADLINE, "reset_timeout": DEADLINE}
+    # By default, a change of `plan` would give each environment a process.
+    options["workers"] = stepwell.usable_cores()
     with (
         stepwell.Pool(armed, autoreset_mode="SameStep", context="fork", **options) as pool,
         stepwell.Pool(calm, autoreset_mode="SameStep", workers=0) as twin,
