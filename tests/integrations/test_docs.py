@@ -26,7 +26,9 @@ def with_its_needs(name):
 
 @pytest.mark.parametrize("name", [with_its_needs(name) for name in EXAMPLES])
 def test_an_example_runs(name, tmp_path):
-    assert run_python("-c", f"{EXAMPLES[name]}\nprint('done')", cwd=tmp_path)[-1] == "done"
+    program = f"{EXAMPLES[name]}\nprint('done')"
+    # The tutorial begins with stock SB3, which takes most of a minute on a busy machine.
+    assert run_python("-c", program, cwd=tmp_path, timeout=110)[-1] == "done"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -14,7 +14,7 @@ def environment(variables=None):
     return {**inherited, "PYTHONPATH": paths, **(variables or {})}
 
 
-def run_python(*arguments, cwd, variables=None):
+def run_python(*arguments, cwd, variables=None, timeout=60):
     """Returns the lines that `python *arguments` prints. The program can import `tests`."""
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
@@ -22,7 +22,7 @@ def run_python(*arguments, cwd, variables=None):
         env=environment(variables),
         capture_output=True,
         encoding="utf-8",
-        timeout=60,
+        timeout=timeout,
     )
     assert result.returncode == 0, result.stderr
     return result.stdout.splitlines()
