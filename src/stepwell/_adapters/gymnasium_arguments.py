@@ -8,7 +8,6 @@ from gymnasium import Space
 from numpy.typing import NDArray
 
 from stepwell import usable_cores
-from stepwell._util.arguments import whole_number
 from stepwell.adapting import error_of
 
 
@@ -48,8 +47,10 @@ def split_name(name: str | None, kwargs: dict[str, Any]) -> tuple[str, dict[str,
 
 def capped_workers(max_concurrency: Any, options: dict[str, Any]) -> Any:
     """Return the value for the option `workers` that keeps within `max_concurrency`."""
-    limit = whole_number(max_concurrency, "max_concurrency")
-    workers = options.get("workers", "auto")
+    if not (isinstance(max_concurrency, Integral) and int(max_concurrency) >= 1):
+        message = f"max_concurrency must be a whole number from 1 up, not {max_concurrency!r}"
+        raise ValueError(message)
+    limit, workers = int(max_concurrency), options.get("workers", "auto")
     if isinstance(workers, Integral) and int(workers) > limit:
         raise ValueError(f"{workers=} exceeds max_concurrency={limit}")
     if workers != "auto":

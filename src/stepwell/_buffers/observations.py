@@ -77,8 +77,8 @@ class Observations:
 
     def write_variable(self, rows: Iterable[int], variable: list[list[Any]]) -> None:
         """Store what `read_variable` returned for the same rows."""
-        for column, values in zip(self._variable, variable):  # noqa: B905
-            for row, value in zip(rows, values):  # noqa: B905
+        for column, values in zip(self._variable, variable, strict=True):
+            for row, value in zip(rows, values, strict=True):
                 column.values[row] = value
 
     def reader(self, where: Rows, copy: bool) -> Callable[[], Any]:

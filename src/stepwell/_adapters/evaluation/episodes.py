@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwell._util.arguments import whole_number
-
 _Z = 1.959964  # The normal quantile for a two-sided 95% interval.
 
 
@@ -23,8 +21,13 @@ class Episode:
     options: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        if whole_number(self.seed, "an episode's seed", 0) >= 2**63:
-            raise ValueError(f"an episode's seed must be a whole number below 2**63: {self.seed}")
+        seed: Any = self.seed
+        if (
+            isinstance(seed, bool)
+            or not isinstance(seed, int | np.integer)
+            or not 0 <= seed < 2**63
+        ):
+            raise ValueError(f"an episode's seed must be a whole number from 0 up, not {seed!r}")
         if not (self.options is None or isinstance(self.options, Mapping)):
             raise TypeError(f"an episode's options must be a dict or None, not {self.options!r}")
 

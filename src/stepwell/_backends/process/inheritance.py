@@ -72,7 +72,8 @@ class Inheritance:
         logs.forward_instead()
         # A copy of one of these would draw the same numbers, or would be no key any more.
         factories.never_copied.update(map(id, self._generators + self._keys))
-        atexit.register(descriptors.flush, self._files)
+        for file in self._files:
+            atexit.register(_flush_unless_closed, file)
         maths_threads.limit_here()
 
     def settle_worker(self, own_descriptor: int, stream: Sequence[int]) -> None:
@@ -154,6 +155,11 @@ def _is_unseeded(value: Any) -> bool:
     entropy = getattr(value._bit_generator.seed_seq, "entropy", None)
     is_global = value is np.random.mtrand._rand
     return isinstance(entropy, int) and entropy >= _LEAST_DRAWN_ENTROPY and not is_global
+
+
+def _flush_unless_closed(file: Any) -> None:
+    if not file.closed:
+        file.flush()
 
 
 def _refuse(*arguments: Any, **keywords: Any) -> NoReturn:
