@@ -12,7 +12,7 @@ from stepwell._adapters.env_proxy import EnvList
 from stepwell._adapters.gymnasium import AsyncVectorEnv
 from stepwell._adapters.gymnasium_arguments import split_name
 from stepwell._util.attributes import call_attribute
-from stepwell.adapting import EnvFactory, InProcess, checked_factories
+from stepwell.adapting import EnvFactory, InProcess
 
 
 class SyncVectorEnv(AsyncVectorEnv):
@@ -90,7 +90,7 @@ class SyncVectorEnv(AsyncVectorEnv):
         return copied
 
     def _new_pool(self, env_fns: Iterable[EnvFactory], options: dict[str, Any]) -> Pool:
-        factories = checked_factories(env_fns)
+        factories = list(env_fns)
         self._options = options
         self._objects: list[Any] = [None] * len(factories)
         return self._pool_over(factories, ready=list(self._objects))

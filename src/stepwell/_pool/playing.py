@@ -57,8 +57,7 @@ class Plays:
         group, backend = self._group, self._group.backend
         if group.config.failure_policy.on_failure == "replay":
             raise ValueError('on_failure="replay" can\'t repeat such steps; use "restart"')
-        if group.states.need_reset:
-            group.states.check_steppable(subset.env_ids, group.being_reset)
+        group.states.check_steppable(subset.env_ids, group.being_reset)
         if callable(source):
             own, commands = self._source_of(source), []
             for part in subset.parts:
